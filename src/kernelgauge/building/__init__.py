@@ -1,0 +1,1 @@
+"""Solution in, callable out: a builder per language, the cache, and the calling styles."""

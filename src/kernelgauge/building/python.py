@@ -1,0 +1,115 @@
+"""Loads Python source, Triton's included, as a private package."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from kernelgauge.errors import BuildError, UnavailableError
+from kernelgauge.formats.base import digest
+
+
+def cache_root() -> Path:
+    named = os.environ.get("KERNELGAUGE_CACHE_PATH") or os.environ.get("FIB_CACHE_PATH")
+    return Path(named).expanduser().absolute() if named else user_cache_path("kernelgauge")
+
+
+def load(sources: Mapping[str, str], entry_point: str, key: str) -> Callable[..., Any]:
+    """Import `file::symbol` from these files. Different keys share no module and so no state."""
+    entry, _, symbol = entry_point.partition("::")
+    if not entry.endswith(".py"):
+        raise BuildError(f'spec.entry_point: "{entry}" is not Python; name a .py file')
+    # Triton reads a kernel's source from its file, so the files must really exist.
+    folder = cache_root() / "python" / digest(sorted(sources.items()))[:32]
+    _write(folder, sources)
+    package = f"kernelgauge_built_{key[:32]}"
+    try:
+        module = _import(package, folder, PurePosixPath(entry))
+    except (Exception, SystemExit) as error:
+        for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+            del sys.modules[name]
+        raise BuildError(describe(error) + _import_remedy(error, sources)) from error
+    function: Callable[..., Any] | None = getattr(module, symbol, None)
+    if not callable(function):
+        defined = [
+            name
+            for name, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", None) == module.__name__
+        ]
+        remedy = f"define it, or name one of {', '.join(defined)}" if defined else "define it"
+        raise BuildError(f'spec.entry_point: {entry} has no function "{symbol}"; {remedy}')
+    return function
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line, with the last place in the user's own files that it crossed."""
+    root = cache_root() / "python"
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno))
+        lines = [error.msg]
+    elif type(error).__name__ == "CompilationError":  # Triton's quotes the source first
+        lines = lines[-1:]
+    own = [(Path(file), line) for file, line in places if Path(file).is_relative_to(root)]
+    place = ""
+    if own:
+        file, line = own[-1]
+        place = f"{Path(*file.relative_to(root).parts[1:])}:{line}: "
+    return place + ": ".join([type(error).__name__, *lines[:1]])
+
+
+def _import(package: str, folder: Path, entry: PurePosixPath) -> Any:
+    if package not in sys.modules:
+        importlib.invalidate_caches()
+        spec: ModuleSpec | None = ModuleSpec(package, None, is_package=True)
+        if (folder / "__init__.py").exists():
+            spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
+        _execute(spec, folder)
+    parts = [*entry.parent.parts, entry.stem] if entry.stem != "__init__" else entry.parent.parts
+    if any("." in part for part in parts):  # such as kernel.v2.py, which no import can name
+        name = f"{package}.{'_'.join(parts).replace('.', '_')}"
+        return _execute(importlib.util.spec_from_file_location(name, folder / entry), folder)
+    return importlib.import_module(".".join([package, *parts]))
+
+
+def _execute(spec: ModuleSpec | None, folder: Path) -> Any:
+    assert spec is not None, "a .py file always has a loader"
+    if spec.submodule_search_locations is not None:
+        spec.submodule_search_locations = [str(folder)]
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if spec.loader is not None:
+        spec.loader.exec_module(module)
+    return module
+
+
+def _write(folder: Path, sources: Mapping[str, str]) -> None:
+    """Each file appears whole or not at all, and one that was changed is put right."""
+    try:
+        for name, content in sources.items():
+            path, data = folder / name, content.encode()
+            if not path.is_file() or path.read_bytes() != data:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+                    draft.write(data)
+                Path(draft.name).replace(path)
+    except OSError as error:
+        raise UnavailableError(
+            f"can't write the build cache ({error}); "
+            "free space, or set KERNELGAUGE_CACHE_PATH to a writable folder"
+        ) from None
+
+
+def _import_remedy(error: BaseException, sources: Mapping[str, str]) -> str:
+    own = {part for name in sources for part in PurePosixPath(name).with_suffix("").parts}
+    if isinstance(error, ModuleNotFoundError) and error.name in own:
+        return f'; a solution\'s files form a package, so write "from . import {error.name}"'
+    return ""

@@ -1,0 +1,125 @@
+"""A built solution, callable in either style whichever it was written in."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kernelgauge.building.python import describe
+from kernelgauge.checking.guards import POISONS
+from kernelgauge.checking.layout import torch_dtype
+from kernelgauge.errors import BuildError
+from kernelgauge.formats import Definition
+
+
+class ReturnError(TypeError):
+    """A value-returning call did not return one value per output."""
+
+
+def returned_values(result: Any, names: Sequence[str]) -> list[Any]:
+    """One value per output. No method of the result runs, so no work can hide in one."""
+    if issubclass(type(result), tuple):
+        values = list(tuple.__iter__(result))
+    elif issubclass(type(result), list):
+        values = list(list.__iter__(result))
+    else:
+        values = [] if result is None else [result]
+    if issubclass(type(result), dict):
+        raise ReturnError(f"returned a dict; return {', '.join(names)} in that order")
+    if len(values) != len(names):
+        raise ReturnError(
+            f"returned {len(values) or 'no'} value{'s' * (len(values) != 1)} "
+            f"for the output{'s' * (len(names) != 1)} {', '.join(names) or '(none)'}"
+        )
+    return values
+
+
+class Runnable:
+    """Arguments are positional: the inputs, and for destination passing the outputs after them."""
+
+    def __init__(
+        self, function: Callable[..., Any], definition: Definition, takes_destinations: bool | None
+    ) -> None:
+        self._function, self._definition = function, definition
+        self._takes_destinations = takes_destinations
+        self._inputs, self._outputs = len(definition.inputs), tuple(definition.outputs)
+
+    def __call__(self, *args: Any) -> Any:
+        """Call in the style that the number of arguments implies."""
+        if len(args) > self._inputs:
+            self.call_destination_passing(*args)
+            return None
+        return self.call_value_returning(*args)
+
+    def call_value_returning(self, *args: Any) -> Any:
+        """Return the one output, or a tuple of several."""
+        self._check_count(args, [*self._definition.inputs])
+        if resolve(self, args)[1]:
+            values = self._new_outputs(args)
+            self._function(*args, *values)
+        else:
+            values = returned_values(self._function(*args), self._outputs)
+        return values[0] if len(values) == 1 else tuple(values) or None
+
+    def call_destination_passing(self, *args: Any) -> None:
+        self._check_count(args, [*self._definition.inputs, *self._outputs])
+        inputs, destinations = args[: self._inputs], args[self._inputs :]
+        if resolve(self, inputs, destinations)[1]:
+            self._function(*args)
+            return
+        values = returned_values(self._function(*inputs), self._outputs)
+        for name, destination, value in zip(self._outputs, destinations, values, strict=True):
+            if not torch.is_tensor(value):
+                value = torch.tensor(value, dtype=destination.dtype)
+            if (value.shape, value.dtype) != (destination.shape, destination.dtype):
+                raise ReturnError(
+                    f'returned {value.dtype} {list(value.shape)} for "{name}", whose '
+                    f"destination is {destination.dtype} {list(destination.shape)}"
+                )
+            destination.copy_(value)
+
+    def _check_count(self, args: Sequence[Any], names: list[str]) -> None:
+        if len(args) != len(names):
+            raise TypeError(f"got {len(args)} arguments; pass {', '.join(names)}")
+
+    def _new_outputs(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        definition = self._definition
+        shapes = definition.get_output_shapes(definition.get_axes_values_from_inputs(inputs))
+        device = next((value.device for value in inputs if torch.is_tensor(value)), None)
+        return [
+            torch.empty(shape or (), dtype=torch_dtype(spec.dtype), device=device)
+            for shape, spec in zip(shapes, definition.outputs.values(), strict=True)
+        ]
+
+    def _find_style(self, inputs: Sequence[Any], like: Sequence[torch.Tensor] | None) -> bool:
+        """Try the function on copies. Destinations go first: a function that wants them and
+        gets none may write its result over its last input.
+        """
+        destinations = self._new_outputs(inputs) if like is None else map(torch.empty_like, like)
+        typed = [destination.contiguous() for destination in destinations]
+        data = [tensor.view(-1).view(torch.uint8).fill_(POISONS[1]) for tensor in typed]
+        try:
+            result = self._function(*_copies(inputs), *typed)
+        except Exception as with_destinations:
+            try:
+                self._function(*_copies(inputs))
+            except Exception as without:
+                raise BuildError(
+                    f"fails without destinations ({describe(without)}) and with them "
+                    f"({describe(with_destinations)}); set spec.destination_passing_style"
+                ) from without
+            return False
+        return result is None or any(bool((block != POISONS[1]).any()) for block in data)
+
+
+def resolve(
+    runnable: Runnable, inputs: Sequence[Any], destinations: Sequence[torch.Tensor] | None = None
+) -> tuple[Callable[..., Any], bool]:
+    """The solution's own function, and whether it takes destinations."""
+    if runnable._takes_destinations is None:
+        runnable._takes_destinations = runnable._find_style(inputs, destinations)
+    return runnable._function, runnable._takes_destinations
+
+
+def _copies(inputs: Sequence[Any]) -> list[Any]:
+    return [value.clone() if torch.is_tensor(value) else value for value in inputs]

@@ -1,0 +1,66 @@
+"""Checks an entry point's parameters against its definition, and reads its calling style."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from kernelgauge.errors import BuildError
+from kernelgauge.formats import BuildSpec, Definition
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def takes_destinations(
+    function: Callable[..., Any], definition: Definition, spec: BuildSpec
+) -> bool | None:
+    """The calling style, or None if only a call can tell. A misfit raises BuildError."""
+    declared, symbol = spec.destination_passing_style, spec.entry_point.partition("::")[2]
+    if type(function).__module__.startswith("triton.runtime"):
+        raise BuildError(
+            f'spec.entry_point: "{symbol}" is a Triton kernel; name the function that launches it'
+        )
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # a builtin
+        return declared
+    names = {False: [*definition.inputs], True: [*definition.inputs, *definition.outputs]}
+    fitting = [style for style in names if _binds(signature, len(names[style]))]
+    if declared in fitting:
+        return declared
+    if declared is None and fitting:
+        if len(fitting) == 1 or not definition.outputs:
+            return fitting[0]
+        return False if _has_setting(signature, definition) else None
+    found = f"{symbol}({', '.join(_bare(p) for p in signature.parameters.values())})"
+    forms = {style: f"{symbol}({', '.join(names[style])})" for style in names}
+    if fitting:
+        raise BuildError(
+            f"{found} does not fit spec.destination_passing_style; "
+            f"set that to {str(fitting[0]).lower()}, or write {forms[not fitting[0]]}"
+        )
+    remedies = {
+        False: f"{forms[False]} and return {', '.join(definition.outputs)}",
+        True: f"{forms[True]} and fill {', '.join(definition.outputs)}",
+    }
+    wanted = ", or ".join(remedies.values()) if declared is None else remedies[declared]
+    raise BuildError(f'{found} does not fit "{definition.name}"; write {wanted}')
+
+
+def _binds(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _has_setting(signature: inspect.Signature, definition: Definition) -> bool:
+    """Whether the place of the first destination is taken by something like `eps=1e-6`."""
+    positional = [p for p in signature.parameters.values() if p.kind in _POSITIONAL]
+    extra = positional[len(definition.inputs) :]
+    return bool(extra) and extra[0].default is not None
+
+
+def _bare(parameter: inspect.Parameter) -> str:
+    keyword_only = parameter.kind is inspect.Parameter.KEYWORD_ONLY
+    return "*, " * keyword_only + str(parameter.replace(annotation=parameter.empty))

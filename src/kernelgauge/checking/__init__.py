@@ -1,0 +1,1 @@
+"""Tensors in, verdict out: input generation, comparison rules and memory guards."""

@@ -1,0 +1,202 @@
+"""The one comparison. Tensors come stacked, a call per row, so that many calls cost one pass."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from kernelgauge.checking.rules import Rule, Scaled, Tolerance
+
+# Larger values are stand-ins for infinity, as in a mask. They must not set the scale for the
+# rest, and their squares would overflow.
+_SENTINEL = 1e15
+_ELEMENTS_AT_ONCE = 1 << 26
+
+
+@dataclass(frozen=True)
+class Errors:
+    """How far one call's output is from the expected one."""
+
+    absolute: float = 0.0
+    relative: float = 0.0
+    element: float = 0.0
+    """The largest error as a share of `|expected| + rms`; infinite for an inexact integer."""
+    l2: float = 0.0
+    unmatched: float = 0.0
+    """The share of elements outside a Tolerance."""
+    objection: str | None = None
+    """What a Tolerance rejects whatever the share."""
+
+    def within(self, rule: Rule) -> bool:
+        if isinstance(rule, Scaled):
+            return self.element <= rule.element and self.l2 <= rule.l2
+        return self.objection is None and 1 - self.unmatched >= rule.matched_ratio
+
+
+def typical_rms(expected: torch.Tensor) -> float:
+    """The median over calls of a small output's rms. One call's may be near zero by chance."""
+    if not expected.is_floating_point() or not 0 < expected[0].numel() <= 1024:
+        return 0.0
+    values = _rows(expected).flatten(1)
+    counted = values.abs() < _SENTINEL
+    squares = values.where(counted, 0).square().sum(1) / counted.sum(1).clamp(min=1)
+    return math.sqrt(float(squares.median()))
+
+
+def errors_of(
+    found: torch.Tensor, expected: torch.Tensor, rule: Rule, least_rms: float = 0.0
+) -> list[Errors]:
+    elements = expected[0].numel()
+    if not elements:
+        return [Errors()] * len(expected)
+    step = max(1, _ELEMENTS_AT_ONCE // elements)
+    errors = []
+    for got, wanted in zip(found.split(step), expected.split(step), strict=True):
+        if isinstance(rule, Tolerance):
+            errors += _by_tolerance(got, wanted, rule)
+        elif not wanted.is_floating_point():
+            errors += _exactly(got, wanted)
+        else:
+            errors += _scaled(got, wanted, least_rms) or _scaled_with_care(got, wanted, least_rms)
+    return errors
+
+
+def element_errors(
+    found: torch.Tensor, expected: torch.Tensor, rule: Rule, least_rms: float = 0.0
+) -> torch.Tensor:
+    """Each element's error as a multiple of its limit, so that above 1 is wrong."""
+    if isinstance(rule, Tolerance):
+        got, wanted = found.float(), expected.float()
+        wrong = _outside(got, wanted, rule)
+        if rule.name != "kernelbench":
+            wrong |= ~got.isfinite()
+        return (2 + (got - wanted).abs().nan_to_num(math.inf, math.inf)).where(wrong, 0)
+    if not expected.is_floating_point():
+        return 2.0 * (_integers(found) != _integers(expected))
+    gaps, scale, _ = _gaps_and_scale(found, expected, least_rms)
+    return (gaps / scale / rule.element).view(expected.shape)
+
+
+def _scaled(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> list[Errors] | None:
+    """The usual case, in few passes over memory. None if a value is not finite or is huge."""
+    wanted = _rows(expected, copy=True)
+    got = found.reshape(wanted.shape)
+    gaps = (wanted - (got if got.itemsize > 1 else got.float())).abs_()
+    row_norms = torch.linalg.vector_norm(wanted, dim=2, keepdim=True)
+    count = wanted[0].numel()
+    rms = torch.linalg.vector_norm(row_norms, dim=1, keepdim=True) / math.sqrt(count)
+    floor = rms.clamp_(min=_least_scale(found, least_rms))
+    sizes = wanted.abs_()
+    scale = sizes + torch.maximum(row_norms / math.sqrt(wanted.shape[2]), floor)
+    columns = [
+        _largest(gaps),
+        _largest(torch.div(gaps, sizes.add_(1e-8), out=sizes)),
+        _largest(torch.div(gaps, scale, out=scale)),
+        torch.linalg.vector_norm(torch.linalg.vector_norm(gaps, dim=2), dim=1)
+        / (floor.flatten() * math.sqrt(count)),
+        _largest(row_norms),
+    ]
+    rows = torch.stack(columns, dim=1).tolist()
+    if all(math.isfinite(sum(row)) and 1 / _SENTINEL < row[4] < _SENTINEL for row in rows):
+        return [Errors(*row[:4]) for row in rows]
+    return None
+
+
+def _scaled_with_care(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> list[Errors]:
+    gaps, scale, norms = _gaps_and_scale(found, expected, least_rms)
+    sizes = _rows(expected).abs().nan_to_num(math.inf, math.inf)
+    ordinary_gaps = gaps.where(sizes < _SENTINEL, 0).flatten(1)
+    columns = [
+        _largest(gaps),
+        _largest((gaps / (sizes + 1e-8)).nan_to_num(math.inf, math.inf)),
+        _largest(gaps / scale),
+        torch.linalg.vector_norm(ordinary_gaps / norms[:, None], dim=1),
+    ]
+    return [Errors(*row) for row in torch.stack(columns, dim=1).tolist()]
+
+
+def _gaps_and_scale(
+    found: torch.Tensor, expected: torch.Tensor, least_rms: float
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Absolute errors, what each is measured against, and each call's norm.
+
+    A NaN or an infinity in the wrong place is an infinite error, and in the right place none.
+    """
+    got, wanted = _rows(found), _rows(expected)
+    same = (got == wanted) | (got.isnan() & wanted.isnan())
+    gaps = (got - wanted).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
+    counted = wanted.abs() < _SENTINEL
+    row_norms = torch.linalg.vector_norm(
+        wanted.where(counted, 0), dim=2, keepdim=True, dtype=torch.float64
+    )
+    row_counts = counted.sum(2, keepdim=True)
+    counts = row_counts.sum(1, keepdim=True).clamp(min=1)
+    rms = torch.linalg.vector_norm(row_norms, dim=1, keepdim=True) / counts.sqrt()
+    floor = rms.clamp_(min=_least_scale(found, least_rms))
+    row_rms = torch.maximum(row_norms / row_counts.clamp(min=1).sqrt(), floor)
+    scale = wanted.abs().nan_to_num_(0, 0).add_(row_rms.to(wanted.dtype))
+    return gaps, scale, (floor * counts.sqrt()).flatten().to(wanted.dtype)
+
+
+def _least_scale(found: torch.Tensor, least_rms: float) -> float:
+    """Below its smallest normal number, a type's rounding error stops shrinking."""
+    return max(least_rms, torch.finfo(found.dtype).smallest_normal)
+
+
+def _exactly(found: torch.Tensor, expected: torch.Tensor) -> list[Errors]:
+    got, wanted = _integers(found), _integers(expected)
+    if torch.equal(got, wanted):
+        return [Errors()] * len(wanted)
+    gaps = (got.double() - wanted.double()).abs()
+    columns = [_largest(gaps), _largest(gaps / (wanted.double().abs() + 1e-8))]
+    columns.append(_largest((got != wanted).double()))
+    rows = torch.stack(columns, dim=1).tolist()
+    return [Errors(gap, share, math.inf if wrong else 0.0) for gap, share, wrong in rows]
+
+
+def _by_tolerance(found: torch.Tensor, expected: torch.Tensor, rule: Tolerance) -> list[Errors]:
+    got, wanted = (tensor.reshape(len(tensor), -1).float() for tensor in (found, expected))
+    gaps = (got - wanted).abs().masked_fill(got == wanted, 0)
+    sizes = wanted.abs().clamp(min=rule.atol) if rule.name == "sol" else wanted.abs() + 1e-8
+    objections = {}
+    if rule.name != "kernelbench":
+        objections["NaN and infinity"] = ~got.isfinite().all(1)
+    if rule.name == "sol":
+        objections["NaN and infinity"] |= ~wanted.isfinite().all(1)
+        objections["an output of zeros only"] = ~got.any(1) & wanted.any(1)
+    columns = [_largest(gaps), _largest(gaps / sizes), _outside(got, wanted, rule).sum(1)]
+    rows = torch.stack([c.double() for c in (*columns, *objections.values())], dim=1).tolist()
+    return [
+        Errors(
+            absolute,
+            relative,
+            unmatched=outside / got.shape[1],
+            objection=next((text for text, on in zip(objections, flags, strict=True) if on), None),
+        )
+        for absolute, relative, outside, *flags in rows
+    ]
+
+
+def _outside(got: torch.Tensor, wanted: torch.Tensor, rule: Tolerance) -> torch.Tensor:
+    if rule.name == "kernelbench":  # its allclose takes the candidate second
+        return ~torch.isclose(wanted, got, rtol=rule.rtol, atol=rule.atol)
+    gaps = (got - wanted).abs()
+    if rule.name == "sol":
+        return ~(gaps <= rule.atol + rule.rtol * wanted.abs())
+    return (gaps > rule.atol) & (gaps / (wanted.abs() + 1e-8) > rule.rtol)
+
+
+def _rows(stacked: torch.Tensor, copy: bool = False) -> torch.Tensor:
+    """As [call, row, column], in float32 or wider. One column alone is read as one row."""
+    width = next((size for size in reversed(stacked.shape[1:]) if size > 1), 1)
+    dtype = torch.float64 if stacked.dtype is torch.float64 else torch.float32
+    return stacked.to(dtype, copy=copy).reshape(len(stacked), -1, width)
+
+
+def _integers(tensor: torch.Tensor) -> torch.Tensor:
+    """Booleans as bytes, so that poison is not read as true."""
+    return tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
+
+
+def _largest(stacked: torch.Tensor) -> torch.Tensor:
+    return stacked.reshape(len(stacked), -1).amax(1)

@@ -1,0 +1,73 @@
+"""Says in one line why an output was rejected: where, what was expected and what was found."""
+
+import math
+
+import torch
+
+from kernelgauge.checking.comparison import Errors, element_errors
+from kernelgauge.checking.guards import holds_poison
+from kernelgauge.checking.rules import Rule, Scaled, Tolerance
+
+_FLOAT32_BITS = 24
+_HINTS = ((10, "tf32"), (7, "bf16"))
+
+
+def explain(
+    found: torch.Tensor, expected: torch.Tensor, rule: Rule, errors: Errors, least_rms: float
+) -> str:
+    """The words that follow the output's name, for one call's tensors."""
+    excess = element_errors(found[None], expected[None], rule, least_rms).flatten()
+    wrong, worst = int((excess > 1).sum()), int(excess.argmax())
+    got, wanted = found.flatten()[worst], expected.flatten()[worst]
+    value = "nothing written" if holds_poison(got) else _number(got)
+    notes = [f"{_index(worst, expected.shape)}: expected {_number(wanted)}, found {value}"]
+    if wrong:
+        notes.append(f"{wrong} of {len(excess)} values wrong")
+    if isinstance(rule, Tolerance):
+        notes.append(_terms(rule, errors))
+    elif expected.is_floating_point():
+        if not wrong:
+            notes.append(f"relative L2 error {errors.l2:.2g} is over the limit of {rule.l2:.2g}")
+        if expected.dtype is torch.float32:
+            notes += _precision_reached(errors, rule)
+    return "; ".join(notes)
+
+
+def first_change(sent: torch.Tensor, after: torch.Tensor) -> str:
+    """The words that follow the name of an input that a call changed."""
+    was, now = sent.flatten(), after.flatten()
+    byte = int((was.view(torch.uint8) != now.view(torch.uint8)).to(torch.uint8).argmax())
+    at = byte // sent.itemsize
+    return f"{_index(at, sent.shape)}: was {_number(was[at])}, is now {_number(now[at])}"
+
+
+def _terms(rule: Tolerance, errors: Errors) -> str:
+    if errors.objection:
+        return f"the {rule.name} rule rejects {errors.objection}"
+    ratio = f", {rule.matched_ratio:.1%} must match" if rule.matched_ratio < 1 else ""
+    return f"{rule.name} rule, atol {rule.atol:g}, rtol {rule.rtol:g}{ratio}"
+
+
+def _precision_reached(errors: Errors, rule: Scaled) -> list[str]:
+    """Errors that are small and spread evenly are those of a narrower type."""
+    if not 0 < errors.l2 < 0.02 or errors.element > 20 * errors.l2:
+        return []
+    bits = math.floor(-math.log2(errors.l2)) - 1  # rounding errs by about half its bound
+    flag = next((flag for least, flag in _HINTS if bits >= least and rule.l2 < 2.0**-least), None)
+    hint = f" (--precision {flag} accepts that)" if flag else ""
+    return [f"reaches about {bits} bits of float32's {_FLOAT32_BITS}{hint}"]
+
+
+def _index(flat: int, shape: torch.Size) -> str:
+    index = []
+    for size in reversed(shape):
+        flat, position = divmod(flat, size)
+        index.append(position)
+    return f" at {index[::-1]}" if index else ""
+
+
+def _number(element: torch.Tensor) -> str:
+    if element.dtype is torch.float4_e2m1fn_x2:
+        return hex(int(element.view(torch.uint8)))
+    value = element.item()
+    return f"{value:.7g}" if isinstance(value, float) else str(value)

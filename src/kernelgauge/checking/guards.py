@@ -1,0 +1,53 @@
+"""Guard bands and poison: written into frames before a call, and read after it."""
+
+import torch
+
+from kernelgauge.checking.layout import Layout, Span
+
+POISONS = (0xFF, 0x5A)
+"""Bytes that make a NaN in every float type, and finite garbage. Calls take them in turn."""
+
+
+class Guards:
+    """Random bytes, different in each band, so that copying one band over another shows too."""
+
+    def __init__(self, layout: Layout, generator: torch.Generator) -> None:
+        self._layout, device = layout, generator.device
+        self._offsets = torch.cat([torch.arange(*band, device=device) for band in layout.guards()])
+        self._pattern = torch.randint(
+            256, self._offsets.shape, dtype=torch.uint8, device=device, generator=generator
+        )
+
+    def write(self, frames: torch.Tensor, first_call: int) -> None:
+        """Lay the bands, and poison the outputs."""
+        at = 0
+        for start, end in self._layout.guards():
+            frames[:, start:end] = self._pattern[at : at + end - start]
+            at += end - start
+        for span in self._layout.outputs:
+            for turn in range(min(2, len(frames))):
+                span.bytes_in(frames[turn::2]).fill_(POISONS[(first_call + turn) % 2])
+
+    def broken(self, frames: torch.Tensor) -> torch.Tensor:
+        """For each frame, whether a band was written to."""
+        return self._changes(frames).any(1)
+
+    def describe(self, frame: torch.Tensor) -> str:
+        changed = self._offsets[self._changes(frame[None])[0]]
+        return f"wrote {len(changed)} bytes out of bounds: {self._layout.locate(int(changed[0]))}"
+
+    def _changes(self, frames: torch.Tensor) -> torch.Tensor:
+        bands = [frames[:, start:end] for start, end in self._layout.guards()]
+        return torch.cat(bands, dim=1) != self._pattern
+
+
+def differs(span: Span, sent: torch.Tensor, frames: torch.Tensor) -> torch.Tensor:
+    """For each frame, whether any bit of this input is not as it was sent."""
+    word = torch.int64 if span.size and span.size % 8 == 0 else torch.uint8
+    return (span.bytes_in(sent).view(word) != span.bytes_in(frames).view(word)).any(1)
+
+
+def holds_poison(element: torch.Tensor) -> bool:
+    """Whether one element of an output was never written."""
+    held = set(element.reshape(1).view(torch.uint8).tolist())
+    return len(held) == 1 and held.pop() in POISONS

@@ -1,0 +1,94 @@
+"""A frame: one call's tensors in one block of memory, with a guard band around each.
+
+    guard | input | guard | input | guard | output | guard | output | guard
+    '----------- head ------------------' '------------ tail -------------'
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from kernelgauge.formats import Definition, DType
+from kernelgauge.formats.definition import shape_of
+from kernelgauge.formats.dtypes import ITEM_BYTES, torch_name
+
+GUARD_BYTES = 16384
+_ALIGNMENT = 512  # what torch's GPU allocator gives
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, torch_name(dtype))
+    return found
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where one tensor lies in a frame."""
+
+    name: str
+    start: int
+    shape: tuple[int, ...]
+    dtype: DType
+    constant: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+    def bytes_in(self, frames: torch.Tensor) -> torch.Tensor:
+        return frames[..., self.start : self.end]
+
+    def typed(self, data: torch.Tensor) -> torch.Tensor:
+        """View this tensor's bytes as its type and shape, keeping any leading axis."""
+        shape, dtype = (*data.shape[:-1], *self.shape), torch_dtype(self.dtype)
+        if not data.numel():
+            return data.new_empty(shape, dtype=dtype)
+        return data.view(dtype).view(shape)
+
+    def view(self, frames: torch.Tensor) -> torch.Tensor:
+        return self.typed(self.bytes_in(frames))
+
+
+@dataclass(frozen=True)
+class Layout:
+    inputs: tuple[Span, ...]
+    """The tensor inputs; Python scalars are not in a frame."""
+    outputs: tuple[Span, ...]
+    head: int
+    size: int
+
+    def guards(self) -> list[tuple[int, int]]:
+        """The start and end of each band. A band begins at its tensor's very next byte."""
+        spans = self.inputs + self.outputs
+        starts = [0, *(span.end for span in spans)]
+        return list(zip(starts, [*(span.start for span in spans), self.size], strict=True))
+
+    def locate(self, offset: int) -> str:
+        """Say in words where a byte of a guard band is."""
+        spans = self.inputs + self.outputs
+        span = min(spans, key=lambda s: max(s.start - offset, offset - s.end + 1))
+        what = f'{"input" if span in self.inputs else "output"} "{span.name}"'
+        if offset < span.start:
+            return f"{span.start - offset} bytes before the start of {what}"
+        return f"past the end of {what}, {offset - span.end} bytes beyond it"
+
+
+def lay_out(definition: Definition, axes: Mapping[str, int], constants: Collection[str]) -> Layout:
+    inputs: list[Span] = []
+    outputs: list[Span] = []
+    at = head = GUARD_BYTES
+    for name, spec in (definition.inputs | definition.outputs).items():
+        is_input, shape = name in definition.inputs, shape_of(definition, spec, axes)
+        if is_input and shape is None:
+            continue
+        span = Span(name, at, tuple(shape or ()), spec.dtype, name in constants)
+        (inputs if is_input else outputs).append(span)
+        at = -(-span.end // _ALIGNMENT) * _ALIGNMENT + GUARD_BYTES
+        head = at if is_input else head
+    return Layout(tuple(inputs), tuple(outputs), head, at)

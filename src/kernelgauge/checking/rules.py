@@ -1,0 +1,71 @@
+"""Which rule an output is judged by, and its limits."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelgauge.formats import Definition, DType, Settings
+
+UNIT_ROUNDOFF = {
+    DType.FLOAT64: 2.0**-53,
+    DType.FLOAT32: 2.0**-24,
+    DType.FLOAT16: 2.0**-11,
+    DType.BFLOAT16: 2.0**-8,
+}
+_FP8_ROUNDOFF = {DType.FLOAT8_E4M3FN: 2.0**-4, DType.FLOAT8_E5M2: 2.0**-3}
+_ACCEPTED_ROUNDOFF = {None: 0.0, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
+
+MOST_WIDENING = 0.25
+"""No error of the reference's own widens the limit on an element by more than this."""
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """The default rule. Errors are measured against `|expected| + rms`."""
+
+    element: float
+    l2: float
+
+    def widened(self, element: float, l2: float) -> "Scaled":
+        """Two results that are each this far from the truth can be twice as far apart."""
+        return Scaled(self.element + min(2 * element, MOST_WIDENING), self.l2 + 2 * l2)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Another ecosystem's rule, exactly as it applies it."""
+
+    name: Literal["flashinfer", "sol", "kernelbench"]
+    atol: float
+    rtol: float
+    matched_ratio: float
+
+
+Rule = Scaled | Tolerance
+
+
+def rule_for(definition: Definition, settings: Settings, dtype: DType) -> Rule:
+    """The rule for this definition's outputs of one type."""
+    specs = (definition.inputs | definition.outputs).values()
+    roundoffs = [UNIT_ROUNDOFF.get(spec.dtype, 0.0) for spec in specs if spec.shape is not None]
+    roundoff = max(*roundoffs, _ACCEPTED_ROUNDOFF[settings.precision], 0.0)
+    if settings.rule == "default":
+        rule = Scaled(element=max(8 * roundoff, 1e-4), l2=max(3 * roundoff, 2e-5))
+        if dtype in _FP8_ROUNDOFF:
+            # A value near a rounding boundary may land one step away, but few values do.
+            step = 2 * _FP8_ROUNDOFF[dtype]
+            rule = Scaled(max(rule.element, step), max(rule.l2, step / 4))
+        return rule
+    tolerance = Tolerance(settings.rule, atol=1e-2, rtol=1e-2, matched_ratio=1.0)
+    if settings.rule == "sol":
+        tolerance = dataclasses.replace(tolerance, matched_ratio=0.99)
+    elif settings.rule == "flashinfer" and "moe_fp8_block_scale" in definition.name:
+        tolerance = dataclasses.replace(tolerance, matched_ratio=0.95)
+    elif settings.rule == "kernelbench" and roundoff <= UNIT_ROUNDOFF[DType.FLOAT32]:
+        tolerance = dataclasses.replace(tolerance, atol=1e-4, rtol=1e-4)
+    return Tolerance(
+        settings.rule,
+        tolerance.atol if settings.atol is None else settings.atol,
+        tolerance.rtol if settings.rtol is None else settings.rtol,
+        settings.required_matched_ratio or tolerance.matched_ratio,
+    )

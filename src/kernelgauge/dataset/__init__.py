@@ -1,0 +1,1 @@
+"""A folder of definitions, solutions, workloads and results. No torch."""

@@ -1,0 +1,211 @@
+"""TraceSet: a dataset in memory, under FlashInfer-Bench's names."""
+
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kernelgauge.dataset import scores
+from kernelgauge.dataset.loading import load
+from kernelgauge.dataset.scores import SpeedupMetrics, TraceSetSummary
+from kernelgauge.dataset.writing import append, path_part, place_of
+from kernelgauge.errors import InputError
+from kernelgauge.formats import Definition, Solution, Trace
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class TraceSet:
+    """All four mappings are keyed by definition name. With no `root`, nothing is written."""
+
+    root: Path | None = None
+    definitions: dict[str, Definition] = field(default_factory=dict)
+    solutions: dict[str, list[Solution]] = field(default_factory=dict)
+    workloads: dict[str, list[Trace]] = field(default_factory=dict)
+    traces: dict[str, list[Trace]] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list, compare=False)
+    """The files and lines that did not load, each with its remedy."""
+
+    def __post_init__(self) -> None:
+        self.root = None if self.root is None else Path(self.root)
+        names: set[str] = set()
+        for solutions in self.solutions.values():
+            for solution in solutions:
+                if solution.name in names:
+                    raise InputError(f'two solutions are named "{solution.name}"; rename one')
+                names.add(solution.name)
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str] | None = None) -> "TraceSet":
+        """Open a dataset; an empty folder is a new one. The default is $FIB_DATASET_PATH."""
+        root = Path(path) if path else _default_root()
+        if not root.is_dir():
+            raise InputError(f"{root}: is not a folder; name a dataset's top folder")
+        contents = vars(load(root))
+        problems = contents.pop("problems")
+        if not any(contents.values()) and any(root.glob("[!.]*/**/*.json*")):
+            remedy = "name the folder that holds definitions/, solutions/ and workloads/"
+            raise InputError("\n".join(problems) or f"{root}: is not a dataset; {remedy}")
+        for problem in problems:
+            _log.warning("%s", problem)
+        return cls(root=root, problems=problems, **contents)
+
+    def get_solution(self, name: str) -> Solution | None:
+        return next((s for group in self.solutions.values() for s in group if s.name == name), None)
+
+    def add_traces(self, traces: Iterable[Trace]) -> None:
+        """Add results here and, under the dataset's lock, on the disk."""
+        placed = []
+        for trace in traces:
+            place = self._place(trace)
+            solutions = self.solutions.get(trace.definition, ())
+            author = next((s.author for s in solutions if s.name == trace.solution), None)
+            if author is None:
+                raise InputError(
+                    f'"{trace.definition}" has no solution {trace.solution!r}; add it first, '
+                    "or use add_workload_traces for a workload"
+                )
+            placed.append((Path("traces", path_part(author), place), trace))
+        self._add(self.traces, placed)
+
+    def add_workload_traces(self, traces: Iterable[Trace]) -> None:
+        placed = [("workloads" / self._place(trace), trace) for trace in traces]
+        if not all(trace.is_workload_trace() for _, trace in placed):
+            raise InputError("a trace with a solution or an evaluation is a result; use add_traces")
+        self._add(self.workloads, placed)
+
+    def filter_traces(
+        self, def_name: str, atol: float | None = None, rtol: float | None = None
+    ) -> list[Trace]:
+        """The passing results whose largest errors are within the limits given, if any."""
+        return [
+            trace
+            for trace in self.traces.get(def_name, ())
+            if trace.is_successful()
+            and trace.evaluation
+            and (errors := trace.evaluation.correctness)
+            and (atol is None or errors.max_absolute_error <= atol)
+            and (rtol is None or errors.max_relative_error <= rtol)
+        ]
+
+    def get_best_trace(
+        self,
+        def_name: str,
+        axes: dict[str, int] | None = None,
+        max_abs_error: float | None = None,
+        max_rel_error: float | None = None,
+    ) -> Trace | None:
+        """The passing result with the highest speedup, among workloads with these axes."""
+        passing = self.filter_traces(def_name, max_abs_error, max_rel_error)
+        fitting = [trace for trace in passing if (axes or {}).items() <= trace.workload.axes.items()]
+        return max(fitting, key=_merit, default=None)
+
+    def get_solution_score(
+        self, solution_name: str, baseline_author: str = "baseline"
+    ) -> SpeedupMetrics | None:
+        solution = self.get_solution(solution_name)
+        return None if solution is None else self._score(solution, baseline_author)
+
+    def get_author_score(
+        self,
+        author: str,
+        baseline_author: str = "baseline",
+        op_type: str | None = None,
+        definition_name: str | None = None,
+    ) -> SpeedupMetrics | None:
+        return self._author_score(author, baseline_author, self._scope(op_type, definition_name))
+
+    def rank_authors(
+        self,
+        baseline_author: str = "baseline",
+        op_type: str | None = None,
+        definition_name: str | None = None,
+    ) -> list[tuple[str, SpeedupMetrics]]:
+        return self._ranking(baseline_author, self._scope(op_type, definition_name))
+
+    def summary(
+        self,
+        baseline_author: str = "baseline",
+        op_type: str | None = None,
+        definition_name: str | None = None,
+    ) -> TraceSetSummary:
+        """Counts of results, and the authors ranked on the definitions that have a baseline."""
+        results = [trace for traces in self.traces.values() for trace in traces]
+        passed = sum(trace.is_successful() for trace in results)
+        scope = [
+            name
+            for name in self._scope(op_type, definition_name)
+            if any(s.author == baseline_author for s in self.solutions.get(name, ()))
+        ]
+        return TraceSetSummary(
+            total=len(results),
+            passed=passed,
+            failed=len(results) - passed,
+            rankings=self._ranking(baseline_author, scope),
+        )
+
+    def _place(self, trace: Trace) -> Path:
+        if trace.definition not in self.definitions:
+            raise InputError(f'the dataset has no definition "{trace.definition}"; add it first')
+        return Path(f"{place_of(self.definitions[trace.definition])}.jsonl")
+
+    def _add(self, shelf: dict[str, list[Trace]], placed: list[tuple[Path, Trace]]) -> None:
+        by_file: dict[Path, list[Trace]] = {}
+        for place, trace in placed:
+            by_file.setdefault(place, []).append(trace)
+        for place, traces in by_file.items():
+            if self.root is not None:
+                append(self.root, place, traces)
+            for trace in traces:
+                shelf.setdefault(trace.definition, []).append(trace)
+
+    def _scope(self, op_type: str | None, definition_name: str | None) -> list[str]:
+        if definition_name is None:
+            return [name for name, d in self.definitions.items() if op_type in (None, d.op_type)]
+        if op_type is not None:
+            raise InputError("got both op_type and definition_name; give one of them")
+        return [self.definitions[definition_name].name]
+
+    def _score(self, solution: Solution, baseline_author: str) -> SpeedupMetrics | None:
+        baseline = scores.baseline_among(self.solutions[solution.definition], baseline_author)
+        traces = self.traces.get(solution.definition, [])
+        return scores.solution_score(solution.name, baseline.name, traces)
+
+    def _author_score(
+        self, author: str, baseline_author: str, scope: list[str]
+    ) -> SpeedupMetrics | None:
+        return scores.author_score(
+            {
+                name: {
+                    solution.name: score
+                    for solution in self.solutions.get(name, ())
+                    if solution.author == author
+                    and (score := self._score(solution, baseline_author))
+                }
+                for name in scope
+            }
+        )
+
+    def _ranking(self, baseline_author: str, scope: list[str]) -> list[tuple[str, SpeedupMetrics]]:
+        authors = {solution.author for name in scope for solution in self.solutions.get(name, ())}
+        ranking = [
+            (author, score)
+            for author in authors
+            if (score := self._author_score(author, baseline_author, scope))
+        ]
+        return sorted(ranking, key=lambda entry: (-entry[1].avg_speedup, entry[0]))
+
+
+def _default_root() -> Path:
+    named = os.environ.get("FIB_DATASET_PATH")
+    root = Path(named or "~/.cache/flashinfer_bench/dataset").expanduser()
+    root.mkdir(parents=True, exist_ok=True)
+    return root
+
+
+def _merit(trace: Trace) -> tuple[float, float]:
+    """Speedup, then latency: without a timed reference every speedup is zero."""
+    performance = trace.evaluation.performance if trace.evaluation else None
+    return (performance.speedup_factor, -performance.latency_ms) if performance else (0.0, 0.0)

@@ -1,0 +1,103 @@
+"""Writes into a dataset so that a kill, a full disk or a second writer loses nothing."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from io import FileIO
+from pathlib import Path
+
+from filelock import FileLock
+
+from kernelgauge.errors import StorageError
+from kernelgauge.formats import Definition, Solution, Trace
+from kernelgauge.formats.base import digest
+
+_LONGEST_NAME = 150
+_SCAN_BYTES = 1 << 16
+
+
+def path_part(name: str) -> str:
+    """A name as one path component. Identity comes from a file's contents, so this is one-way."""
+    safe = re.sub(r"[^\w.+=@ -]|^\.", "_", name)
+    if safe == name and len(name.encode()) <= _LONGEST_NAME:
+        return name
+    return f"{safe[:32]}-{digest(name)[:8]}"
+
+
+def place_of(definition: Definition) -> Path:
+    """`<op_type>/<name>`, by which every part of a dataset is laid out."""
+    return Path(path_part(definition.op_type), path_part(definition.name))
+
+
+def write_definition(root: Path, definition: Definition) -> None:
+    _write(root, Path(f"definitions/{place_of(definition)}.json"), definition)
+
+
+def write_solution(root: Path, definition: Definition, solution: Solution) -> None:
+    folder = Path("solutions", path_part(solution.author), place_of(definition))
+    _write(root, folder / f"{path_part(solution.name)}.json", solution)
+
+
+def _write(root: Path, place: Path, record: Definition | Solution) -> None:
+    with writing(root, place) as path:
+        draft = path.with_name(f"{path.name}.part")
+        draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        draft.replace(path)
+
+
+def append(root: Path, place: Path, traces: Sequence[Trace]) -> None:
+    """Add whole lines, flushed to the disk, or none at all."""
+    data = "".join(f"{trace.model_dump_json()}\n" for trace in traces).encode()
+    with writing(root, place) as path, FileIO(path, "a+") as file:
+        separator = _mend_last_line(file, path)
+        size = file.seek(0, os.SEEK_END)
+        try:
+            rest = memoryview(separator + data)
+            while rest:
+                rest = rest[file.write(rest) :]
+            os.fsync(file.fileno())
+        except BaseException:
+            file.truncate(size)
+            raise
+
+
+@contextlib.contextmanager
+def writing(root: Path, place: Path) -> Iterator[Path]:
+    """Hold the dataset's lock, with the folder of `place` made."""
+    path = root / place
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / ".kernelgauge.lock"):
+            yield path
+    except OSError as error:
+        raise StorageError(
+            f"{path}: can't be written ({error.strerror or error}). What was stored before is "
+            "intact; free space or fix the permissions, then run again with --resume"
+        ) from error
+
+
+def is_torn(line: bytes) -> bool:
+    """Whether a last line without a line end stops in mid-record."""
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return bool(line.strip())
+    return False
+
+
+def _mend_last_line(file: FileIO, path: Path) -> bytes:
+    """Move a torn last line to `<file>.torn`, and return what must precede a new line."""
+    start, tail = file.seek(0, os.SEEK_END), b""
+    while start and b"\n" not in tail:
+        size = min(start, _SCAN_BYTES + len(tail))
+        start = file.seek(start - size)
+        tail = file.read(size) + tail
+    line = tail.rpartition(b"\n")[2]
+    if not is_torn(line):
+        return b"\n" if line else b""
+    with path.with_name(f"{path.name}.torn").open("ab") as aside:
+        aside.write(line + b"\n")
+    file.truncate(start + len(tail) - len(line))
+    return b""

@@ -1,0 +1,21 @@
+"""The exceptions that Kernelgauge raises. Each message names the cause and the remedy."""
+
+
+class KernelgaugeError(Exception):
+    """Base of every error that Kernelgauge raises on purpose."""
+
+
+class InputError(KernelgaugeError, ValueError):
+    """A file, flag or argument can't be used as given."""
+
+
+class BuildError(KernelgaugeError, RuntimeError):
+    """A solution's source does not yield a callable that fits its definition."""
+
+
+class UnavailableError(KernelgaugeError, RuntimeError):
+    """This machine lacks something that the request needs."""
+
+
+class StorageError(KernelgaugeError, OSError):
+    """A dataset could not be written. What it held before is intact."""

@@ -1,0 +1,36 @@
+"""What all records share: their base class, field types and content hash."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field
+
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(lambda value: [] if value is None else value)]
+
+
+class Model(BaseModel):
+    # Non-finite floats are written as "NaN" and "Infinity", which keeps the files valid JSON.
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+
+def by_type(infer: Callable[[Mapping[str, Any]], str], choices: str) -> Discriminator:
+    """Pick a union's member by its `type` key, or from its other keys: writers may omit the tag."""
+
+    def tag(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return str(value["type"]) if "type" in value else infer(value)
+        return getattr(value, "type", None)
+
+    return Discriminator(
+        tag,
+        custom_error_type="unknown_type",
+        custom_error_message=f'should be an object whose "type" is {choices}',
+    )
+
+
+def digest(content: object) -> str:
+    """The SHA-256 of JSON data. The order of keys counts, as it does among a call's arguments."""
+    return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()

@@ -1,0 +1,97 @@
+"""A Measurement: what the timer returns and what a result stores."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from kernelgauge.formats.base import Model
+
+Clock = Literal["cupti", "events", "host"]
+Cache = Literal["cold", "warm"]
+
+
+class Estimate(Model):
+    """A median with its 95% confidence interval."""
+
+    model_config = ConfigDict(frozen=True)
+
+    median_ms: float
+    low_ms: float
+    high_ms: float
+    samples_ms: tuple[float, ...] = Field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        low, high = format_time(self.low_ms), format_time(self.high_ms)
+        return f"{format_time(self.median_ms)} (95%: {low} to {high})"
+
+
+class KernelTime(Model):
+    """The median launches and time, per call, of one kernel, copy or fill."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    launches: int
+    total_ms: float
+
+
+class Measurement(Model):
+    model_config = ConfigDict(frozen=True)
+
+    device: Estimate | None
+    """From the call's first work on the GPU to its last. None if it did none."""
+    host: Estimate
+    """Until the call returned."""
+    kernels: tuple[KernelTime, ...] = ()
+    """In order of launch. Only the CUPTI clock sees them."""
+    clock: Clock
+    cache: Cache
+    gated: bool
+    """The whole call was queued before the GPU began it, so no launch gap is in `device`."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def latency(self) -> Estimate:
+        """Device time, or host time for a call that has none."""
+        return self.device or self.host
+
+    @property
+    def latency_ms(self) -> float:
+        return self.latency.median_ms
+
+    @property
+    def device_ms(self) -> float | None:
+        return self.device.median_ms if self.device else None
+
+    @property
+    def host_ms(self) -> float:
+        return self.host.median_ms
+
+    @property
+    def limited_by(self) -> Literal["host", "device"]:
+        """Which side sets the pace when the call is repeated in eager code."""
+        return "device" if self.latency_ms > self.host_ms else "host"
+
+    @property
+    def method(self) -> str:
+        gate = [] if self.clock == "host" else ["gated" if self.gated else "ungated"]
+        return ", ".join([f"{self.clock} clock", *gate, f"{self.cache} cache"])
+
+    def __str__(self) -> str:
+        lines = [
+            f"device  {self.device or 'no GPU work'}",
+            f"host    {self.host}",
+            f"limited by the {self.limited_by}; {len(self.host.samples_ms)} samples; {self.method}",
+        ]
+        lines += [
+            f"{format_time(kernel.total_ms):>10}  {kernel.launches} x {kernel.name[:80]}"
+            for kernel in self.kernels
+        ]
+        return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
+
+
+def format_time(time_ms: float) -> str:
+    for unit, size_ms in (("s", 1e3), ("ms", 1.0), ("us", 1e-3)):
+        if time_ms >= size_ms:
+            return f"{time_ms / size_ms:.{2 if time_ms < 100 * size_ms else 1}f} {unit}"
+    return f"{time_ms * 1e6:.0f} ns"

@@ -1,0 +1,76 @@
+"""`evaluation.kernelgauge`: the one key that Kernelgauge adds to a FlashInfer-Trace result."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, field_validator
+
+from kernelgauge.formats.base import Model
+from kernelgauge.formats.measurement import Cache, Clock, Measurement
+
+VERSION = 1
+
+RuleName = Literal["default", "flashinfer", "sol", "kernelbench"]
+Precision = Literal["tf32", "fp16", "bf16"]
+Phase = Literal["build", "first call", "timing", "final checks"]
+Cause = Literal[
+    "build_error",
+    "exception",
+    "out_of_memory",
+    "broken_context",
+    "crash",
+    "exit",
+    "timeout",
+    "wrong_return",
+    "wrong_shape",
+    "wrong_dtype",
+    "wrong_values",
+    "changed_input",
+    "out_of_bounds",
+    "unjoined_work",
+    "tampering",
+]
+
+
+class Settings(Model):
+    """The settings in force for one definition, after all layers of configuration."""
+
+    model_config = ConfigDict(frozen=True)
+
+    rule: RuleName = "default"
+    atol: float | None = None
+    rtol: float | None = None
+    required_matched_ratio: float | None = None
+    precision: Precision | None = None
+    constants: tuple[str, ...] = ()
+    clock: Clock | Literal["auto"] = "auto"
+    cache: Cache = "cold"
+    warmup_runs: int | None = None
+    iterations: int | None = None
+    num_trials: int | None = None
+    profile_baseline: bool = True
+    timeout_seconds: float = 300
+
+
+class Record(Model):
+    version: int
+    reason: str | None = None
+    """Why the solution was rejected, in a line."""
+    cause: Cause | None = None
+    phase: Phase | None = None
+    solution_hash: str
+    definition_hash: str
+    workload_hash: str
+    seed: int
+    settings: Settings
+    checked_calls: int = 0
+    distinct_inputs: int = 0
+    measurement: Measurement | None = None
+    reference: Measurement | None = None
+    """The reference's measurement, without its samples."""
+
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version > VERSION:
+            raise ValueError(f"is {version}, and this release reads {VERSION}; upgrade kernelgauge")
+        return version

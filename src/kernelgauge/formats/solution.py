@@ -1,0 +1,133 @@
+"""A Solution: source files that implement a definition, and how to call them."""
+
+import hashlib
+from enum import Enum
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+from kernelgauge.formats.base import Model, Text, Texts, digest
+
+
+class SupportedLanguages(str, Enum):
+    PYTHON = "python"
+    TRITON = "triton"
+    TILELANG = "tilelang"
+    CUDA = "cuda"
+    CPP = "cpp"
+
+
+class SupportedBindings(str, Enum):
+    TVM_FFI = "tvm-ffi"
+    TORCH = "torch"
+
+
+class SourceFile(Model):
+    path: Text
+    content: Text
+
+    @field_validator("path")
+    @classmethod
+    def _stays_inside(cls, path: str) -> str:
+        pure = PurePosixPath(path)
+        if pure.is_absolute() or ".." in pure.parts or not pure.parts or "\0" in path:
+            raise ValueError(
+                f'"{path}" is no file inside the solution; write a relative path without ".."'
+            )
+        return path
+
+
+class BuildSpec(Model):
+    language: SupportedLanguages
+    target_hardware: list[str] = Field(min_length=1)
+    entry_point: Text
+    dependencies: Texts = []
+    destination_passing_style: bool | None = None
+    """Whether outputs arrive as arguments. Left out, it is inferred from the entry point."""
+    binding: SupportedBindings | None = None
+
+    @field_validator("entry_point")
+    @classmethod
+    def _names_file_and_symbol(cls, entry_point: str) -> str:
+        parts = entry_point.split("::")
+        if len(parts) != 2 or not all(parts):
+            symbol = parts[-1] if parts[-1].isidentifier() else "run"
+            raise ValueError(
+                f'"{entry_point}" should name a file and a function; write "main.py::{symbol}"'
+            )
+        return entry_point
+
+    @model_serializer(mode="wrap")
+    def _omit_unknown_style(self, write: SerializerFunctionWrapHandler) -> Any:
+        data = write(self)
+        if self.destination_passing_style is None:  # FlashInfer-Bench refuses a null here
+            data.pop("destination_passing_style", None)
+        return data
+
+
+class Solution(Model):
+    model_config = ConfigDict(frozen=True)
+
+    name: Text
+    definition: Text
+    author: Text
+    spec: BuildSpec
+    sources: list[SourceFile] = Field(min_length=1)
+    description: str | None = None
+
+    @model_validator(mode="after")
+    def _sources_agree(self) -> "Solution":
+        paths = [PurePosixPath(source.path) for source in self.sources]
+        folders = {folder for path in paths for folder in path.parents}
+        for path in paths:
+            if paths.count(path) > 1 or path in folders:
+                raise ValueError(f'sources: "{path}" is used twice; give each file its own path')
+        if self.get_entry_source() is None:
+            raise ValueError(
+                f'spec.entry_point: "{self.get_entry_path()}" is not among the sources; '
+                f"name one of {', '.join(map(str, paths))}"
+            )
+        return self
+
+    def get_entry_path(self) -> Path:
+        return Path(self.spec.entry_point.partition("::")[0])
+
+    def get_entry_symbol(self) -> str:
+        return self.spec.entry_point.partition("::")[2]
+
+    def get_entry_source(self) -> SourceFile | None:
+        entry = self.get_entry_path()
+        return next((source for source in self.sources if Path(source.path) == entry), None)
+
+    def hash(self) -> str:
+        """FlashInfer-Bench's SHA-1, which equality uses. It leaves out the calling style."""
+        spec = self.spec
+        parts = [self.definition, spec.language.value, spec.entry_point]
+        parts += [spec.binding.value if spec.binding else "", *spec.dependencies]
+        parts += [part for source in self.sources for part in (source.path, source.content)]
+        return hashlib.sha1("".join(parts).encode(), usedforsecurity=False).hexdigest()
+
+    def with_unique_name(self) -> "Solution":
+        return self.model_copy(update={"name": f"{self.name}_{self.hash()[:8]}"})
+
+    def __eq__(self, other: object) -> bool:
+        return self.hash() == other.hash() if isinstance(other, Solution) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.hash())
+
+
+def solution_hash(solution: Solution) -> str:
+    """Covers all that decides what runs, and no name or description. Results store it."""
+    spec = solution.spec
+    build = [spec.language.value, spec.entry_point, spec.binding, spec.dependencies]
+    sources = sorted((source.path, source.content) for source in solution.sources)
+    return digest([build, spec.destination_passing_style, sources])

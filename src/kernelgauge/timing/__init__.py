@@ -1,0 +1,1 @@
+"""Callable in, measurement out: clocks, the gate, cache eviction and statistics."""

@@ -1,0 +1,86 @@
+"""The timer's own GPU work: the gate, L2 eviction, markers and events."""
+
+import ctypes
+import functools
+from importlib.resources import files
+from typing import Any
+
+from kernelgauge.timing.driver import attribute, check, cuda
+
+GATE, EVICT, BEGIN, END = (f"kernelgauge_{name}" for name in ("gate", "evict", "begin", "end"))
+
+_OPEN, _LIMIT_NS, _EXPIRED, _CYCLES, _HELD_NS = range(5)
+_PTX = files(__package__).joinpath("instruments.ptx").read_bytes() + b"\0"
+_EVICT_THREADS = 512
+
+
+class _Kernel:
+    """A launch whose 64-bit arguments are packed once."""
+
+    def __init__(
+        self, module: Any, name: str, *arguments: int, blocks: int = 1, threads: int = 1
+    ) -> None:
+        function = check(cuda().cuModuleGetFunction(module, name.encode()))
+        self._values = [ctypes.c_uint64(argument) for argument in arguments]
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
+        self._arguments = ctypes.addressof(self._pointers) if arguments else 0
+        self._launch = functools.partial(
+            cuda().cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, 0
+        )
+
+    def __call__(self, stream: Any) -> None:
+        check(self._launch(stream, self._arguments, 0))
+
+
+class Instruments:
+    """Lives as long as the process. Use it with its GPU's context current."""
+
+    def __init__(self, gpu: int) -> None:
+        api = cuda()
+        self._gpu = gpu
+        self._module = check(api.cuModuleLoadData(_PTX))
+        pinned = int(check(api.cuMemHostAlloc(5 * 8, api.CU_MEMHOSTALLOC_DEVICEMAP)))
+        self._board = (ctypes.c_uint64 * 5).from_address(pinned)
+        mapped = int(check(api.cuMemHostGetDevicePointer(pinned, 0)))
+        self._gate = _Kernel(self._module, GATE, mapped)
+        self.begin = _Kernel(self._module, BEGIN)
+        self.end = _Kernel(self._module, END)
+        self.events = [check(api.cuEventCreate(0)) for _ in range(2)]
+        self._full_ghz = attribute(gpu, "CLOCK_RATE") / 1e6
+        self._keeps_lines = attribute(gpu, "MAX_PERSISTING_L2_CACHE_SIZE") > 0
+
+    @functools.cached_property
+    def evict(self) -> _Kernel:
+        """Reads twice the size of L2. The buffer is allocated on first use."""
+        size = 2 * attribute(self._gpu, "L2_CACHE_SIZE")
+        buffer = check(cuda().cuMemAlloc(size))
+        check(cuda().cuMemsetD8(buffer, 0, size))
+        blocks = 4 * attribute(self._gpu, "MULTIPROCESSOR_COUNT")
+        return _Kernel(
+            self._module, EVICT, int(buffer), size, blocks=blocks, threads=_EVICT_THREADS
+        )
+
+    def release_persisting_lines(self) -> None:
+        """Lines that a kernel pinned in L2 would survive the eviction."""
+        if self._keeps_lines:
+            check(cuda().cuCtxResetPersistingL2Cache())
+
+    def close_gate(self, stream: Any, limit_ns: int) -> None:
+        """Hold the stream. The last gate must have finished."""
+        self._board[_OPEN] = 0
+        self._board[_LIMIT_NS] = limit_ns
+        self._gate(stream)
+
+    def open_gate(self) -> None:
+        self._board[_OPEN] = 1
+
+    def gate_held(self) -> bool:
+        """Whether the finished gate was opened by the host, and not by its time limit."""
+        return not self._board[_EXPIRED]
+
+    def clock_share(self) -> float:
+        """The SM clock during the finished gate, as a share of the GPU's highest."""
+        return float(self._board[_CYCLES] / max(1, self._board[_HELD_NS]) / self._full_ghz)
+
+
+instruments_of = functools.cache(Instruments)

@@ -1,0 +1,91 @@
+"""Samples in, measurement out: which samples count, and whether there are enough."""
+
+from collections.abc import Sequence
+from statistics import median, median_low
+
+from kernelgauge.errors import UnavailableError
+from kernelgauge.formats import Cache, Estimate, KernelTime, Measurement
+from kernelgauge.timing.sampling import Sample
+from kernelgauge.timing.statistics import is_tight, median_interval, warm_up_length
+
+ENOUGH = 16
+"""Fewer samples than this never end a measurement before its time is up."""
+
+_THROTTLED = 0.75
+_KERNELS_LISTED = 32
+
+
+def usable(samples: Sequence[Sample]) -> list[Sample]:
+    """The samples of one method, at full clocks where most were, after warming up."""
+    timed = [sample for sample in samples if sample.clock]
+    if not timed:
+        return []
+    timed = [sample for sample in timed if sample.clock == timed[-1].clock]
+    gated = [sample for sample in timed if sample.gated]
+    # A minority never stands for the rest: a solution could choose which calls are in it.
+    timed = gated if 2 * len(gated) > len(timed) else timed
+    unthrottled = [sample for sample in timed if sample.clock_share >= _THROTTLED]
+    timed = unthrottled if 2 * len(unthrottled) > len(timed) else timed
+    return timed[warm_up_length([sample.latency_ns for sample in timed]) :]
+
+
+def is_settled(samples: Sequence[Sample]) -> bool:
+    kept = usable(samples)
+    return len(kept) >= ENOUGH and is_tight([sample.latency_ns for sample in kept])
+
+
+def summarise(samples: Sequence[Sample], cache: Cache, warnings: Sequence[str]) -> Measurement:
+    kept = usable(samples)
+    clock = kept[-1].clock if kept else None
+    if clock is None:
+        raise UnavailableError('no call could be timed; choose the clock "events" or "host"')
+    on_device = 2 * sum(sample.device_ns is not None for sample in kept) >= len(kept)
+    gated = all(sample.gated for sample in kept)
+    measurement = Measurement(
+        device=_estimate([sample.latency_ns for sample in kept]) if on_device else None,
+        host=_estimate([sample.host_ns for sample in kept]),
+        kernels=_kernels(kept),
+        clock=clock,
+        cache=cache,
+        gated=gated,
+    )
+    found = _warnings(kept, measurement)
+    return measurement.model_copy(update={"warnings": (*warnings, *found)})
+
+
+def _estimate(times_ns: Sequence[int]) -> Estimate:
+    low_ns, high_ns = median_interval(times_ns)
+    return Estimate(
+        median_ms=median(times_ns) / 1e6,
+        low_ms=low_ns / 1e6,
+        high_ms=high_ns / 1e6,
+        samples_ms=tuple(time_ns / 1e6 for time_ns in times_ns),
+    )
+
+
+def _kernels(samples: Sequence[Sample]) -> tuple[KernelTime, ...]:
+    kernels = []
+    for name in dict.fromkeys(name for sample in samples for name in sample.kernels):
+        launches, times_ns = zip(*(s.kernels.get(name, (0, 0)) for s in samples), strict=True)
+        if count := median_low(launches):
+            kernels.append(KernelTime(name=name, launches=count, total_ms=median(times_ns) / 1e6))
+    longest = sorted(kernels, key=lambda kernel: -kernel.total_ms)[:_KERNELS_LISTED]
+    return tuple(kernel for kernel in kernels if kernel in longest)
+
+
+def _warnings(samples: Sequence[Sample], measurement: Measurement) -> list[str]:
+    warnings = []
+    if measurement.device and measurement.clock != "host" and not measurement.gated:
+        warnings.append(
+            "the call waits for the GPU or queues too much to be gated, "
+            "so its device time includes launch gaps"
+        )
+    if any(sample.unjoined for sample in samples):
+        seen = "includes" if measurement.clock == "cupti" else "leaves out"
+        warnings.append(
+            f"work goes on after the call's stream has moved on; the time {seen} other streams"
+        )
+    share = median(sample.clock_share for sample in samples)
+    if share < _THROTTLED:
+        warnings.append(f"the GPU ran at {share:.0%} of its highest clock")
+    return warnings
