@@ -113,10 +113,17 @@ class Runnable:
 
 
 def resolve(
-    runnable: Runnable, inputs: Sequence[Any], destinations: Sequence[torch.Tensor] | None = None
+    runnable: Runnable,
+    inputs: Sequence[Any],
+    destinations: Sequence[torch.Tensor] | None = None,
+    fill_inputs: Callable[[], None] = lambda: None,
 ) -> tuple[Callable[..., Any], bool]:
-    """The solution's own function, and whether it takes destinations."""
+    """The solution's own function, and whether it takes destinations.
+
+    Where only a call can tell, the first use makes one, on copies of the filled inputs.
+    """
     if runnable._takes_destinations is None:
+        fill_inputs()
         runnable._takes_destinations = runnable._find_style(inputs, destinations)
     return runnable._function, runnable._takes_destinations
 

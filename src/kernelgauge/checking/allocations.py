@@ -67,7 +67,9 @@ class GuardedAllocations(TorchFunctionMode):
 
     def _guard(self, tensor: torch.Tensor, keep_values: bool) -> None:
         size = tensor.nbytes
-        block = torch.full((size + GUARD_BYTES,), _BAND_BYTE, dtype=torch.uint8, device=self._device)
+        block = torch.full(
+            (size + GUARD_BYTES,), _BAND_BYTE, dtype=torch.uint8, device=self._device
+        )
         block[:size] = tensor.view(-1).view(torch.uint8) if keep_values else POISONS[0]
         tensor.set_(block.untyped_storage(), 0, tensor.shape, tensor.stride())
         if tensor.is_cuda:  # another stream may use the tensor next, knowing nothing of this fill

@@ -102,7 +102,9 @@ def _scaled(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> li
     return None
 
 
-def _scaled_with_care(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> list[Errors]:
+def _scaled_with_care(
+    found: torch.Tensor, expected: torch.Tensor, least_rms: float
+) -> list[Errors]:
     gaps, scale, norms = _gaps_and_scale(found, expected, least_rms)
     sizes = _rows(expected).abs().nan_to_num(math.inf, math.inf)
     ordinary_gaps = gaps.where(sizes < _SENTINEL, 0).flatten(1)

@@ -1,7 +1,7 @@
 """A frame: one call's tensors in one block of memory, with a guard band around each.
 
-    guard | input | guard | input | guard | output | guard | output | guard
-    '----------- head ------------------' '------------ tail -------------'
+guard | input | guard | input | guard | output | guard | output | guard
+'----------- head ------------------' '------------ tail -------------'
 """
 
 import math

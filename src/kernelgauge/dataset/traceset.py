@@ -99,7 +99,9 @@ class TraceSet:
     ) -> Trace | None:
         """The passing result with the highest speedup, among workloads with these axes."""
         passing = self.filter_traces(def_name, max_abs_error, max_rel_error)
-        fitting = [trace for trace in passing if (axes or {}).items() <= trace.workload.axes.items()]
+        fitting = [
+            trace for trace in passing if (axes or {}).items() <= trace.workload.axes.items()
+        ]
         return max(fitting, key=_merit, default=None)
 
     def get_solution_score(

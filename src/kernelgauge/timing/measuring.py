@@ -73,7 +73,9 @@ def sample_in_turn(
         series: list[list[Sample]] = [[] for _ in calls]
         shuffler = random.Random(0)
         while rounds := _next_rounds(series, deadline - time.monotonic(), round_ns, is_enough):
-            order = [i for _ in range(rounds) for i in shuffler.sample(range(len(calls)), len(calls))]
+            order = [
+                i for _ in range(rounds) for i in shuffler.sample(range(len(calls)), len(calls))
+            ]
             started_ns = time.monotonic_ns()
             for index, sample in zip(order, sampler.run([calls[i] for i in order]), strict=True):
                 series[index].append(sample)

@@ -1,0 +1,5 @@
+import sys
+
+from kernelgauge.cli.main import main
+
+sys.exit(main())

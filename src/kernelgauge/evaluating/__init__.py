@@ -1,0 +1,1 @@
+"""Evaluation: the coordinator, the judge, candidate processes and the fork server."""

@@ -1,0 +1,68 @@
+"""The memory that a judge shares with its candidates: CUDA IPC, or a memory file on the CPU."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+from types import SimpleNamespace
+
+import torch
+
+from kernelgauge.timing.driver import check, cuda
+
+_HANDLE_BYTES = 64
+
+
+class Arena:
+    """The judge's side. It only grows, and holds nothing that a candidate may not see."""
+
+    def __init__(self, device: torch.device, usual_bytes: int) -> None:
+        self._device, self._usual_bytes = device, usual_bytes
+        self._memory = torch.empty(0, dtype=torch.uint8, device=device)
+        self.handle = ""
+        self.descriptor = os.memfd_create("kernelgauge", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+        # A candidate that shrank the file would crash the judge.
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+
+    def holds(self, frame_bytes: int) -> bool:
+        return frame_bytes <= len(self._memory)
+
+    def capacity(self, frame_bytes: int) -> int:
+        return max(1, self._usual_bytes // frame_bytes)
+
+    def grow(self, frame_bytes: int) -> None:
+        """Make room for a frame of this size. No candidate may have the arena open."""
+        size = max(frame_bytes, self._usual_bytes)
+        if self._device.type == "cpu":
+            os.ftruncate(self.descriptor, max(size, os.fstat(self.descriptor).st_size))
+            self._memory = torch.frombuffer(mmap.mmap(self.descriptor, size), dtype=torch.uint8)
+            self.handle = str(size)
+            return
+        # Not from torch's allocator: a handle to its block would share what else the block holds.
+        old, self._memory = self._memory.data_ptr(), self._memory.new_empty(0)
+        if old:
+            check(cuda().cuMemFree(old))
+        address = check(cuda().cuMemAlloc(size))
+        shared = check(cuda().cuIpcGetMemHandle(address))
+        self.handle = ctypes.string_at(shared.getPtr(), _HANDLE_BYTES).hex()
+        array = {"shape": (size,), "typestr": "|u1", "data": (int(address), False), "version": 2}
+        self._memory = torch.as_tensor(
+            SimpleNamespace(__cuda_array_interface__=array), device=self._device
+        )
+
+    def frames(self, count: int, frame_bytes: int) -> torch.Tensor:
+        return self._memory[: count * frame_bytes].view(count, frame_bytes)
+
+
+class ArenaView:
+    """A candidate's side, open until its process ends."""
+
+    def __init__(self, device: torch.device, descriptor: int, handle: str) -> None:
+        if device.type == "cpu":
+            self._mapping = mmap.mmap(descriptor, int(handle))
+            self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+            return
+        shared = cuda().CUipcMemHandle()
+        ctypes.memmove(shared.getPtr(), bytes.fromhex(handle), _HANDLE_BYTES)
+        lazy_peers = cuda().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        self.address = int(check(cuda().cuIpcOpenMemHandle(shared, lazy_peers)))

@@ -1,0 +1,175 @@
+"""Calls a solution or a reference: refill the same buffers, call, copy everything aside."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from kernelgauge.building.runnable import ReturnError, returned_values
+from kernelgauge.checking.inputs import Scalar
+from kernelgauge.checking.layout import Layout, Span, torch_dtype
+from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.formats import Definition
+from kernelgauge.timing.driver import check, cuda, current_stream
+from kernelgauge.timing.sampling import Call, Gating, Sample, Sampler
+
+# Results are read through torch's C type and raw addresses. A solution can patch torch.Tensor,
+# but not these, so it has no way to finish its work while it is being read.
+_Raw = torch._C.TensorBase
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_without_modes = torch._C.DisableTorchFunction
+_without_dispatch = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
+# PyDLL keeps the interpreter's lock, so a thread that the call left behind gets no turn.
+_memcpy = ctypes.PyDLL(None).memcpy
+_memcpy.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+_Copy = Callable[[int, int, int], object]
+
+
+class Caller:
+    """Owns the frame whose tensors the function sees. Each call is fed from a slot, which is
+    another frame, and leaves its outputs and what became of its inputs in that slot.
+    """
+
+    def __init__(
+        self,
+        definition: Definition,
+        layout: Layout,
+        scalars: Mapping[str, Scalar],
+        device: torch.device,
+        sampler: Sampler,
+        trusted: bool = False,
+    ) -> None:
+        self._definition, self._layout, self._scalars = definition, layout, scalars
+        self._device, self._sampler, self._trusted = device, sampler, trusted
+        self._names = [span.name for span in layout.outputs]
+        self._gating = Gating()
+        self._frames: list[torch.Tensor] = []
+        self.move()
+
+    def move(self) -> None:
+        """Go on at new addresses. The old frame stays allocated, so none is handed out again."""
+        layout = self._layout
+        frame = torch.empty(layout.size, dtype=torch.uint8, device=self._device)
+        self._frames.append(frame)
+        self._address = frame.data_ptr()
+        # Through DLPack, each tensor gets a storage and a version counter of its own.
+        self._tensors = {
+            span: span.typed(from_dlpack(to_dlpack(span.bytes_in(frame))))
+            for span in layout.inputs + layout.outputs
+        }
+        self._forms = [_form(tensor) for tensor in self._tensors.values()]
+        self._refilled = [tensor for span, tensor in self._tensors.items() if not span.constant]
+        values = {**self._scalars, **{span.name: t for span, t in self._tensors.items()}}
+        self.inputs = [values[name] for name in self._definition.inputs]
+        self.destinations = [self._tensors[span] for span in layout.outputs]
+        self._gating = Gating()  # a solution may rightly plan or capture anew
+
+    def refill(self, slot: int) -> None:
+        self._refill(self._copier(), slot)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        takes_destinations: bool,
+        slots: Sequence[int],
+        timed: bool,
+    ) -> list[Sample]:
+        """One call for each slot, given by its address."""
+        copy = self._copier()
+        run = functools.partial(function, *self.inputs, *self.destinations * takes_destinations)
+        keep = self._keep_destinations if takes_destinations else self._keep_returned
+        calls = [
+            Call(
+                run,
+                self._gating,
+                before=functools.partial(self._refill, copy, slot),
+                after=functools.partial(keep, copy, slot),
+            )
+            for slot in slots
+        ]
+        samples = self._sampler.run(calls, timed)
+        for (span, tensor), form in zip(self._tensors.items(), self._forms, strict=True):
+            if _form(tensor) != form:
+                raise Rejection(
+                    "changed_input",
+                    f'changed the shape, strides or memory of its argument "{span.name}"; '
+                    "work on a view, and write results with copy_",
+                )
+        return samples
+
+    def _copier(self) -> _Copy:
+        if self._device.type == "cpu":
+            return _memcpy
+        copy, stream = cuda().cuMemcpyDtoDAsync, cuda().CUstream(current_stream(self._device.index))
+        return lambda target, source, size: check(copy(target, source, size, stream))
+
+    def _refill(self, copy: _Copy, slot: int) -> None:
+        copy(self._address, slot, self._layout.size)
+        increment_version(self._refilled)
+
+    def _keep_destinations(self, copy: _Copy, slot: int, result: object) -> int:
+        head, size = self._layout.head, self._layout.size
+        if size > head:  # outputs first, before anything left running can finish them
+            copy(slot + head, self._address + head, size - head)
+        copy(slot, self._address, head)
+        return 2
+
+    def _keep_returned(self, copy: _Copy, slot: int, result: object) -> int | None:
+        try:
+            values = returned_values(result, self._names)
+        except ReturnError as error:
+            raise Rejection("wrong_return", str(error)) from None
+        converted = False
+        with _without_modes():
+            for span, value in zip(self._layout.outputs, values, strict=True):
+                tensor = self._dense(span, value)
+                converted |= tensor is not value
+                if span.size:
+                    copy(slot + span.start, _Raw.data_ptr(tensor), span.size)
+        copy(slot, self._address, self._layout.head)
+        return None if converted else len(values) + 1
+
+    def _dense(self, span: Span, value: Any) -> Any:
+        """A returned value as the bytes of its output, or a Rejection."""
+        subject, dtype = f'output "{span.name}"', torch_dtype(span.dtype)
+        if not span.shape and type(value) in (bool, int, float):
+            if type(value) is float and not dtype.is_floating_point:
+                raise Rejection(
+                    "wrong_dtype", f"{subject}: expected {span.dtype.value}, found float"
+                )
+            return torch.full((), value, dtype=dtype, device=self._device)
+        if type(value) not in _PLAIN:
+            raise Rejection(
+                "wrong_return",
+                f"{subject}: expected a plain torch.Tensor, found {type(value).__name__}",
+            )
+        shape, found, device, layout = (
+            field.__get__(value) for field in (_Raw.shape, _Raw.dtype, _Raw.device, _Raw.layout)
+        )
+        if shape != span.shape:
+            raise Rejection(
+                "wrong_shape", f"{subject}: expected shape {list(span.shape)}, found {list(shape)}"
+            )
+        if found is not dtype:
+            name = str(found).removeprefix("torch.")
+            raise Rejection("wrong_dtype", f"{subject}: expected {span.dtype.value}, found {name}")
+        if layout is not torch.strided or (
+            device != self._device and span.shape and not self._trusted
+        ):
+            raise Rejection(
+                "wrong_return",
+                f"{subject}: expected a dense tensor on {self._device}, found {layout} on {device}",
+            )
+        if device == self._device and _Raw.is_contiguous(value) and not _Raw.is_neg(value):
+            return value
+        with _without_dispatch():
+            return _Raw.contiguous(_Raw.resolve_neg(_Raw.to(value, self._device)))
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return _Raw.data_ptr(tensor), _Raw.size(tensor), _Raw.stride(tensor), tensor.dtype

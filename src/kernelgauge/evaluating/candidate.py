@@ -1,0 +1,127 @@
+"""A candidate's process: builds one solution and calls it as the judge orders."""
+
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelgauge.building.builder import build
+from kernelgauge.building.python import describe
+from kernelgauge.building.runnable import resolve
+from kernelgauge.checking.allocations import GuardedAllocations
+from kernelgauge.checking.layout import lay_out
+from kernelgauge.errors import BuildError, UnavailableError
+from kernelgauge.evaluating.arena import ArenaView
+from kernelgauge.evaluating.calling import Caller
+from kernelgauge.evaluating.channel import Channel
+from kernelgauge.evaluating.devices import claim_device, is_broken, is_out_of_memory
+from kernelgauge.evaluating.messages import Build, Open, Order, Reply, Run
+from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.timing.locking import trust_callers_lock
+from kernelgauge.timing.measuring import sampler_for
+
+_GUARDED_ALLOCATION_BYTES = 1 << 26
+
+
+def serve(channel: Channel, descriptors: list[int]) -> None:
+    trust_callers_lock()
+    with contextlib.suppress(OSError):  # if the host's memory runs out, this process goes first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    candidate = _Candidate(claim_device(), descriptors[0])
+    channel.send(Reply())
+    while True:
+        channel.send(candidate.obey(channel.receive(Order)))
+
+
+class _Candidate:
+    def __init__(self, device: torch.device, arena_descriptor: int) -> None:
+        self._device = device
+        self._view_of = functools.cache(functools.partial(ArenaView, device, arena_descriptor))
+        self._caller: Caller | None = None
+        sampler_for(device.index, "auto", "warm")  # loads the timer before any solution's code
+
+    def obey(self, order: Order) -> Reply:
+        try:
+            if order.build:
+                self._build(order.build)
+            elif order.open:
+                self._open(order.open)
+            elif order.run:
+                return self._run(order.run)
+        except UnavailableError as error:
+            return Reply(unavailable=str(error))
+        except Rejection as rejection:
+            return Reply(failure=(rejection.cause, str(rejection)))
+        except BaseException as error:  # noqa: BLE001 - whatever the solution raises
+            traceback.print_exception(error)
+            found = self._diagnose(error)
+            return Reply(failure=(found.cause, str(found)))
+        return Reply()
+
+    def _build(self, order: Build) -> None:
+        self._order, settings = order, order.settings
+        self._sampler = sampler_for(self._device.index, settings.clock, settings.cache)
+        self._runnable = build(order.definition, order.solution)
+
+    def _open(self, order: Open) -> None:
+        definition, self._caller = self._order.definition, None
+        self._layout = lay_out(definition, order.axes, self._order.settings.constants)
+        with self._own_memory():
+            self._arena = self._view_of(order.arena)
+            self._caller = Caller(
+                definition, self._layout, order.scalars, self._device, self._sampler
+            )
+
+    def _run(self, order: Run) -> Reply:
+        caller, size = self._caller, self._layout.size
+        assert caller is not None, "the judge opens a workload first"
+        if order.move:
+            with self._own_memory():
+                caller.move()
+        slots = [self._arena.address + call * size for call in range(order.calls)]
+        function, takes_destinations = resolve(
+            self._runnable, caller.inputs, caller.destinations, lambda: caller.refill(slots[0])
+        )
+        guards = GuardedAllocations(self._device, _GUARDED_ALLOCATION_BYTES + 2 * size)
+        # A function mode would make torch.compile trace the solution again, and differently.
+        if order.guard_allocations and not _has_compiled():
+            function = functools.partial(_call_within, guards, function)
+        samples = caller.run(function, takes_destinations, slots, order.timed)
+        if overrun := guards.overrun():
+            raise Rejection("out_of_bounds", overrun)
+        return Reply(samples=samples, cache=self._sampler.cache, warnings=self._sampler.warnings)
+
+    @contextlib.contextmanager
+    def _own_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, OSError, MemoryError) as error:
+            raise UnavailableError(
+                f"the workload's tensors could not be set up ({describe(error)}); "
+                "free memory on the device"
+            ) from error
+
+    def _diagnose(self, error: BaseException) -> Rejection:
+        origin = (error.__cause__ or error) if isinstance(error, BuildError) else error
+        words = str(error) if isinstance(error, BuildError) else describe(error)
+        if is_broken(self._device):
+            return Rejection("broken_context", f"broke its CUDA context: {words}")
+        if is_out_of_memory(origin):
+            return Rejection("out_of_memory", f"ran out of memory: {words}")
+        if isinstance(origin, SystemExit):
+            return Rejection("exit", f"tried to exit its process: {words}")
+        return Rejection("build_error" if self._caller is None else "exception", words)
+
+
+def _call_within(guards: GuardedAllocations, function: Callable[..., Any], *args: Any) -> Any:
+    with guards:
+        return function(*args)
+
+
+def _has_compiled() -> bool:
+    return "torch._dynamo" in sys.modules

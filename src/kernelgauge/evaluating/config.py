@@ -1,0 +1,111 @@
+"""BenchmarkConfig: FlashInfer-Bench's settings and YAML file, and a few more."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from kernelgauge.errors import InputError
+from kernelgauge.formats import Cache, Clock, Definition, Settings
+from kernelgauge.formats.reading import explain
+from kernelgauge.formats.record import Precision, RuleName
+
+_Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class EvalConfig(BaseModel):
+    """One layer of settings. None leaves a setting to the layer below."""
+
+    # A misspelt key would otherwise change a verdict in silence.
+    model_config = ConfigDict(extra="forbid", validate_assignment=True)
+
+    warmup_runs: int | None = Field(default=None, ge=0)
+    iterations: int | None = Field(default=None, gt=0)
+    num_trials: int | None = Field(default=None, gt=0)
+    rtol: _Tolerance | None = None
+    atol: _Tolerance | None = None
+    required_matched_ratio: float | None = Field(default=None, gt=0, le=1)
+    rule: RuleName | None = None
+    precision: Precision | None = None
+    constants: list[str] | None = None
+    clock: Clock | Literal["auto"] | None = None
+    cache: Cache | None = None
+    extra: dict[str, Any] = {}
+
+
+class BenchmarkConfig(EvalConfig):
+    """Precedence, rising: `op_type_config`, `definition_config`, the fields given here."""
+
+    definitions: list[str] | None = None
+    solutions: list[str] | None = None
+    devices: list[str] | None = Field(default=None, min_length=1)
+    """Such as `["cuda:0"]` or `["cpu"]`. The default is every GPU, or the CPU without one."""
+    timeout_seconds: float = Field(default=300, gt=0, le=1e6)
+    profile_baseline: bool = True
+    use_isolated_runner: bool = False
+    """A new process for each workload, and not only for each solution."""
+    seed: int | None = None
+    """The default is a new one for each run, so that no solution can know its inputs."""
+    op_type_config: dict[str, EvalConfig] = {}
+    definition_config: dict[str, EvalConfig] = {}
+    # FlashInfer-Bench's keys that have no effect here.
+    log_dir: str | None = None
+    sampling_validation_trials: int | None = Field(default=None, gt=0)
+    sampling_tvd_threshold: float | None = Field(default=None, ge=0, le=1)
+
+    @field_validator("devices")
+    @classmethod
+    def _are_devices(cls, devices: list[str] | None) -> list[str] | None:
+        for device in devices or ():
+            if not re.fullmatch(r"(cpu|cuda)(:[0-9]+)?", device):
+                raise ValueError(f'"{device}" is not a device; write cpu, cuda or cuda:N')
+        return devices
+
+    @classmethod
+    def default(cls, **overrides: Any) -> "BenchmarkConfig":
+        return cls(**overrides)
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> "BenchmarkConfig":
+        try:
+            data = yaml.safe_load(Path(path).read_bytes())
+        except OSError as error:
+            raise InputError(f"{path}: can't be read ({error.strerror}); fix the path") from None
+        except yaml.YAMLError as error:
+            words = " ".join(str(error).replace('in "<byte string>",', "at").split())
+            raise InputError(f"{path}: is not valid YAML ({words}); fix the syntax") from None
+        if not isinstance(data, dict | None):
+            raise InputError(f'{path}: is not a mapping; write lines such as "iterations: 50"')
+        try:
+            stored = cls.model_validate(data or {})
+        except ValidationError as error:
+            raise InputError(f"{path}: {explain(error)}") from None
+        return cls(**{**stored.model_dump(exclude_unset=True), **overrides})
+
+
+def settings_for(config: BenchmarkConfig, definition: Definition) -> Settings:
+    by_type, by_name = config.op_type_config, config.definition_config
+    merged: dict[str, Any] = {}
+    for layer in (by_type.get(definition.op_type), by_name.get(definition.name), config):
+        if layer is not None:
+            merged |= layer.model_dump(include=set(Settings.model_fields), exclude_none=True)
+    tolerances = sorted(merged.keys() & {"atol", "rtol", "required_matched_ratio"})
+    rule = merged.setdefault("rule", "flashinfer" if tolerances else "default")
+    if tolerances and rule == "default":
+        raise InputError(
+            f"{tolerances[0]}: the default rule has no tolerances; "
+            "drop it, or choose the rule flashinfer, sol or kernelbench"
+        )
+    named = merged.get("constants", ())
+    merged["constants"] = [
+        name for name, spec in definition.inputs.items() if spec.constant or name in named
+    ]
+    for name in merged["constants"]:
+        if definition.inputs[name].in_place:
+            raise InputError(
+                f'constants: "{definition.name}" updates "{name}" in place; name another input'
+            )
+    return Settings(**merged)

@@ -1,0 +1,59 @@
+"""The one device of a judge's or a candidate's process."""
+
+import importlib.metadata
+import os
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+from kernelgauge.formats import Environment
+from kernelgauge.timing.driver import cuda
+
+_MOST_HOST_BYTES = 16 << 30
+
+
+def claim_device() -> torch.device:
+    """The process sees one GPU or none, so "cuda" in a solution is always the right one."""
+    if not os.environ["CUDA_VISIBLE_DEVICES"]:
+        return torch.device("cpu")
+    device = torch.device("cuda", 0)
+    torch.cuda.synchronize(device)  # creates the context
+    return device
+
+
+def environment_of(device: torch.device) -> Environment:
+    libs = {"torch": str(torch.__version__)}
+    for package in ("triton", "tilelang"):
+        for installed in importlib.metadata.distributions(name=package):
+            libs.setdefault(package, installed.version)
+    if device.type == "cuda":
+        libs["cuda"] = str(torch.version.cuda)
+        return Environment(hardware=torch.cuda.get_device_name(device), libs=libs)
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return Environment(hardware=(names and names[0]) or platform.machine(), libs=libs)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return min(psutil.virtual_memory().available, _MOST_HOST_BYTES)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def is_broken(device: torch.device) -> bool:
+    """After an illegal address and the like, every later call in the context fails too."""
+    return device.type == "cuda" and bool(cuda().cuCtxSynchronize()[0])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "cannot allocate memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError | OSError) and any(w in str(error).lower() for w in words)
+    )

@@ -1,0 +1,170 @@
+"""The fork server: has imported torch, and has run no tensor operation and not touched CUDA."""
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import psutil
+import torch
+
+from kernelgauge.errors import UnavailableError
+from kernelgauge.evaluating import candidate, judge
+from kernelgauge.evaluating.channel import Channel
+from kernelgauge.evaluating.messages import Census
+from kernelgauge.timing.driver import cuda
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def _census(channel: Channel, descriptors: list[int]) -> None:
+    channel.send(Census(gpus=torch.cuda.device_count() if torch.version.cuda else 0))
+
+
+_ROLES: dict[str, Callable[[Channel, list[int]], None]] = {
+    "census": _census,
+    "judge": judge.serve,
+    "candidate": candidate.serve,
+}
+
+
+def serve(descriptor: int) -> NoReturn:
+    """Fork on request until SIGTERM, or until standard input ends with the coordinator."""
+    if torch.version.cuda:
+        with contextlib.suppress(UnavailableError):  # the judge reports it
+            cuda()
+        _preload("cupti.cupti")
+    gc.freeze()
+    server = _Server(socket.socket(fileno=descriptor))
+    try:
+        server.run()
+    except Exception:  # noqa: BLE001
+        traceback.print_exc()
+    finally:
+        server.kill_all()
+        os._exit(0)
+
+
+class _Server:
+    def __init__(self, requests: socket.socket) -> None:
+        self._requests = requests
+        self._lifelines: dict[int, socket.socket] = {}
+        self._doomed: set[int] = set()
+        self._signals, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno())
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda number, frame: None)
+        # What a candidate leaves behind becomes our child, however it detached itself.
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def run(self) -> None:
+        while True:
+            watched = {
+                line: pid for pid, line in self._lifelines.items() if pid not in self._doomed
+            }
+            sources: list[Any] = [sys.stdin, self._signals, self._requests, *watched]
+            ready = select.select(sources, [], [])[0]
+            signals = self._signals.recv(256) if self._signals in ready else b""
+            if sys.stdin in ready or signal.SIGTERM in signals:
+                return
+            for line in watched.keys() & ready:
+                self._doomed.add(watched[line])
+                _kill(watched[line])
+            if self._requests in ready:
+                data, descriptors, _, _ = socket.recv_fds(self._requests, 1 << 16, 8)
+                if not data:
+                    return
+                self._answer(json.loads(data), descriptors)
+            if signal.SIGCHLD in signals:
+                self._reap()
+
+    def kill_all(self) -> None:
+        while descendants := psutil.Process().children(recursive=True):
+            for process in descendants:
+                _kill(process.pid)
+            os.wait()
+
+    def _answer(self, request: dict[str, Any], descriptors: list[int]) -> None:
+        if "preload" in request:
+            _preload(request["preload"])
+            gc.freeze()
+            return
+        lifeline, *theirs = descriptors
+        pid = os.fork()
+        if pid == 0:
+            os.close(lifeline)
+            self._become(request["role"], request["environment"], theirs)
+        self._lifelines[pid] = socket.socket(fileno=lifeline)
+        for descriptor in theirs:
+            os.close(descriptor)
+
+    def _become(self, role: str, environment: dict[str, str], descriptors: list[int]) -> NoReturn:
+        status = 1
+        try:
+            os.setsid()
+            _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            for own in (self._requests, self._signals, self._waker, *self._lifelines.values()):
+                own.close()
+            connection, output, *others = descriptors
+            for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2)):
+                os.dup2(source, target)
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            faulthandler.enable()
+            os.environ.update(environment)
+            torch.set_grad_enabled(False)
+            with contextlib.suppress(EOFError, ConnectionError):
+                _ROLES[role](Channel(socket.socket(fileno=connection)), others)
+            status = 0
+        except BaseException:  # noqa: BLE001
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                self._doomed.discard(pid)
+                if line := self._lifelines.pop(pid, None):
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(pid, signal.SIGKILL)
+                    with line, contextlib.suppress(OSError):
+                        line.send(b"%d" % os.waitstatus_to_exitcode(status))
+        for orphan in psutil.Process().children():
+            with contextlib.suppress(ProcessLookupError):
+                if (
+                    orphan.pid not in self._lifelines
+                    and os.getsid(orphan.pid) not in self._lifelines
+                ):
+                    _kill(orphan.pid)
+
+
+def _kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def _preload(package: str) -> None:
+    """Only ever a saving: whoever needs a package that fails here imports it again, and says so."""
+    with contextlib.suppress(ImportError, OSError):
+        importlib.import_module(package)
+        if package == "triton":
+            # Hashes Triton's own files, once per process, before its first launch.
+            for home in ("triton.runtime.cache", "triton.compiler.compiler"):
+                getattr(importlib.import_module(home), "triton_key", str)()

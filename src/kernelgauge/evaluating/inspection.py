@@ -1,0 +1,95 @@
+"""The judge's checks on a batch of calls: the frames that came back, and the samples."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from kernelgauge.checking.comparison import Errors, errors_of
+from kernelgauge.checking.explaining import explain, first_change
+from kernelgauge.checking.guards import differs
+from kernelgauge.checking.layout import Span
+from kernelgauge.checking.rules import Scaled, Tolerance
+from kernelgauge.evaluating.case import Case
+from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.formats import Correctness
+from kernelgauge.timing.sampling import Sample
+
+_CLOCK_SLACK_NS = 100_000
+
+
+class Inspector:
+    """Raises a Rejection at the first fault, and keeps the largest errors seen until then."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._errors: list[Errors] = [Errors()]
+        self.calls = 0
+
+    def correctness(self) -> Correctness:
+        def largest(field: str) -> float:
+            values = [getattr(errors, field) for errors in self._errors]
+            return math.nan if any(map(math.isnan, values)) else float(max(values))
+
+        extra = {"max_scaled_error": largest("element"), "max_l2_error": largest("l2")}
+        if any(isinstance(rule, Tolerance) for rule in self._case.rules.values()):
+            extra = {"matched_ratio": 1 - largest("unmatched")}
+        return Correctness(
+            max_absolute_error=largest("absolute"),
+            max_relative_error=largest("relative"),
+            extra={key: value for key, value in extra.items() if math.isfinite(value)},
+        )
+
+    def inspect(self, frames: torch.Tensor, sent: torch.Tensor, sets: Sequence[int]) -> None:
+        first_call, self.calls = self.calls + 1, self.calls + len(sets)
+        self._check_memory(frames, sent, first_call)
+        for span, rule in self._case.rules.items():
+            found, expected = span.view(frames), self._case.expected(span, sets)
+            for row, errors in enumerate(
+                errors_of(found, expected, rule, self._case.least_rms[span])
+            ):
+                self._errors.append(errors)
+                if not errors.within(rule):
+                    self._appeal(span, sets[row], found[row], expected[row], first_call + row)
+
+    def _check_memory(self, frames: torch.Tensor, sent: torch.Tensor, first_call: int) -> None:
+        guards, read_only = self._case.guards, self._case.read_only
+        flags = [guards.broken(frames), *(differs(span, sent, frames) for span in read_only)]
+        for row, (broken, *changed) in enumerate(torch.stack(flags, dim=1).tolist()):
+            call = _which(first_call + row)
+            if broken:
+                raise Rejection("out_of_bounds", guards.describe(frames[row]) + call)
+            if any(changed):
+                span = read_only[changed.index(True)]
+                change = first_change(span.view(sent[row]), span.view(frames[row]))
+                raise Rejection("changed_input", f'changed its input "{span.name}"{change}{call}')
+
+    def _appeal(
+        self, span: Span, index: int, found: torch.Tensor, expected: torch.Tensor, call: int
+    ) -> None:
+        """An output outside the limits may yet be as near the truth as the reference is."""
+        errors, rule = self._errors[-1], self._case.rules[span]
+        if isinstance(rule, Scaled) and errors.within(rule.widened(math.inf, math.inf)):
+            rule = self._case.widened(span, index)
+        if not errors.within(rule):
+            what = "output" if span in self._case.layout.outputs else "in-place input"
+            words = explain(found, expected, rule, errors, self._case.least_rms[span])
+            raise Rejection("wrong_values", f'{what} "{span.name}"{words}{_which(call)}')
+
+
+def check_clock(samples: Sequence[Sample], calls: int, ordered_ns: int, answered_ns: int) -> None:
+    """Hold a batch's samples against the judge's own clock, which is the same monotonic one."""
+    previous_ns, sound = ordered_ns, len(samples) == calls
+    for sample in samples:
+        sound &= previous_ns <= sample.called_ns <= sample.returned_ns <= sample.finished_ns
+        sound &= sample.called_ns < sample.finished_ns
+        if sample.device_ns is not None:
+            wall_ns = sample.finished_ns - previous_ns
+            sound &= 0 < sample.device_ns <= wall_ns + wall_ns // 20 + _CLOCK_SLACK_NS
+        previous_ns = sample.finished_ns
+    if not sound or previous_ns > answered_ns:
+        raise Rejection("tampering", "its process reported times that the judge's clock rules out")
+
+
+def _which(call: int) -> str:
+    return f"; on call {call}, after {call - 1} right" if call > 1 else ""

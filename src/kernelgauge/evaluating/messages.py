@@ -1,0 +1,107 @@
+"""What the coordinator, the judge and a candidate say to each other: plain data, as JSON."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from kernelgauge.formats import (
+    Cache,
+    Cause,
+    Definition,
+    Environment,
+    Evaluation,
+    Settings,
+    Solution,
+    Workload,
+)
+from kernelgauge.timing.sampling import Sample
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class Census(Message):
+    gpus: int
+
+
+class Job(Message):
+    """Coordinator to judge: evaluate one solution on one workload."""
+
+    definition: Definition
+    workload: Workload
+    solution: Solution
+    settings: Settings
+    definition_hash: str
+    workload_hash: str
+    solution_hash: str
+    seed: int
+    root: Path | None
+    isolated: bool = False
+    keep_case: bool = False
+    """Later jobs have the same workload, so its inputs and expected outputs are worth keeping."""
+
+    @property
+    def case_key(self) -> tuple[object, ...]:
+        workload = (self.workload.uuid, self.workload_hash, self.seed)
+        return (self.definition.name, self.definition_hash, *workload, self.settings)
+
+
+class Hello(Message):
+    """Judge to coordinator, once."""
+
+    environment: Environment
+    budget_bytes: int
+    """How much of the device's memory the judge spends on inputs and expected outputs."""
+
+
+class Report(Message):
+    """Judge to coordinator: the stage that it enters, or the end of a job."""
+
+    stage: Literal["waiting", "reference", "solution", "done"] = "done"
+    hello: Hello | None = None
+    evaluation: Evaluation | None = None
+    skipped: str | None = None
+    """Why there is no verdict: a fault of the reference, the workload or the machine."""
+    spent: bool = False
+    """The judge can't go on, and must be replaced."""
+
+
+class Build(Message):
+    definition: Definition
+    solution: Solution
+    settings: Settings
+
+
+class Open(Message):
+    axes: dict[str, int]
+    scalars: dict[str, bool | int | float]
+    arena: str
+
+
+class Run(Message):
+    """Make one call for each of the arena's first `calls` frames."""
+
+    calls: int
+    timed: bool
+    move: bool = False
+    guard_allocations: bool = False
+
+
+class Order(Message):
+    """Judge to candidate. One field is set."""
+
+    build: Build | None = None
+    open: Open | None = None
+    run: Run | None = None
+
+
+class Reply(Message):
+    """Candidate to judge. Nothing in it can make a wrong output pass."""
+
+    failure: tuple[Cause, str] | None = None
+    unavailable: str | None = None
+    samples: list[Sample] = []
+    cache: Cache = "warm"
+    warnings: list[str] = []

@@ -1,0 +1,168 @@
+"""The client's side of the fork server: start it, have it fork, talk to the child, end it.
+
+Each child has a lifeline, a socket between the server and whoever asked for the child. Closing
+it, as dying does, kills the child; the server answers on it with the exit status.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from kernelgauge.errors import UnavailableError
+from kernelgauge.evaluating.channel import Channel, M, Output, pack
+from kernelgauge.evaluating.messages import Message
+
+# Not multiprocessing's launcher, which would import the caller's main module again.
+_LAUNCHER = (
+    "import sys; fd, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from kernelgauge.evaluating.forkserver import serve; serve(int(fd))"
+)
+_EXIT_WAIT_S = 30
+_LAST_WORDS_S = 2
+
+
+class Ended(Exception):
+    """The child is gone. `status` is its exit code, or minus the signal that killed it."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+        if status >= 0:
+            super().__init__(f"exited with status {status}")
+            return
+        name = next((known.name for known in signal.Signals if known == -status), -status)
+        hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
+        super().__init__(f"was killed by {name} ({signal.strsignal(-status)}){hint}")
+
+
+class ForkServer:
+    def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise UnavailableError("evaluating needs Linux; use a Linux machine, or WSL")
+        self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _LAUNCHER, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.PIPE,  # never written to: its end tells the server of ours
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def preload(self, package: str) -> None:
+        """Import a package once, for all children to come."""
+        self.requests.send(json.dumps({"preload": package}).encode())
+
+    def close(self) -> None:
+        """Returns when the server and all that it started are gone."""
+        self._process.terminate()
+        try:
+            self._process.communicate(timeout=_EXIT_WAIT_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        self.requests.close()
+
+
+class Child:
+    def __init__(
+        self,
+        requests: socket.socket,
+        role: str,
+        environment: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        connection, their_connection = socket.socketpair()
+        self._lifeline, their_lifeline = socket.socketpair()
+        reading, writing = os.pipe()
+        self._printed = os.fdopen(reading, "rb", buffering=0)
+        os.set_blocking(reading, False)
+        connection.setblocking(False)
+        self._channel, self._output = Channel(connection), Output()
+        self._unsent = b""
+        self._status: int | None = None
+        request = json.dumps({"role": role, "environment": environment or {}}).encode()
+        # If the server has gone, the lifeline closes unanswered, and `receive` says so.
+        with their_connection, their_lifeline, contextlib.suppress(OSError):
+            theirs = [their_lifeline.fileno(), their_connection.fileno(), writing, *descriptors]
+            socket.send_fds(requests, [request], theirs)
+        os.close(writing)
+
+    def send(self, message: Message) -> None:
+        """Never blocks: `receive` sends what is left, within its time limit."""
+        self._unsent += pack(message)
+        self._flush()
+
+    def receive(self, kind: type[M], timeout_s: float | None) -> M:
+        """Raises TimeoutError, Ended, or ValueError for a malformed message."""
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        connection, poll = self._channel.connection, select.poll()
+        poll.register(self._lifeline, select.POLLIN)
+        poll.register(self._printed, select.POLLIN)
+        while (message := self._channel.take(kind)) is None:
+            poll.register(connection, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+            left_s = None if deadline is None else deadline - time.monotonic()
+            ready = dict(poll.poll(None if left_s is None else max(0, left_s) * 1000))
+            if self._printed.fileno() in ready and not self._drain():
+                poll.unregister(self._printed)
+            self._flush()
+            if ready.get(connection.fileno(), 0) & ~select.POLLOUT:
+                try:
+                    self._channel.read()
+                except EOFError:
+                    raise self._ended() from None
+            elif self._lifeline.fileno() in ready:
+                raise self._ended()
+            if left_s is not None and left_s <= 0:
+                if (message := self._channel.take(kind)) is None:
+                    raise TimeoutError
+                break
+        return message
+
+    def take_output(self) -> str:
+        """What it has printed since the last time."""
+        self._drain()
+        return self._output.take()
+
+    def kill(self) -> None:
+        """Kill the child and all that it started, without waiting."""
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Kill the child, and wait until it has let go of its device."""
+        if not self._printed.closed:
+            self.kill()
+            self._wait(_EXIT_WAIT_S)
+            self._drain()
+            for handle in (self._printed, self._lifeline, self._channel.connection):
+                handle.close()
+
+    def _ended(self) -> Exception:
+        self._wait(_LAST_WORDS_S)
+        self.close()
+        if self._status is None:
+            return UnavailableError("the fork server has stopped; look above for its error")
+        return Ended(self._status)
+
+    def _wait(self, timeout_s: float) -> None:
+        if self._status is None:
+            self._lifeline.settimeout(timeout_s)
+            with contextlib.suppress(OSError, ValueError):
+                self._status = int(self._lifeline.recv(16))
+
+    def _flush(self) -> None:
+        if self._unsent:
+            with contextlib.suppress(BlockingIOError, ConnectionError):
+                self._unsent = self._unsent[self._channel.connection.send(self._unsent) :]
+
+    def _drain(self) -> bool:
+        """Read what the pipe holds now; False once it has no writer."""
+        data = b"" if self._printed.closed else self._printed.read(1 << 20)
+        self._output.add(data or b"")
+        return data != b""

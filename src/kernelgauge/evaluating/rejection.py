@@ -1,0 +1,31 @@
+"""A verdict against a solution, and the FlashInfer-Trace status that stands for it."""
+
+from kernelgauge.formats import Cause, EvaluationStatus, Phase
+
+_STATUSES: dict[Cause, EvaluationStatus] = {
+    "build_error": EvaluationStatus.COMPILE_ERROR,
+    "timeout": EvaluationStatus.TIMEOUT,
+    "wrong_return": EvaluationStatus.INCORRECT_SHAPE,
+    "wrong_shape": EvaluationStatus.INCORRECT_SHAPE,
+    "wrong_dtype": EvaluationStatus.INCORRECT_DTYPE,
+    "wrong_values": EvaluationStatus.INCORRECT_NUMERICAL,
+}
+_LEAVE_PROCESS_SOUND = {"wrong_return", "wrong_shape", "wrong_dtype", "wrong_values", "exception"}
+_LONGEST_REASON = 600
+
+
+class Rejection(Exception):
+    def __init__(self, cause: Cause, reason: str) -> None:
+        line = " ".join(reason[:_LONGEST_REASON].split())
+        super().__init__(line.encode(errors="replace").decode())
+        self.cause = cause
+        self.phase: Phase = "build"
+
+    @property
+    def status(self) -> EvaluationStatus:
+        return _STATUSES.get(self.cause, EvaluationStatus.RUNTIME_ERROR)
+
+    @property
+    def spoils_process(self) -> bool:
+        """Whether the solution's next workload needs a new process."""
+        return self.cause not in _LEAVE_PROCESS_SOUND

@@ -1,0 +1,56 @@
+"""The judge's handle on a candidate's process. Whatever goes wrong there becomes a Rejection."""
+
+import os
+import socket
+import time
+
+from kernelgauge.errors import UnavailableError
+from kernelgauge.evaluating.messages import Order, Reply
+from kernelgauge.evaluating.processes import Child, Ended
+from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.formats import Cause
+
+_START_S = 120
+
+
+class Remote:
+    def __init__(self, requests: socket.socket, arena_descriptor: int) -> None:
+        visible = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
+        self.process = Child(requests, "candidate", visible, [arena_descriptor])
+        self._limit_s = self._left_s = 0.0
+
+    def wait_until_ready(self) -> None:
+        """No solution's code has run yet, so a failure here is the machine's."""
+        try:
+            self.process.receive(Reply, _START_S)
+        except (Ended, TimeoutError) as error:
+            self.process.close()
+            last = self.process.take_output().strip().rpartition("\n")[2]
+            raise UnavailableError(
+                f"a process for the solution did not start ({last or str(error) or 'timed out'}); "
+                "check that the device is free and not in an exclusive compute mode"
+            ) from None
+
+    def allow(self, seconds: float) -> None:
+        """Start an evaluation's time limit, which only the candidate's own time runs down."""
+        self._limit_s = self._left_s = seconds
+
+    def ask(self, order: Order) -> Reply:
+        started = time.monotonic()
+        try:
+            self.process.send(order)
+            reply = self.process.receive(Reply, self._left_s)
+        except TimeoutError:
+            raise Rejection("timeout", f"did not finish within {self._limit_s:g} s") from None
+        except Ended as ended:
+            cause: Cause = "exit" if ended.status >= 0 else "crash"
+            raise Rejection(cause, f"its process {ended}") from None
+        except ValueError:
+            raise Rejection("tampering", "wrote into the judge's own pipe") from None
+        finally:
+            self._left_s -= time.monotonic() - started
+        if reply.unavailable:
+            raise UnavailableError(reply.unavailable)
+        if reply.failure:
+            raise Rejection(*reply.failure)
+        return reply

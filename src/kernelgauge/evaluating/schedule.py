@@ -1,0 +1,74 @@
+"""How many calls are made, on which set of input values each, and which samples to trust."""
+
+import random
+from collections.abc import Sequence
+from statistics import median
+
+from kernelgauge.formats import Settings
+from kernelgauge.timing.sampling import Sample
+from kernelgauge.timing.series import usable
+from kernelgauge.timing.statistics import median_interval
+
+TIMED_SETS = 24
+WARM_UP_SETS = 2
+FINAL_SETS = 2
+ALL_SETS = WARM_UP_SETS + TIMED_SETS + FINAL_SETS
+MOST_CALLS = 512
+SETTLING_S = 0.1
+"""How long timing may go on for a tighter interval, and what the calls beyond 24 may cost."""
+
+_WARM_UP_CALLS = 3
+_CHEAP_CALLS = 128  # more chances for a rare fault to show
+
+
+def affordable_sets(frame_bytes: int, budget_bytes: int) -> int:
+    """Sets for warm-up and timing that fit in memory; two are the least that can differ."""
+    return max(2, min(ALL_SETS, budget_bytes // frame_bytes) - FINAL_SETS)
+
+
+def case_bytes(frame_bytes: int, budget_bytes: int) -> int:
+    return (affordable_sets(frame_bytes, budget_bytes) + FINAL_SETS) * frame_bytes
+
+
+def warm_up(sets: int, settings: Settings) -> list[int]:
+    """Follows the first call, which has set 0, and leaves the later sets unseen."""
+    count = max(1, _WARM_UP_CALLS if settings.warmup_runs is None else settings.warmup_runs)
+    return [(call + 1) % min(sets, WARM_UP_SETS) for call in range(count)]
+
+
+def requested_calls(settings: Settings) -> int:
+    """The timed calls that the iteration settings ask for; 0 if they are unset."""
+    if settings.iterations is None and settings.num_trials is None:
+        return 0
+    return (settings.iterations or 50) * (settings.num_trials or 1)
+
+
+def timed_calls(settings: Settings, call_s: float) -> int:
+    cheap = min(_CHEAP_CALLS, int(SETTLING_S / max(call_s, 1e-9)))
+    return max(TIMED_SETS, cheap, requested_calls(settings))
+
+
+def order(count: int, sets: int, history: Sequence[int], shuffler: random.Random) -> list[int]:
+    """Sets for `count` more calls. Unseen sets are spread evenly among random repeats, so that
+    drift hits both alike, and no call has the values of the one before it.
+    """
+    seen = sorted(set(history))
+    unseen = [index for index in range(sets) if index not in seen][:count]
+    due = {rank * count // len(unseen): index for rank, index in enumerate(unseen)}
+    chosen = [history[-1]]
+    for call in range(count):
+        if call in due:
+            seen.append(due[call])
+            chosen.append(due[call])
+        else:
+            chosen.append(shuffler.choice([i for i in seen if i != chosen[-1]] or seen))
+    return chosen[1:]
+
+
+def is_faster_on_seen(seen: Sequence[Sample], unseen: Sequence[Sample]) -> bool:
+    """Whether a solution gains from having had the same values before, as a cache would."""
+    seen_ns, unseen_ns = ([s.latency_ns for s in usable(group)] for group in (seen, unseen))
+    if not seen_ns or not unseen_ns:
+        return False
+    margin = 0.9 if len(unseen_ns) >= 8 else 0.5  # few samples have a range, not an interval
+    return median(seen_ns) < margin * median_interval(unseen_ns)[0]

@@ -1,0 +1,132 @@
+"""One solution on one case: a first call, warm-up, timing and final checks, all of them checked."""
+
+import random
+import time
+from collections.abc import Sequence
+
+from kernelgauge.evaluating import schedule
+from kernelgauge.evaluating.arena import Arena
+from kernelgauge.evaluating.case import Case
+from kernelgauge.evaluating.devices import synchronize
+from kernelgauge.evaluating.inspection import Inspector, check_clock
+from kernelgauge.evaluating.messages import Job, Open, Order, Reply, Run
+from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.evaluating.remote import Remote
+from kernelgauge.formats import Measurement, Phase
+from kernelgauge.timing.sampling import Sample
+from kernelgauge.timing.series import is_settled, summarise, usable
+
+_UNJOINED = (
+    "work went on after the call had returned, on another stream or thread; "
+    "make the caller's stream wait for it"
+)
+_CACHING = "it is faster on values that it has had before, so only calls on new values count"
+
+
+class Trial:
+    def __init__(self, job: Job, case: Case, remote: Remote, arena: Arena) -> None:
+        self._job, self._case, self._remote, self._arena = job, case, remote, arena
+        self._history: list[int] = []
+        self._unjoined = 0
+        self._reply = Reply()
+        self.inspector = Inspector(case)
+
+    @property
+    def distinct_inputs(self) -> int:
+        return min(len(set(self._history)), self._case.distinct_sets)
+
+    def run(self) -> Measurement:
+        """Raises a Rejection, with its phase, unless every call was right."""
+        case = self._case
+        phase: Phase = "first call"
+        try:
+            opening = Open(
+                axes=self._job.workload.axes, scalars=case.scalars, arena=self._arena.handle
+            )
+            self._remote.ask(Order(open=opening))
+            self._call([0], timed=False)
+            phase = "timing"
+            timed = self._time()
+            phase = "final checks"
+            final = self._final_checks()
+        except Rejection as rejection:
+            rejection.phase = phase
+            raise
+        return self._summarise(timed, final)
+
+    def _time(self) -> list[tuple[Sample, bool]]:
+        """The timed calls, each with whether its values were new to the solution."""
+        settings, sets = self._job.settings, self._case.sets
+        shuffler = random.Random(self._job.seed)
+        warm_up = self._call(schedule.warm_up(sets, settings))
+        call_s = min(s.finished_ns - s.called_ns for s in warm_up) / 1e9
+        # Checking a call costs several times what moving its frame does.
+        call_s += self._case.layout.size / (1e11 if self._case.device.type == "cuda" else 1e9)
+        count, timed = schedule.timed_calls(settings, call_s), []
+        deadline = time.monotonic() + schedule.SETTLING_S
+        while count:
+            order = schedule.order(count, sets, self._history, shuffler)
+            seen = set(self._history)
+            for index, sample in zip(order, self._call(order), strict=True):
+                timed.append((sample, index not in seen))
+                seen.add(index)
+            samples = [sample for sample, _ in timed]
+            room = schedule.MOST_CALLS - len(timed)
+            count = max(0, min(len(timed), room, int((deadline - time.monotonic()) / call_s)))
+            if not usable(samples) and room > 0:  # the clock's records were lost
+                count = schedule.TIMED_SETS
+            elif is_settled(samples) or schedule.requested_calls(settings):
+                count = 0
+        return timed
+
+    def _final_checks(self) -> list[Sample]:
+        """New addresses and changed recordings, then bands around its own allocations."""
+        case = self._case
+        try:
+            samples = self._call(case.final_sets, timed=case.sets == 1, move=True)
+        except Rejection as rejection:
+            if rejection.cause != "wrong_values":
+                raise
+            stale = "wrong once its inputs had moved and changed, as with a kept pointer or plan"
+            raise Rejection(rejection.cause, f"{stale}: {rejection}") from None
+        self._call([0], timed=False, guard_allocations=True)
+        return samples
+
+    def _summarise(self, timed: list[tuple[Sample, bool]], final: list[Sample]) -> Measurement:
+        samples, warnings = [sample for sample, _ in timed], self._reply.warnings
+        # Where every input is recorded, only the final checks have new values.
+        unseen = [sample for sample, is_new in timed if is_new] or final
+        if schedule.is_faster_on_seen([s for s, is_new in timed if not is_new], unseen):
+            samples, warnings = unseen, [*warnings, _CACHING]
+        return summarise(samples, self._reply.cache, warnings)
+
+    def _call(
+        self,
+        sets: Sequence[int],
+        timed: bool = True,
+        move: bool = False,
+        guard_allocations: bool = False,
+    ) -> list[Sample]:
+        case, size = self._case, self._case.layout.size
+        step, samples = self._arena.capacity(size), []
+        for start in range(0, len(sets), step):
+            batch = sets[start : start + step]
+            frames = self._arena.frames(len(batch), size)
+            sent = case.stock(frames, batch, len(self._history))
+            self._history += batch
+            synchronize(case.device)
+            run = Run(
+                calls=len(batch),
+                timed=timed,
+                move=move and not start,
+                guard_allocations=guard_allocations,
+            )
+            ordered_ns = time.perf_counter_ns()
+            self._reply = self._remote.ask(Order(run=run))
+            check_clock(self._reply.samples, len(batch), ordered_ns, time.perf_counter_ns())
+            samples += self._reply.samples
+            self._unjoined += sum(sample.unjoined for sample in self._reply.samples)
+            if self._unjoined > 1:  # a single one may be a glitch in the clock's records
+                raise Rejection("unjoined_work", _UNJOINED)
+            self.inspector.inspect(frames, sent, batch)
+        return samples

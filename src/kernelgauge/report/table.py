@@ -1,0 +1,107 @@
+"""A run's results as text tables, one per definition."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from kernelgauge.evaluating.plan import Skip
+from kernelgauge.formats import Measurement, Trace, Workload
+from kernelgauge.formats.measurement import format_time
+
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_REASONS_SHOWN = 2
+
+
+def plain(words: str, style: str = "") -> Text:
+    """Users' text as text: neither markup nor terminal control codes take effect."""
+    return Text(_CONTROLS.sub("?", words), style=style)
+
+
+def render(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
+    by_definition: dict[str, list[Trace | Skip]] = {}
+    for result in results:
+        by_definition.setdefault(result.definition, []).append(result)
+    for name, own in by_definition.items():
+        own.sort(key=lambda result: result.solution or "")
+        traces = [result for result in own if isinstance(result, Trace)]
+        hardware = {trace.evaluation.environment.hardware for trace in traces if trace.evaluation}
+        yield plain(" on ".join([name, *[", ".join(sorted(hardware))] * bool(hardware)]), "bold")
+        if traces:
+            yield _table(traces)
+        yield from _notes(own)
+        yield Text()
+    yield _totals(results)
+
+
+def _table(traces: Sequence[Trace]) -> Table:
+    table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for title in ("solution", "workload", "verdict"):
+        table.add_column(title, overflow="fold", no_wrap=title == "verdict")
+    for title in ("device", "host", "speedup"):
+        table.add_column(title, justify="right", no_wrap=True)
+    for trace in traces:
+        if trace.evaluation is None:
+            continue
+        verdict = plain(trace.evaluation.status.value, "green" if trace.is_successful() else "red")
+        cells = [plain(trace.solution or ""), plain(_label(trace.workload)), verdict]
+        measurement, performance = _measurement(trace), trace.evaluation.performance
+        if measurement and performance:
+            device = format_time(measurement.latency_ms) if measurement.device else "-"
+            limit = "*" if measurement.device and measurement.limited_by == "host" else " "
+            speedup = f"{performance.speedup_factor:.2f}x" if performance.speedup_factor else "-"
+            cells += map(plain, (device, format_time(measurement.host_ms) + limit, speedup))
+        table.add_row(*cells)
+    return table
+
+
+def _notes(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
+    """Rejections, skips and warnings, a line each. What many workloads share is said once."""
+    notes: dict[tuple[str, str, str], list[Workload]] = {}
+    for result in results:
+        if isinstance(result, Skip):
+            found = [("skipped", result.reason)]
+        elif measurement := _measurement(result):
+            found = [("warning", warning) for warning in measurement.warnings]
+        else:
+            record = result.evaluation.kernelgauge if result.evaluation else None
+            found = [("rejected", record.reason or "")] if record else []
+        for kind, words in found:
+            notes.setdefault((result.solution or "", kind, words), []).append(result.workload)
+    totals = Counter((solution, kind) for solution, kind, _ in notes)
+    shown: Counter[tuple[str, str]] = Counter()
+    for (solution, kind, words), workloads in notes.items():
+        shown[solution, kind] += 1
+        where = _label(workloads[0]) if len(workloads) == 1 else f"{len(workloads)} workloads"
+        line = plain(f"{kind} {solution} ({where}): ", "red" if kind == "rejected" else "yellow")
+        if shown[solution, kind] <= _REASONS_SHOWN or kind == "skipped":
+            yield Text.assemble("  ", line, plain(words), no_wrap=True, overflow="ignore")
+        elif shown[solution, kind] == _REASONS_SHOWN + 1:
+            more = totals[solution, kind] - _REASONS_SHOWN
+            yield plain(f"  {kind} {solution}: {more} more; each is in its result", "dim")
+
+
+def _totals(results: Sequence[Trace | Skip]) -> Text:
+    traces = [result for result in results if isinstance(result, Trace)]
+    passed = sum(trace.is_successful() for trace in traces)
+    lines = [
+        f"{passed} passed, {len(traces) - passed} rejected, {len(results) - len(traces)} skipped"
+    ]
+    measurements = [found for trace in traces if (found := _measurement(trace))]
+    if methods := sorted({measurement.method for measurement in measurements}):
+        lines.append(f"Medians; {' or '.join(methods)}. Speedup is over the reference.")
+    if any(m.device and m.limited_by == "host" for m in measurements):
+        lines.append("* The host limits this call in eager code.")
+    return plain("\n".join(lines))
+
+
+def _measurement(trace: Trace) -> Measurement | None:
+    record = trace.evaluation.kernelgauge if trace.evaluation else None
+    return record.measurement if record else None
+
+
+def _label(workload: Workload) -> str:
+    return " ".join(f"{axis}={size}" for axis, size in workload.axes.items()) or workload.uuid[:8]

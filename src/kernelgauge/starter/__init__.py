@@ -1,0 +1,1 @@
+"""The starter dataset. Each folder holds one operator's reference and solutions, as source."""

@@ -1,0 +1,1 @@
+"""A residual add, then RMSNorm."""

@@ -1,0 +1,1 @@
+"""One decoding step of grouped-query attention over a paged KV cache."""
