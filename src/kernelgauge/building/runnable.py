@@ -100,7 +100,7 @@ class Runnable:
         data = [tensor.view(-1).view(torch.uint8).fill_(POISONS[1]) for tensor in typed]
         try:
             result = self._function(*_copies(inputs), *typed)
-        except Exception as with_destinations:
+        except Exception as with_destinations:  # noqa: BLE001 - the solution's own
             try:
                 self._function(*_copies(inputs))
             except Exception as without:

@@ -76,7 +76,8 @@ class Layout:
         what = f'{"input" if span in self.inputs else "output"} "{span.name}"'
         if offset < span.start:
             return f"{span.start - offset} bytes before the start of {what}"
-        return f"past the end of {what}, {offset - span.end} bytes beyond it"
+        gap = f", {offset - span.end} bytes beyond it" if offset > span.end else ""
+        return f"past the end of {what}{gap}"
 
 
 def lay_out(definition: Definition, axes: Mapping[str, int], constants: Collection[str]) -> Layout:

@@ -11,6 +11,7 @@ from typing import TextIO
 from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
 
 from kernelgauge.cli.arguments import FLAGS
 from kernelgauge.dataset.traceset import TraceSet
@@ -112,7 +113,7 @@ def _evaluate(benchmarks: Sequence[Benchmark], as_json: bool, save: bool, resume
 def _show(results: Sequence[Trace | Skip], resumed: int, file: TextIO) -> None:
     console = Console(file=file, width=None if file.isatty() else _PIPE_WIDTH)
     for part in render(results) if results else ():
-        console.print(part, crop=False)
+        console.print(part, soft_wrap=isinstance(part, Text))
     if resumed:
         console.print(plain(f"{resumed} results were up to date"))
 

@@ -47,8 +47,13 @@ class Benchmark:
                 _log.warning("skipped %s: %s", subject, result.reason)
 
         run_watched(self, Watcher(finished=finished), dump_traces, resume)
-        shared = (dataset.definitions, dataset.solutions, dataset.workloads)
-        return TraceSet(dataset.root, *(mapping.copy() for mapping in shared), traces=traces)
+        return TraceSet(
+            dataset.root,
+            dataset.definitions.copy(),
+            dataset.solutions.copy(),
+            dataset.workloads.copy(),
+            traces,
+        )
 
     def close(self) -> None:
         """End all of its processes. A later run starts new ones."""

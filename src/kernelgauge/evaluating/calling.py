@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack
 
 from kernelgauge.building.runnable import ReturnError, returned_values
 from kernelgauge.checking.inputs import Scalar
@@ -19,10 +19,10 @@ from kernelgauge.timing.sampling import Call, Gating, Sample, Sampler
 
 # Results are read through torch's C type and raw addresses. A solution can patch torch.Tensor,
 # but not these, so it has no way to finish its work while it is being read.
-_Raw = torch._C.TensorBase
+_Raw: Any = torch._C.TensorBase
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _without_modes = torch._C.DisableTorchFunction
-_without_dispatch = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
+_without_dispatch = torch._C._DisableTorchDispatch
 # PyDLL keeps the interpreter's lock, so a thread that the call left behind gets no turn.
 _memcpy = ctypes.PyDLL(None).memcpy
 _memcpy.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -59,7 +59,7 @@ class Caller:
         self._address = frame.data_ptr()
         # Through DLPack, each tensor gets a storage and a version counter of its own.
         self._tensors = {
-            span: span.typed(from_dlpack(to_dlpack(span.bytes_in(frame))))
+            span: span.typed(from_dlpack(torch._C._to_dlpack(span.bytes_in(frame))))
             for span in layout.inputs + layout.outputs
         }
         self._forms = [_form(tensor) for tensor in self._tensors.values()]
@@ -78,15 +78,18 @@ class Caller:
         takes_destinations: bool,
         slots: Sequence[int],
         timed: bool,
+        gated: bool = True,
     ) -> list[Sample]:
         """One call for each slot, given by its address."""
+        if not slots:
+            return []
         copy = self._copier()
         run = functools.partial(function, *self.inputs, *self.destinations * takes_destinations)
         keep = self._keep_destinations if takes_destinations else self._keep_returned
         calls = [
             Call(
                 run,
-                self._gating,
+                self._gating if gated else Gating(),
                 before=functools.partial(self._refill, copy, slot),
                 after=functools.partial(keep, copy, slot),
             )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,10 +21,11 @@ from kernelgauge.evaluating.arena import ArenaView
 from kernelgauge.evaluating.calling import Caller
 from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.devices import claim_device, is_broken, is_out_of_memory
-from kernelgauge.evaluating.messages import Build, Open, Order, Reply, Run
+from kernelgauge.evaluating.messages import Build, Open, Order, Ready, Reply, Run
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.timing.locking import trust_callers_lock
 from kernelgauge.timing.measuring import sampler_for
+from kernelgauge.timing.sampling import Call, Gating
 
 _GUARDED_ALLOCATION_BYTES = 1 << 26
 
@@ -33,7 +35,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     with contextlib.suppress(OSError):  # if the host's memory runs out, this process goes first
         Path("/proc/self/oom_score_adj").write_text("1000")
     candidate = _Candidate(claim_device(), descriptors[0])
-    channel.send(Reply())
+    channel.send(Ready(pid=os.getpid()))
     while True:
         channel.send(candidate.obey(channel.receive(Order)))
 
@@ -43,7 +45,8 @@ class _Candidate:
         self._device = device
         self._view_of = functools.cache(functools.partial(ArenaView, device, arena_descriptor))
         self._caller: Caller | None = None
-        sampler_for(device.index, "auto", "warm")  # loads the timer before any solution's code
+        if device.type == "cuda":
+            _warm_up(device)
 
     def obey(self, order: Order) -> Reply:
         try:
@@ -89,9 +92,12 @@ class _Candidate:
         )
         guards = GuardedAllocations(self._device, _GUARDED_ALLOCATION_BYTES + 2 * size)
         # A function mode would make torch.compile trace the solution again, and differently.
-        if order.guard_allocations and not _has_compiled():
+        guarded = order.guard_allocations and "torch._dynamo" not in sys.modules
+        plain = len(slots) - guarded
+        samples = caller.run(function, takes_destinations, slots[:plain], order.timed)
+        if guarded:
             function = functools.partial(_call_within, guards, function)
-        samples = caller.run(function, takes_destinations, slots, order.timed)
+            samples += caller.run(function, takes_destinations, slots[plain:], False, gated=False)
         if overrun := guards.overrun():
             raise Rejection("out_of_bounds", overrun)
         return Reply(samples=samples, cache=self._sampler.cache, warnings=self._sampler.warnings)
@@ -123,5 +129,12 @@ def _call_within(guards: GuardedAllocations, function: Callable[..., Any], *args
         return function(*args)
 
 
-def _has_compiled() -> bool:
-    return "torch._dynamo" in sys.modules
+def _warm_up(device: torch.device) -> None:
+    """Load the timer before any solution's code, and pay now what every first use costs."""
+    sampler_for(device.index, "auto", "cold").run([Call(lambda: None, Gating())])
+    with GuardedAllocations(device, 8) as guards:
+        torch.empty(1, device=device)
+    guards.overrun()
+    if triton := sys.modules.get("triton"):
+        with contextlib.suppress(Exception):  # the first launch then fails alike, and says why
+            triton.compiler.make_backend(triton.runtime.driver.active.get_current_target()).hash()

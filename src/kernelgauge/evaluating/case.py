@@ -20,7 +20,7 @@ from kernelgauge.evaluating.messages import Job
 from kernelgauge.formats import DType, Measurement
 from kernelgauge.timing.measuring import sampler_for
 from kernelgauge.timing.sampling import Sample
-from kernelgauge.timing.series import summarise, usable
+from kernelgauge.timing.series import FEWEST_UNTRACED, summarise, usable
 
 _REFERENCE_BUDGET_S = 5.0
 _FEWEST_SETS = 5
@@ -123,9 +123,11 @@ class Case:
         sets = [(call + 1) % self.sets for call in range(count)]
         samples = run(sets, settings.profile_baseline)
         if settings.profile_baseline:
-            for _ in range(2):  # the clock's records were lost, and it has recovered or changed
-                samples += [] if usable(samples) else run(sets, timed=True)
-            self.reference = _without_samples(summarise(samples, sampler.cache, sampler.warnings))
+            samples += [] if usable(samples) else run(sets, timed=True)  # on the fallback clock
+            quick = samples[-1].clock == "cupti" and affordable > schedule.TIMED_SETS
+            untraced = run(sets[:FEWEST_UNTRACED], timed=False) if quick else []
+            measurement = summarise(samples, sampler.cache, sampler.warnings, untraced)
+            self.reference = _without_samples(measurement)
         self.least_rms = {s: typical_rms(self.expected(s, range(self.sets))) for s in self.rules}
 
         final = self._heads[self.sets : self.sets + schedule.FINAL_SETS]

@@ -11,8 +11,6 @@ import torch
 from kernelgauge.formats import Environment
 from kernelgauge.timing.driver import cuda
 
-_MOST_HOST_BYTES = 16 << 30
-
 
 def claim_device() -> torch.device:
     """The process sees one GPU or none, so "cuda" in a solution is always the right one."""
@@ -39,7 +37,7 @@ def environment_of(device: torch.device) -> Environment:
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return min(psutil.virtual_memory().available, _MOST_HOST_BYTES)
+    return psutil.virtual_memory().available
 
 
 def synchronize(device: torch.device) -> None:

@@ -39,7 +39,7 @@ class Dispatcher:
         self._lock = threading.Lock()
 
     def next_stint(self, judge: int) -> list[Job]:
-        """From the judge's own group, else from a new one, else from the longest. Empty at the end."""
+        """From the judge's own group, else a new one, else the longest; empty at the end."""
         with self._lock:
             self._groups = [group for group in self._groups if group.stints]
             if not self._groups:

@@ -44,7 +44,6 @@ def serve(descriptor: int) -> NoReturn:
     if torch.version.cuda:
         with contextlib.suppress(UnavailableError):  # the judge reports it
             cuda()
-        _preload("cupti.cupti")
     gc.freeze()
     server = _Server(socket.socket(fileno=descriptor))
     try:

@@ -25,14 +25,17 @@ from kernelgauge.evaluating.devices import (
 )
 from kernelgauge.evaluating.messages import Build, Hello, Job, Order, Report
 from kernelgauge.evaluating.rejection import Rejection
-from kernelgauge.evaluating.remote import Remote
 from kernelgauge.evaluating.results import evaluation_of
+from kernelgauge.evaluating.roster import Roster
 from kernelgauge.evaluating.trial import Trial
 from kernelgauge.formats import Measurement
 from kernelgauge.timing.locking import device_lock
 
 _CASES_SHARE = 4  # of the device's free memory, as a divisor
 _ARENA_SHARE = 32
+_MOST_HOST_BYTES = 16 << 30
+# Four sets, the arena, and the candidate's frame at two addresses.
+_FEWEST_FRAMES = 7
 
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
@@ -48,16 +51,18 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
 
 class _Judge:
     def __init__(self, channel: Channel, requests: socket.socket) -> None:
-        self._channel, self._requests = channel, requests
+        self._channel = channel
         self._device = claim_device()
-        free = free_bytes(self._device)
+        free = self._free_bytes = free_bytes(self._device)
+        if self._device.type == "cpu":
+            free = min(free, _MOST_HOST_BYTES)
         self.hello = Hello(
             environment=environment_of(self._device), budget_bytes=free // _CASES_SHARE
         )
         self._arena = Arena(self._device, free // _ARENA_SHARE // 4096 * 4096)
         self._cases: dict[object, Case] = {}
         self._faults: dict[object, str] = {}
-        self._remote: Remote | None = None
+        self._roster = Roster(requests, self._arena.descriptor)
         self._built: object = None
         self._build_failure: tuple[Rejection, str] | None = None
 
@@ -89,49 +94,57 @@ class _Judge:
             except (Rejection, UnavailableError) as error:
                 if not self._may_be_crowded_out(error):
                     raise
-                self._dismiss()
+                self._roster.dismiss()
                 self._release_memory(keep=job.case_key)
                 trial = self._prepare(job)
                 measurement = trial.run()
         except Rejection as rejection:
-            log = self._remote.process.take_output() if self._remote else ""
+            log = self._take_output()
             if rejection.spoils_process:
-                self._dismiss()
+                self._roster.dismiss()
             if trial is None:  # it would fail to build for every workload alike
-                self._built = _build_key(job)
                 rejection, log = self._build_failure = self._build_failure or (rejection, log)
             return self._report(job, trial, rejection, log)
         except UnavailableError:
-            self._dismiss()
+            self._roster.dismiss()
             raise
-        log = self._remote.process.take_output() if self._remote else ""
+        log = self._take_output()
         return self._report(job, trial, measurement, log)
 
     def _prepare(self, job: Job) -> Trial:
         frame_bytes = lay_out(job.definition, job.workload.axes, ()).size
+        if _FEWEST_FRAMES * frame_bytes > self._free_bytes:
+            raise InputError(
+                f"the workload does not fit in the device's memory: checking needs {_FEWEST_FRAMES} "
+                f"copies of its {frame_bytes / 1e9:.1f} GB, and {self._free_bytes / 1e9:.1f} GB are "
+                "free; use a smaller workload or a larger device"
+            )
         # A kept copy of a constant belongs to one workload.
-        alone = job.isolated or job.settings.constants or not self._arena.holds(frame_bytes)
+        if job.isolated or job.settings.constants or self._built != _build_key(job):
+            self._roster.retire()
         if self._built != _build_key(job):
-            self._built, self._build_failure, alone = _build_key(job), None, True
+            self._built, self._build_failure = _build_key(job), None
         if self._build_failure:
             raise self._build_failure[0]
-        if alone:
-            self._dismiss()
         self._channel.send(Report(stage="solution"))
         if not self._arena.holds(frame_bytes):
+            self._roster.dismiss()
             self._arena.grow(frame_bytes)
-        remote = self._remote
-        if remote is None:
-            remote = Remote(self._requests, self._arena.descriptor)
-            remote.wait_until_ready()
-            remote.allow(job.settings.timeout_seconds)
-            self._remote = remote
+        is_built = self._roster.current is not None
+        remote = self._roster.current or self._roster.hire()
+        remote.allow(job.settings.timeout_seconds)
+        if not is_built:
             build = Build(definition=job.definition, solution=job.solution, settings=job.settings)
             remote.ask(Order(build=build))
-        else:
-            remote.allow(job.settings.timeout_seconds)
-        case = self._cases.get(job.case_key) or self._new_case(job, frame_bytes)
-        return Trial(job, case, remote, self._arena)
+        case = self._cases.get(job.case_key)
+        if case is None:
+            self._roster.settle()
+            remote.pause()
+            try:
+                case = self._new_case(job, frame_bytes)
+            finally:
+                remote.pause(False)
+        return Trial(job, case, self._roster, self._arena)
 
     def _new_case(self, job: Job, frame_bytes: int) -> Case:
         self._channel.send(Report(stage="reference"))
@@ -165,10 +178,8 @@ class _Judge:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _dismiss(self) -> None:
-        if self._remote is not None:
-            self._remote.process.close()
-            self._remote = None
+    def _take_output(self) -> str:
+        return self._roster.current.process.take_output() if self._roster.current else ""
 
     def _report(
         self, job: Job, trial: Trial | None, outcome: Measurement | Rejection, log: str

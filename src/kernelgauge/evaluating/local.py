@@ -91,6 +91,7 @@ class _Judge:
     def __init__(self, server: ForkServer, device: str, visible: str) -> None:
         self._server, self._device, self._visible = server, device, visible
         self._fatal: dict[object, str] = {}
+        self._hello: Hello | None = None
         self._start()
 
     def hello(self) -> Hello:
@@ -123,7 +124,7 @@ class _Judge:
     def _start(self) -> None:
         requests, visible = self._server.requests, {"CUDA_VISIBLE_DEVICES": self._visible}
         self._process = Child(requests, "judge", visible, [requests.fileno()])
-        self._hello: Hello | None = None
+        self._hello = None
 
     def _ask(self, job: Job) -> Report:
         self.hello()

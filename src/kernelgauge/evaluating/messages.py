@@ -87,6 +87,7 @@ class Run(Message):
     timed: bool
     move: bool = False
     guard_allocations: bool = False
+    """On the last of the calls, which is then not timed."""
 
 
 class Order(Message):
@@ -95,6 +96,12 @@ class Order(Message):
     build: Build | None = None
     open: Open | None = None
     run: Run | None = None
+
+
+class Ready(Message):
+    """Candidate to judge, before it has loaded any solution."""
+
+    pid: int
 
 
 class Reply(Message):

@@ -1,11 +1,15 @@
 """The judge's handle on a candidate's process. Whatever goes wrong there becomes a Rejection."""
 
+import contextlib
 import os
+import signal
 import socket
 import time
 
+import psutil
+
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.messages import Order, Reply
+from kernelgauge.evaluating.messages import Order, Ready, Reply
 from kernelgauge.evaluating.processes import Child, Ended
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Cause
@@ -18,18 +22,33 @@ class Remote:
         visible = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
         self.process = Child(requests, "candidate", visible, [arena_descriptor])
         self._limit_s = self._left_s = 0.0
+        self._handle: psutil.Process | None = None
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self) -> psutil.Process:
         """No solution's code has run yet, so a failure here is the machine's."""
         try:
-            self.process.receive(Reply, _START_S)
-        except (Ended, TimeoutError) as error:
+            self._handle = self._handle or psutil.Process(self.process.receive(Ready, _START_S).pid)
+        except (Ended, TimeoutError, psutil.Error) as error:
             self.process.close()
             last = self.process.take_output().strip().rpartition("\n")[2]
             raise UnavailableError(
                 f"a process for the solution did not start ({last or str(error) or 'timed out'}); "
                 "check that the device is free and not in an exclusive compute mode"
             ) from None
+        return self._handle
+
+    def is_alive(self) -> bool:
+        """Waits until it has started. One that has not is closed."""
+        with contextlib.suppress(UnavailableError):
+            if self.wait_until_ready().is_running():
+                return True
+        self.process.close()
+        return False
+
+    def pause(self, paused: bool = True) -> None:
+        """Stop its threads, which could otherwise slow down what the judge times meanwhile."""
+        with contextlib.suppress(psutil.Error):
+            self.wait_until_ready().send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
     def allow(self, seconds: float) -> None:
         """Start an evaluation's time limit, which only the candidate's own time runs down."""

@@ -6,7 +6,7 @@ from statistics import median
 
 from kernelgauge.formats import Settings
 from kernelgauge.timing.sampling import Sample
-from kernelgauge.timing.series import usable
+from kernelgauge.timing.series import FEWEST_UNTRACED, usable
 from kernelgauge.timing.statistics import median_interval
 
 TIMED_SETS = 24
@@ -15,10 +15,12 @@ FINAL_SETS = 2
 ALL_SETS = WARM_UP_SETS + TIMED_SETS + FINAL_SETS
 MOST_CALLS = 512
 SETTLING_S = 0.1
-"""How long timing may go on for a tighter interval, and what the calls beyond 24 may cost."""
+"""How long timing may go on for a tighter interval."""
 
 _WARM_UP_CALLS = 3
-_CHEAP_CALLS = 128  # more chances for a rare fault to show
+_CHEAP_S = 0.015
+_CHEAP_TIMED_CALLS = 32
+_CHEAP_CALLS = 128
 
 
 def affordable_sets(frame_bytes: int, budget_bytes: int) -> int:
@@ -44,8 +46,14 @@ def requested_calls(settings: Settings) -> int:
 
 
 def timed_calls(settings: Settings, call_s: float) -> int:
-    cheap = min(_CHEAP_CALLS, int(SETTLING_S / max(call_s, 1e-9)))
+    cheap = min(_CHEAP_TIMED_CALLS, int(_CHEAP_S / call_s))
     return max(TIMED_SETS, cheap, requested_calls(settings))
+
+
+def untimed_calls(made: int, call_s: float) -> int:
+    """Calls after timing. They give the host's time untraced, and a rare fault more chances."""
+    cheap = min(_CHEAP_CALLS - made, int(_CHEAP_S / call_s))
+    return max(FEWEST_UNTRACED if call_s < SETTLING_S else 0, cheap)
 
 
 def order(count: int, sets: int, history: Sequence[int], shuffler: random.Random) -> list[int]:

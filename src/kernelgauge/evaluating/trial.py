@@ -11,7 +11,7 @@ from kernelgauge.evaluating.devices import synchronize
 from kernelgauge.evaluating.inspection import Inspector, check_clock
 from kernelgauge.evaluating.messages import Job, Open, Order, Reply, Run
 from kernelgauge.evaluating.rejection import Rejection
-from kernelgauge.evaluating.remote import Remote
+from kernelgauge.evaluating.roster import Roster
 from kernelgauge.formats import Measurement, Phase
 from kernelgauge.timing.sampling import Sample
 from kernelgauge.timing.series import is_settled, summarise, usable
@@ -24,8 +24,10 @@ _CACHING = "it is faster on values that it has had before, so only calls on new 
 
 
 class Trial:
-    def __init__(self, job: Job, case: Case, remote: Remote, arena: Arena) -> None:
-        self._job, self._case, self._remote, self._arena = job, case, remote, arena
+    def __init__(self, job: Job, case: Case, roster: Roster, arena: Arena) -> None:
+        assert roster.current is not None, "the solution is built first"
+        self._roster = roster
+        self._job, self._case, self._remote, self._arena = job, case, roster.current, arena
         self._history: list[int] = []
         self._unjoined = 0
         self._reply = Reply()
@@ -44,18 +46,20 @@ class Trial:
                 axes=self._job.workload.axes, scalars=case.scalars, arena=self._arena.handle
             )
             self._remote.ask(Order(open=opening))
+            self._roster.work_ahead()
             self._call([0], timed=False)
             phase = "timing"
-            timed = self._time()
+            self._roster.settle()
+            timed, untimed = self._time()
             phase = "final checks"
             final = self._final_checks()
         except Rejection as rejection:
             rejection.phase = phase
             raise
-        return self._summarise(timed, final)
+        return self._summarise(timed, untimed, final)
 
-    def _time(self) -> list[tuple[Sample, bool]]:
-        """The timed calls, each with whether its values were new to the solution."""
+    def _time(self) -> tuple[list[tuple[Sample, bool]], list[Sample]]:
+        """The timed calls, each with whether its values were new, and the untimed ones."""
         settings, sets = self._job.settings, self._case.sets
         shuffler = random.Random(self._job.seed)
         warm_up = self._call(schedule.warm_up(sets, settings))
@@ -77,35 +81,35 @@ class Trial:
                 count = schedule.TIMED_SETS
             elif is_settled(samples) or schedule.requested_calls(settings):
                 count = 0
-        return timed
+        count = schedule.untimed_calls(len(self._history), call_s)
+        return timed, self._call(schedule.order(count, sets, self._history, shuffler), timed=False)
 
     def _final_checks(self) -> list[Sample]:
-        """New addresses and changed recordings, then bands around its own allocations."""
+        """New addresses and changed recordings; the last call has its allocations guarded."""
         case = self._case
         try:
-            samples = self._call(case.final_sets, timed=case.sets == 1, move=True)
+            return self._call([*case.final_sets, 0], timed=case.sets == 1, final=True)[:-1]
         except Rejection as rejection:
             if rejection.cause != "wrong_values":
                 raise
-            stale = "wrong once its inputs had moved and changed, as with a kept pointer or plan"
+            stale = "right until its buffers moved and changed"
             raise Rejection(rejection.cause, f"{stale}: {rejection}") from None
-        self._call([0], timed=False, guard_allocations=True)
-        return samples
 
-    def _summarise(self, timed: list[tuple[Sample, bool]], final: list[Sample]) -> Measurement:
+    def _summarise(
+        self, timed: list[tuple[Sample, bool]], untimed: list[Sample], final: list[Sample]
+    ) -> Measurement:
         samples, warnings = [sample for sample, _ in timed], self._reply.warnings
         # Where every input is recorded, only the final checks have new values.
         unseen = [sample for sample, is_new in timed if is_new] or final
         if schedule.is_faster_on_seen([s for s, is_new in timed if not is_new], unseen):
-            samples, warnings = unseen, [*warnings, _CACHING]
-        return summarise(samples, self._reply.cache, warnings)
+            samples, untimed, warnings = unseen, [], [*warnings, _CACHING]
+        return summarise(samples, self._reply.cache, warnings, untimed)
 
     def _call(
         self,
         sets: Sequence[int],
         timed: bool = True,
-        move: bool = False,
-        guard_allocations: bool = False,
+        final: bool = False,
     ) -> list[Sample]:
         case, size = self._case, self._case.layout.size
         step, samples = self._arena.capacity(size), []
@@ -118,8 +122,8 @@ class Trial:
             run = Run(
                 calls=len(batch),
                 timed=timed,
-                move=move and not start,
-                guard_allocations=guard_allocations,
+                move=final and not start,
+                guard_allocations=final and start + step >= len(sets),
             )
             ordered_ns = time.perf_counter_ns()
             self._reply = self._remote.ask(Order(run=run))

@@ -78,10 +78,11 @@ class Measurement(Model):
         return ", ".join([f"{self.clock} clock", *gate, f"{self.cache} cache"])
 
     def __str__(self) -> str:
+        count = len(self.latency.samples_ms)
         lines = [
             f"device  {self.device or 'no GPU work'}",
             f"host    {self.host}",
-            f"limited by the {self.limited_by}; {len(self.host.samples_ms)} samples; {self.method}",
+            f"limited by the {self.limited_by}; {count} samples; {self.method}",
         ]
         lines += [
             f"{format_time(kernel.total_ms):>10}  {kernel.launches} x {kernel.name[:80]}"

@@ -78,7 +78,7 @@ def _notes(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
         where = _label(workloads[0]) if len(workloads) == 1 else f"{len(workloads)} workloads"
         line = plain(f"{kind} {solution} ({where}): ", "red" if kind == "rejected" else "yellow")
         if shown[solution, kind] <= _REASONS_SHOWN or kind == "skipped":
-            yield Text.assemble("  ", line, plain(words), no_wrap=True, overflow="ignore")
+            yield Text.assemble("  ", line, plain(words))
         elif shown[solution, kind] == _REASONS_SHOWN + 1:
             more = totals[solution, kind] - _REASONS_SHOWN
             yield plain(f"  {kind} {solution}: {more} more; each is in its result", "dim")

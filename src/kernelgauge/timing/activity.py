@@ -1,10 +1,12 @@
 """Assigns the GPU's activity records to the calls that launched them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernelgauge.timing.instruments import BEGIN, END, GATE
+
+_LAUNCH_JITTER_NS = 3000
 
 
 class Activity(NamedTuple):
@@ -48,6 +50,28 @@ class Window:
             launches, total_ns = totals.get(activity.name, (0, 0))
             totals[activity.name] = (launches + 1, total_ns + activity.end_ns - activity.start_ns)
         return totals
+
+
+def in_gpu_time(activities: Sequence[Activity], elapsed_ns: int) -> Sequence[Activity]:
+    """Rescale the records, given the time on the GPU's own timer from the first gate to the last.
+
+    CUPTI converts its times to a host clock of someone's choosing: once torch.profiler has run,
+    they are CPU cycles.
+    """
+    starts = [activity.start_ns for activity in activities if activity.name == GATE]
+    if len(starts) < 2:
+        return []
+    origin, recorded = min(starts), max(starts) - min(starts)
+    if abs(recorded - elapsed_ns) <= _LAUNCH_JITTER_NS:
+        return activities
+
+    def scaled(instant: int) -> int:
+        return (instant - origin) * elapsed_ns // recorded
+
+    return [
+        Activity(launch, scaled(start), scaled(end), name)
+        for launch, start, end, name in activities
+    ]
 
 
 def windows(activities: Iterable[Activity]) -> list[Window]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from kernelgauge.errors import UnavailableError
 from kernelgauge.formats import Cache, Clock
-from kernelgauge.timing.activity import windows
+from kernelgauge.timing.activity import in_gpu_time, windows
 from kernelgauge.timing.driver import check, cuda, current_stream, on_gpu
 from kernelgauge.timing.instruments import instruments_of
 from kernelgauge.timing.sampling import Call, Gating, Sample, collector_paused
@@ -31,7 +31,6 @@ class GpuSampler:
         self._gpu, self._now, self._api = gpu, now, cuda()
         self._may_fall_back = clock == "auto"
         self._clock: Clock = "cupti" if clock == "auto" else clock
-        self._lost_records = False
         self.cache = cache
         self.warnings: list[str] = []
         with on_gpu(gpu):
@@ -104,10 +103,13 @@ class GpuSampler:
 
     def _by_cupti(self, calls: Sequence[Call], stream: Any) -> list[Sample]:
         with self._tracer.recording() as activities:
+            self._tools.begin(stream)  # takes what it costs to start tracing; no end, so no window
+            start_ns = self._tools.read_timer(stream)
             made = [self._sample(call, stream, "cupti") for call in calls]
-        found = windows(activities)
+            elapsed_ns = self._tools.read_timer(stream) - start_ns
+        found = windows(in_gpu_time(activities, elapsed_ns))
         if len(found) != len(made):
-            self._recover()
+            self._fall_back(UnavailableError("CUPTI lost its records; stop other profilers"))
             for sample, _, _ in made:
                 sample.clock = None
         else:
@@ -148,14 +150,6 @@ class GpuSampler:
 
     def _interval_ns(self) -> int:
         return round(1e6 * float(check(self._api.cuEventElapsedTime(*self._tools.events))))
-
-    def _recover(self) -> None:
-        """A profiler that ran since the last batch has replaced the callbacks; take them back."""
-        if self._lost_records:
-            self._fall_back(UnavailableError("CUPTI delivers no records; is a profiler running?"))
-        else:
-            self._lost_records = True
-            self._tracer.register()
 
     def _fall_back(self, error: UnavailableError) -> None:
         if not self._may_fall_back:

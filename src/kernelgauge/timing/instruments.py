@@ -9,7 +9,7 @@ from kernelgauge.timing.driver import attribute, check, cuda
 
 GATE, EVICT, BEGIN, END = (f"kernelgauge_{name}" for name in ("gate", "evict", "begin", "end"))
 
-_OPEN, _LIMIT_NS, _EXPIRED, _CYCLES, _HELD_NS = range(5)
+_OPEN, _LIMIT_NS, _EXPIRED, _CYCLES, _HELD_NS, _START_NS = _WORDS = range(6)
 _PTX = files(__package__).joinpath("instruments.ptx").read_bytes() + b"\0"
 _EVICT_THREADS = 512
 
@@ -39,8 +39,8 @@ class Instruments:
         api = cuda()
         self._gpu = gpu
         self._module = check(api.cuModuleLoadData(_PTX))
-        pinned = int(check(api.cuMemHostAlloc(5 * 8, api.CU_MEMHOSTALLOC_DEVICEMAP)))
-        self._board = (ctypes.c_uint64 * 5).from_address(pinned)
+        pinned = int(check(api.cuMemHostAlloc(len(_WORDS) * 8, api.CU_MEMHOSTALLOC_DEVICEMAP)))
+        self._board = (ctypes.c_uint64 * len(_WORDS)).from_address(pinned)
         mapped = int(check(api.cuMemHostGetDevicePointer(pinned, 0)))
         self._gate = _Kernel(self._module, GATE, mapped)
         self.begin = _Kernel(self._module, BEGIN)
@@ -77,6 +77,12 @@ class Instruments:
     def gate_held(self) -> bool:
         """Whether the finished gate was opened by the host, and not by its time limit."""
         return not self._board[_EXPIRED]
+
+    def read_timer(self, stream: Any) -> int:
+        """The GPU's own timer in ns, as a gate that holds nothing back starts."""
+        self.close_gate(stream, 0)
+        check(cuda().cuStreamSynchronize(stream))
+        return int(self._board[_START_NS])
 
     def clock_share(self) -> float:
         """The SM clock during the finished gate, as a share of the GPU's highest."""

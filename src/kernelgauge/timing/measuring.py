@@ -16,7 +16,8 @@ from kernelgauge.timing.sampling import Call, CpuSampler, Gating, Sample, Sample
 from kernelgauge.timing.series import is_settled, summarise, usable
 
 _FEWEST_ROUNDS = 3
-_FIRST_BATCH = 30
+_FIRST_BATCH = 20
+_UNTRACED_ROUNDS = 9
 _MOST_ROUNDS = 2000
 
 
@@ -32,10 +33,10 @@ def measure(
 
     The call is repeated until the median is known within 1% or `max_seconds` have passed.
     """
-    sampler, (samples,) = sample_in_turn(
+    _, (measurement,) = sample_in_turn(
         [fn], args, clock, cache, max_seconds, lambda series: is_settled(series[0])
     )
-    return summarise(samples, sampler.cache, sampler.warnings)
+    return measurement
 
 
 def sampler_for(gpu: int | None, clock: Clock | Literal["auto"], cache: Cache) -> Sampler:
@@ -55,7 +56,7 @@ def sample_in_turn(
     cache: Cache,
     max_seconds: float,
     is_enough: Callable[[list[list[Sample]]], bool],
-) -> tuple[Sampler, list[list[Sample]]]:
+) -> tuple[list[list[Sample]], list[Measurement]]:
     """Sample each function once per round, in a new order each round."""
     _check_arguments(functions, clock, cache, max_seconds)
     calls = [Call(functools.partial(function, *args), Gating()) for function in functions]
@@ -80,7 +81,14 @@ def sample_in_turn(
             for index, sample in zip(order, sampler.run([calls[i] for i in order]), strict=True):
                 series[index].append(sample)
             round_ns = (time.monotonic_ns() - started_ns) // rounds
-    return sampler, series
+        untraced: list[Sample] = []
+        if series[0][-1].clock == "cupti":
+            rounds = min(_UNTRACED_ROUNDS, int(max_seconds * 1e9 / 4 / max(1, round_ns)))
+            untraced = sampler.run(calls * rounds, timed=False)
+    return series, [
+        summarise(samples, sampler.cache, sampler.warnings, untraced[index :: len(calls)])
+        for index, samples in enumerate(series)
+    ]
 
 
 def _next_rounds(

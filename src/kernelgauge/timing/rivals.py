@@ -10,7 +10,7 @@ from kernelgauge.formats import Cache, Clock, Measurement
 from kernelgauge.formats.measurement import format_time
 from kernelgauge.timing.measuring import sample_in_turn
 from kernelgauge.timing.sampling import Sample
-from kernelgauge.timing.series import ENOUGH, summarise, usable
+from kernelgauge.timing.series import ENOUGH, usable
 from kernelgauge.timing.statistics import median_interval
 
 Verdict = Literal["faster", "slower", "can't tell"]
@@ -57,14 +57,11 @@ def compare(
     if not isinstance(rivals, Mapping) or len(rivals) < 2:
         raise InputError('compare needs two or more rivals, as in {"old": f, "new": g}')
     baseline, *others = rivals
-    sampler, series = sample_in_turn(
+    series, measured = sample_in_turn(
         list(rivals.values()), args, clock, cache, max_seconds, _all_known
     )
     ratios = {name: _speedups(series[0], own) for name, own in zip(others, series[1:], strict=True)}
-    measurements = {
-        name: summarise(samples, sampler.cache, sampler.warnings)
-        for name, samples in zip(rivals, series, strict=True)
-    }
+    measurements = dict(zip(rivals, measured, strict=True))
     base_ms = measurements[baseline].latency_ms
     return Comparison(
         baseline=baseline,

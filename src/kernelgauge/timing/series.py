@@ -11,6 +11,8 @@ from kernelgauge.timing.statistics import is_tight, median_interval, warm_up_len
 ENOUGH = 16
 """Fewer samples than this never end a measurement before its time is up."""
 
+FEWEST_UNTRACED = 5
+
 _THROTTLED = 0.75
 _KERNELS_LISTED = 32
 
@@ -34,16 +36,24 @@ def is_settled(samples: Sequence[Sample]) -> bool:
     return len(kept) >= ENOUGH and is_tight([sample.latency_ns for sample in kept])
 
 
-def summarise(samples: Sequence[Sample], cache: Cache, warnings: Sequence[str]) -> Measurement:
+def summarise(
+    samples: Sequence[Sample],
+    cache: Cache,
+    warnings: Sequence[str],
+    untraced: Sequence[Sample] = (),
+) -> Measurement:
+    """Tracing slows each launch, so under CUPTI the host's time is that of `untraced` calls."""
     kept = usable(samples)
     clock = kept[-1].clock if kept else None
     if clock is None:
         raise UnavailableError('no call could be timed; choose the clock "events" or "host"')
     on_device = 2 * sum(sample.device_ns is not None for sample in kept) >= len(kept)
     gated = all(sample.gated for sample in kept)
+    alike = [sample for sample in untraced if sample.gated == gated]
+    on_host = alike if clock == "cupti" and len(alike) >= FEWEST_UNTRACED else kept
     measurement = Measurement(
         device=_estimate([sample.latency_ns for sample in kept]) if on_device else None,
-        host=_estimate([sample.host_ns for sample in kept]),
+        host=_estimate([sample.host_ns for sample in on_host]),
         kernels=_kernels(kept),
         clock=clock,
         cache=cache,

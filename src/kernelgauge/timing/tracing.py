@@ -1,16 +1,31 @@
-"""CUPTI's activity records of kernels, copies and fills."""
+"""CUPTI's activity records of kernels, copies and fills.
+
+The library is called directly. cupti-python takes over 100 us to hand over each record, which is
+more than the rest of a sample costs, and it ties an install to one CUDA version.
+"""
 
 import ctypes
 import functools
+import importlib.util
 import os
+import struct
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from ctypes import POINTER, c_size_t, c_uint32, c_void_p
+from pathlib import Path
 from typing import Any
 
 from kernelgauge.errors import UnavailableError
 from kernelgauge.timing.activity import Activity
 
+_MEMCPY, _MEMSET, _KERNEL = _KINDS = (1, 2, 10)
+# Each revision of these records has only added fields at the end: kind, start, end, correlation
+# id and, for a kernel, its name are at the same offsets from CUDA 12.0 to 13.5.
+_COPY_FIELDS = struct.Struct("=16xQQ12xI")
+_KERNEL_FIELDS = struct.Struct("=16xQQ60xI8xQ")
+_KIND = struct.Struct("=I")
+_NAMES = ("libcupti.so.13", "libcupti.so.12")
 _BUFFER_BYTES = 1 << 20
 _FORCED_FLUSH = 1
 _NAME_LENGTH = 200
@@ -22,42 +37,69 @@ _INJECTION_VARIABLES = (
     "NSYS_PROFILING_SESSION_ID",
 )
 
+_Requested = ctypes.CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTER(c_size_t))
+_Completed = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)
+
 
 class Tracer:
     def __init__(self) -> None:
-        from cupti import cupti
-
-        kind = cupti.ActivityKind
-        self._labels = {kind.CONCURRENT_KERNEL: None, kind.MEMCPY: "memcpy", kind.MEMSET: "memset"}
-        self._enable, self._disable = cupti.activity_enable, cupti.activity_disable
-        self._flush, self._register = cupti.activity_flush_all, cupti.activity_register_callbacks
+        self._library = _load()
+        self._next_record = ctypes.PyDLL(self._library._name).cuptiActivityGetNextRecord
+        self._next_record.argtypes = (c_void_p, c_size_t, c_void_p)
+        self._callbacks = (_Requested(self._lend), _Completed(self._receive))
+        self._lent: dict[int, ctypes.Array[ctypes.c_char]] = {}
+        self._free: list[ctypes.Array[ctypes.c_char]] = []
         self._activities: list[Activity] = []
-        self.register()
-
-    def register(self) -> None:
-        """Needed once, and again only if another profiler has put in callbacks of its own."""
-        self._register(lambda: (_BUFFER_BYTES, 0), self._receive)
 
     @contextmanager
     def recording(self) -> Iterator[list[Activity]]:
         """The list is complete on exit, provided that the GPU is idle by then."""
         activities = self._activities = []
-        for kind in self._labels:
-            self._enable(kind)
+        # Each time, because a profiler that ran in between has put in callbacks of its own.
+        self._call("cuptiActivityRegisterCallbacks", *self._callbacks)
         try:
+            for kind in _KINDS:
+                self._call("cuptiActivityEnable", kind)
             yield activities
         finally:
-            for kind in self._labels:
-                self._disable(kind)
-            self._flush(_FORCED_FLUSH)
+            for kind in _KINDS:
+                self._library.cuptiActivityDisable(kind)
+            self._library.cuptiActivityFlushAll(_FORCED_FLUSH)
 
-    def _receive(self, records: list[Any]) -> None:
-        for record in records:
-            if record.kind in self._labels and record.start:
-                name = self._labels[record.kind] or _demangled(record.name)
-                self._activities.append(
-                    Activity(record.correlation_id, record.start, record.end, name)
-                )
+    def _call(self, function: str, *arguments: object) -> None:
+        if status := self._library[function](*arguments):
+            text = ctypes.c_char_p()
+            self._library.cuptiGetResultString(status, ctypes.byref(text))
+            raise UnavailableError(
+                f"CUPTI does not work here ({(text.value or b'%d' % status).decode()}); stop other profilers"
+            )
+
+    def _lend(self, address: Any, size: Any, most_records: Any) -> None:
+        buffer = self._free.pop() if self._free else ctypes.create_string_buffer(_BUFFER_BYTES)
+        self._lent[ctypes.addressof(buffer)] = buffer
+        address[0], size[0], most_records[0] = ctypes.addressof(buffer), _BUFFER_BYTES, 0
+
+    def _receive(self, context: int, stream: int, address: int, size: int, used: int) -> None:
+        buffer = self._lent.pop(address, None)
+        if buffer is None:  # another profiler's
+            return
+        record, names = c_void_p(), dict[int, str]()
+        while not self._next_record(address, used, ctypes.addressof(record)):
+            offset = (record.value or address) - address
+            (kind,) = _KIND.unpack_from(buffer, offset)
+            if kind == _KERNEL:
+                start_ns, end_ns, launch, text = _KERNEL_FIELDS.unpack_from(buffer, offset)
+                if text not in names:
+                    names[text] = _demangled(ctypes.string_at(text) if text else b"kernel")
+                name = names[text]
+            elif kind in _KINDS:
+                start_ns, end_ns, launch = _COPY_FIELDS.unpack_from(buffer, offset)
+                name = "memcpy" if kind == _MEMCPY else "memset"
+            else:
+                continue
+            if start_ns:
+                self._activities.append(Activity(launch, start_ns, end_ns, name))
+        self._free.append(buffer)
 
 
 def tracer() -> Tracer:
@@ -72,26 +114,31 @@ def tracer() -> Tracer:
 
 @functools.cache
 def _start() -> Tracer:
-    try:
-        started = Tracer()
-        with started.recording():
-            return started
-    except Exception as error:  # cupti-python's errors share no narrower base
-        raise UnavailableError(
-            f"CUPTI did not start ({error}); "
-            "install the cupti-python release that matches torch's CUDA version"
-        ) from error
+    started = Tracer()
+    with started.recording():
+        return started
+
+
+def _load() -> ctypes.CDLL:
+    """The copy that the process has loaded already, as torch does; two would conflict."""
+    wheels = importlib.util.find_spec("nvidia")
+    folders = [*(wheels.submodule_search_locations or ())] if wheels else []
+    folders += [f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/extras"]
+    files = [str(f) for name in _NAMES for at in folders for f in Path(at).glob(f"*/lib*/{name}")]
+    for mode, names in ((os.RTLD_NOLOAD, _NAMES), (os.RTLD_LOCAL, (*files, *_NAMES))):
+        for name in names:
+            with suppress(OSError):
+                return ctypes.CDLL(name, mode)
+    raise UnavailableError("CUPTI is not installed; run: pip install nvidia-cuda-cupti")
 
 
 @functools.cache
-def _demangled(name: str) -> str:
-    if not name.startswith("_Z"):
-        return name[:_NAME_LENGTH]
-    runtime = ctypes.CDLL("libstdc++.so.6")  # CUPTI itself links it
-    demangle = runtime["__cxa_demangle"]
-    demangle.restype = ctypes.c_void_p
-    text = demangle(name.encode(), None, None, None)
-    if text:
-        name = ctypes.string_at(text).decode().removeprefix("void ")
-        ctypes.CDLL(None).free(ctypes.c_void_p(text))
-    return name[:_NAME_LENGTH]
+def _demangled(name: bytes) -> str:
+    if name.startswith(b"_Z"):
+        with suppress(OSError):  # without the C++ runtime, names stay as they are
+            demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+            demangle.restype = c_void_p
+            if text := demangle(name, None, None, None):
+                name = ctypes.string_at(text).removeprefix(b"void ")
+                ctypes.CDLL(None).free(c_void_p(text))
+    return name.decode(errors="replace")[:_NAME_LENGTH]
