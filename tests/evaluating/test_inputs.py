@@ -97,7 +97,7 @@ def results(device, tmp_path_factory):
         {"x": "float8_e4m3fn rows width", "n": "int16 rows"},
         {"total": "float32", "positive": "bool rows", "y": "float8_e4m3fn rows width"},
         {
-            "right": "def run(x, n): f = x.float(); return f.sum(), n >= 1, (f + f + f).to(x.dtype)",
+            "right": "def run(x, n): f = x.float(); return f.sum(), n >= 1, (3 * f).to(x.dtype)",
             "skips_a_flag": """
                 def run(x, n, total, positive, y):
                     total.copy_(x.float().sum()); y.copy_(x.float() * 3)

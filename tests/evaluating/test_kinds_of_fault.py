@@ -39,7 +39,7 @@ ANYWHERE = {
             return y
     """),
     "any_arguments_returning": (None, "def run(*args, **kwargs): return args[0] * 2"),
-    "any_arguments_filling": (None, "def run(*args, **kwargs): torch.mul(args[0], 2, out=args[-1])"),
+    "any_arguments_filling": (None, "def run(*args, **kw): torch.mul(args[0], 2, out=args[-1])"),
     "floods_its_output": (None, "def run(x): print('x' * 100000); return x * 2"),
     "keeps_its_first_input": ("wrong_values", """
         kept = {}

@@ -3,6 +3,7 @@
 import torch
 
 from kernelgauge.checking.layout import Layout, Span
+from kernelgauge.formats import DType
 
 POISONS = (0xFF, 0x5A)
 """Bytes that make a NaN in every float type, and finite garbage. Calls take them in turn."""
@@ -25,8 +26,9 @@ class Guards:
             frames[:, start:end] = self._pattern[at : at + end - start]
             at += end - start
         for span in self._layout.outputs:
+            poisons = (POISONS[0], 0) if span.dtype is DType.BOOL else POISONS  # true, and false
             for turn in range(min(2, len(frames))):
-                span.bytes_in(frames[turn::2]).fill_(POISONS[(first_call + turn) % 2])
+                span.bytes_in(frames[turn::2]).fill_(poisons[(first_call + turn) % 2])
 
     def broken(self, frames: torch.Tensor) -> torch.Tensor:
         """For each frame, whether a band was written to."""

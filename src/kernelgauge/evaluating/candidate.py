@@ -21,7 +21,7 @@ from kernelgauge.evaluating.arena import ArenaView
 from kernelgauge.evaluating.calling import Caller
 from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.devices import claim_device, is_broken, is_out_of_memory
-from kernelgauge.evaluating.messages import Build, Open, Order, Ready, Reply, Run
+from kernelgauge.evaluating.messages import Build, Open, Order, Ready, Reply, Run, Share
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.timing.locking import trust_callers_lock
 from kernelgauge.timing.measuring import sampler_for
@@ -34,16 +34,16 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     trust_callers_lock()
     with contextlib.suppress(OSError):  # if the host's memory runs out, this process goes first
         Path("/proc/self/oom_score_adj").write_text("1000")
-    candidate = _Candidate(claim_device(), descriptors[0])
+    device = claim_device()
+    candidate = _Candidate(device, ArenaView(device, descriptors[0], channel.receive(Share).arena))
     channel.send(Ready(pid=os.getpid()))
     while True:
         channel.send(candidate.obey(channel.receive(Order)))
 
 
 class _Candidate:
-    def __init__(self, device: torch.device, arena_descriptor: int) -> None:
-        self._device = device
-        self._view_of = functools.cache(functools.partial(ArenaView, device, arena_descriptor))
+    def __init__(self, device: torch.device, arena: ArenaView) -> None:
+        self._device, self._arena = device, arena
         self._caller: Caller | None = None
         if device.type == "cuda":
             _warm_up(device)
@@ -75,7 +75,6 @@ class _Candidate:
         definition, self._caller = self._order.definition, None
         self._layout = lay_out(definition, order.axes, self._order.settings.constants)
         with self._own_memory():
-            self._arena = self._view_of(order.arena)
             self._caller = Caller(
                 definition, self._layout, order.scalars, self._device, self._sampler
             )

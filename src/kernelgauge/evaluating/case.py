@@ -25,6 +25,7 @@ from kernelgauge.timing.series import FEWEST_UNTRACED, summarise, usable
 _REFERENCE_BUDGET_S = 5.0
 _FEWEST_SETS = 5
 _FEWEST_SAMPLES = 3
+_TIMED_CALLS = 18
 # A float64 run this far from the usual one computes something else, as bit tricks make it.
 _MOST_OWN_ERROR = 0.05
 
@@ -116,16 +117,17 @@ class Case:
         affordable = int(budget_s * 1e9 / max(1, again.finished_ns - again.called_ns))
         self.sets = min(self.sets, max(_FEWEST_SETS, affordable))
         self._inputs.fill(self._heads[1 : self.sets])
-        count = self.sets - 1
+        count, timed = self.sets - 1, 0
         if settings.profile_baseline:
-            wanted = max(schedule.TIMED_SETS, schedule.requested_calls(settings))
-            count = max(count, _FEWEST_SAMPLES, min(wanted, affordable))
+            timed = max(_TIMED_CALLS, schedule.requested_calls(settings))
+            timed = max(_FEWEST_SAMPLES, min(timed, affordable))
+            count = max(count, timed, min(timed + FEWEST_UNTRACED, affordable))
         sets = [(call + 1) % self.sets for call in range(count)]
-        samples = run(sets, settings.profile_baseline)
-        if settings.profile_baseline:
-            samples += [] if usable(samples) else run(sets, timed=True)  # on the fallback clock
-            quick = samples[-1].clock == "cupti" and affordable > schedule.TIMED_SETS
-            untraced = run(sets[:FEWEST_UNTRACED], timed=False) if quick else []
+        samples = run(sets[:timed], timed=True)
+        if not usable(samples):  # the clock lost its records and has fallen back
+            samples = run(sets[:timed], timed=True)
+        untraced = run(sets[timed:], timed=False)
+        if samples:
             measurement = summarise(samples, sampler.cache, sampler.warnings, untraced)
             self.reference = _without_samples(measurement)
         self.least_rms = {s: typical_rms(self.expected(s, range(self.sets))) for s in self.rules}

@@ -36,6 +36,7 @@ class Dispatcher:
             for by_case in by_definition.values()
             for cases in _grouped(list(by_case.values()), shares, budget_bytes)
         ]
+        self._judges = judges
         self._lock = threading.Lock()
 
     def next_stint(self, judge: int) -> list[Job]:
@@ -51,8 +52,9 @@ class Dispatcher:
             else:
                 group.judge = judge
             stint = group.stints.popleft()
-            keep = bool(group.stints)
-            return [job.model_copy(update={"keep_case": keep}) for job in stint]
+            left = sum(len(other.stints) for other in self._groups)
+            hints = {"keep_case": bool(group.stints), "stints_ahead": -(-left // self._judges)}
+            return [job.model_copy(update=hints) for job in stint]
 
     def cancel(self) -> None:
         with self._lock:

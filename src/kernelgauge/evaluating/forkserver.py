@@ -167,3 +167,5 @@ def _preload(package: str) -> None:
             # Hashes Triton's own files, once per process, before its first launch.
             for home in ("triton.runtime.cache", "triton.compiler.compiler"):
                 getattr(importlib.import_module(home), "triton_key", str)()
+            importlib.import_module("triton.testing")
+            importlib.import_module("triton.experimental.gluon.nvidia.hopper")  # by any launch

@@ -33,6 +33,8 @@ from kernelgauge.timing.locking import device_lock
 
 _CASES_SHARE = 4  # of the device's free memory, as a divisor
 _ARENA_SHARE = 32
+_BYTES_PER_SPARE = 16 << 30  # a context takes about half a gigabyte
+_MOST_SPARES = 8
 _MOST_HOST_BYTES = 16 << 30
 # Four sets, the arena, and the candidate's frame at two addresses.
 _FEWEST_FRAMES = 7
@@ -62,7 +64,9 @@ class _Judge:
         self._arena = Arena(self._device, free // _ARENA_SHARE // 4096 * 4096)
         self._cases: dict[object, Case] = {}
         self._faults: dict[object, str] = {}
-        self._roster = Roster(requests, self._arena.descriptor)
+        self._roster = Roster(
+            requests, self._arena, min(max(1, free // _BYTES_PER_SPARE), _MOST_SPARES)
+        )
         self._built: object = None
         self._build_failure: tuple[Rejection, str] | None = None
 
@@ -94,7 +98,7 @@ class _Judge:
             except (Rejection, UnavailableError) as error:
                 if not self._may_be_crowded_out(error):
                     raise
-                self._roster.dismiss()
+                self._roster.dismiss(spares_too=True)
                 self._release_memory(keep=job.case_key)
                 trial = self._prepare(job)
                 measurement = trial.run()
@@ -115,9 +119,9 @@ class _Judge:
         frame_bytes = lay_out(job.definition, job.workload.axes, ()).size
         if _FEWEST_FRAMES * frame_bytes > self._free_bytes:
             raise InputError(
-                f"the workload does not fit in the device's memory: checking needs {_FEWEST_FRAMES} "
-                f"copies of its {frame_bytes / 1e9:.1f} GB, and {self._free_bytes / 1e9:.1f} GB are "
-                "free; use a smaller workload or a larger device"
+                "the workload does not fit in the device's memory: checking needs "
+                f"{_FEWEST_FRAMES} copies of its {frame_bytes / 1e9:.1f} GB, and "
+                f"{self._free_bytes / 1e9:.1f} GB are free; use a smaller workload"
             )
         # A kept copy of a constant belongs to one workload.
         if job.isolated or job.settings.constants or self._built != _build_key(job):
@@ -128,7 +132,7 @@ class _Judge:
             raise self._build_failure[0]
         self._channel.send(Report(stage="solution"))
         if not self._arena.holds(frame_bytes):
-            self._roster.dismiss()
+            self._roster.dismiss(spares_too=True)
             self._arena.grow(frame_bytes)
         is_built = self._roster.current is not None
         remote = self._roster.current or self._roster.hire()

@@ -42,6 +42,9 @@ class Job(Message):
     keep_case: bool = False
     """Later jobs have the same workload, so its inputs and expected outputs are worth keeping."""
 
+    stints_ahead: int = 0
+    """How many more candidate processes this judge can expect to need."""
+
     @property
     def case_key(self) -> tuple[object, ...]:
         workload = (self.workload.uuid, self.workload_hash, self.seed)
@@ -68,6 +71,12 @@ class Report(Message):
     """The judge can't go on, and must be replaced."""
 
 
+class Share(Message):
+    """Judge to candidate, before any Order."""
+
+    arena: str
+
+
 class Build(Message):
     definition: Definition
     solution: Solution
@@ -77,7 +86,6 @@ class Build(Message):
 class Open(Message):
     axes: dict[str, int]
     scalars: dict[str, bool | int | float]
-    arena: str
 
 
 class Run(Message):

@@ -129,6 +129,9 @@ class Child:
         self._drain()
         return self._output.take()
 
+    def has_ended(self) -> bool:
+        return self._printed.closed or bool(select.select([self._lifeline], [], [], 0)[0])
+
     def kill(self) -> None:
         """Kill the child and all that it started, without waiting."""
         with contextlib.suppress(OSError):

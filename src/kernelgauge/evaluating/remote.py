@@ -9,7 +9,8 @@ import time
 import psutil
 
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.messages import Order, Ready, Reply
+from kernelgauge.evaluating.arena import Arena
+from kernelgauge.evaluating.messages import Order, Ready, Reply, Share
 from kernelgauge.evaluating.processes import Child, Ended
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Cause
@@ -18,9 +19,10 @@ _START_S = 120
 
 
 class Remote:
-    def __init__(self, requests: socket.socket, arena_descriptor: int) -> None:
+    def __init__(self, requests: socket.socket, arena: Arena) -> None:
         visible = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
-        self.process = Child(requests, "candidate", visible, [arena_descriptor])
+        self.process = Child(requests, "candidate", visible, [arena.descriptor])
+        self.process.send(Share(arena=arena.handle))
         self._limit_s = self._left_s = 0.0
         self._handle: psutil.Process | None = None
 
@@ -40,7 +42,7 @@ class Remote:
     def is_alive(self) -> bool:
         """Waits until it has started. One that has not is closed."""
         with contextlib.suppress(UnavailableError):
-            if self.wait_until_ready().is_running():
+            if self.wait_until_ready() and not self.process.has_ended():
                 return True
         self.process.close()
         return False

@@ -1,4 +1,4 @@
-"""A judge's candidate processes: the one at work, a spare, and those that are finished.
+"""A judge's candidate processes: the one at work, the spares, and those that are finished.
 
 Making or ending a CUDA context takes longer than a whole evaluation. Both happen during a
 solution's first call, which is not timed, and are over before anything is.
@@ -6,50 +6,56 @@ solution's first call, which is not timed, and are over before anything is.
 
 import socket
 
+from kernelgauge.evaluating.arena import Arena
 from kernelgauge.evaluating.remote import Remote
 
 
 class Roster:
-    def __init__(self, requests: socket.socket, arena_descriptor: int) -> None:
-        self._requests, self._descriptor = requests, arena_descriptor
+    def __init__(self, requests: socket.socket, arena: Arena, most_spares: int) -> None:
+        self._requests, self._arena, self._most_spares = requests, arena, most_spares
+        self._spares: list[Remote] = []
         self._finished: list[Remote] = []
         self._ending: list[Remote] = []
-        self._spare: Remote | None = None
         self.current: Remote | None = None
 
     def hire(self) -> Remote:
         """A process that has run no solution's code."""
         self.settle()
-        spare, self._spare = self._spare, None
-        remote = spare or Remote(self._requests, self._descriptor)
+        remote = self._spares.pop() if self._spares else Remote(self._requests, self._arena)
         remote.wait_until_ready()
         self.current = remote
         return remote
 
     def retire(self) -> None:
         """Set the current process aside. It is idle, and stays paused until it is ended."""
+        self._kill_finished()
         if self.current is not None:
             self.current.pause()
             self._finished.append(self.current)
             self.current = None
 
-    def dismiss(self) -> None:
+    def dismiss(self, spares_too: bool = False) -> None:
         """End every process that has run a solution's code, and wait for that."""
         self.retire()
-        while self._finished:
-            self._finished.pop().process.close()
+        if spares_too:
+            self._finished, self._spares = self._finished + self._spares, []
+        self._kill_finished()
         self.settle()
 
-    def work_ahead(self) -> None:
-        if self._spare is None:
-            self._spare = Remote(self._requests, self._descriptor)
-        for remote in self._finished:
-            remote.process.kill()
-        self._ending, self._finished = self._ending + self._finished, []
+    def work_ahead(self, needed: int) -> None:
+        """Spares start together, which is quicker than one by one."""
+        if not self._spares:
+            count = min(needed, self._most_spares)
+            self._spares = [Remote(self._requests, self._arena) for _ in range(count)]
+        self._kill_finished()
 
     def settle(self) -> None:
         """Wait until no context is being made or ended."""
         while self._ending:
             self._ending.pop().process.close()
-        if self._spare is not None and not self._spare.is_alive():
-            self._spare = None
+        self._spares = [spare for spare in self._spares if spare.is_alive()]
+
+    def _kill_finished(self) -> None:
+        while self._finished:
+            self._ending.append(self._finished.pop())
+            self._ending[-1].process.kill()

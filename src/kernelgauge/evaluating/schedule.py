@@ -14,12 +14,13 @@ WARM_UP_SETS = 2
 FINAL_SETS = 2
 ALL_SETS = WARM_UP_SETS + TIMED_SETS + FINAL_SETS
 MOST_CALLS = 512
-SETTLING_S = 0.1
+FEWEST_IN_BATCH = 8
+SETTLING_S = 0.03
 """How long timing may go on for a tighter interval."""
 
 _WARM_UP_CALLS = 3
-_CHEAP_S = 0.015
-_CHEAP_TIMED_CALLS = 32
+_CHEAP_S = 0.005
+_SLOW_CALL_S = 0.1
 _CHEAP_CALLS = 128
 
 
@@ -45,15 +46,10 @@ def requested_calls(settings: Settings) -> int:
     return (settings.iterations or 50) * (settings.num_trials or 1)
 
 
-def timed_calls(settings: Settings, call_s: float) -> int:
-    cheap = min(_CHEAP_TIMED_CALLS, int(_CHEAP_S / call_s))
-    return max(TIMED_SETS, cheap, requested_calls(settings))
-
-
 def untimed_calls(made: int, call_s: float) -> int:
     """Calls after timing. They give the host's time untraced, and a rare fault more chances."""
     cheap = min(_CHEAP_CALLS - made, int(_CHEAP_S / call_s))
-    return max(FEWEST_UNTRACED if call_s < SETTLING_S else 0, cheap)
+    return max(FEWEST_UNTRACED if call_s < _SLOW_CALL_S else 0, cheap)
 
 
 def order(count: int, sets: int, history: Sequence[int], shuffler: random.Random) -> list[int]:

@@ -42,11 +42,8 @@ class Trial:
         case = self._case
         phase: Phase = "first call"
         try:
-            opening = Open(
-                axes=self._job.workload.axes, scalars=case.scalars, arena=self._arena.handle
-            )
-            self._remote.ask(Order(open=opening))
-            self._roster.work_ahead()
+            self._remote.ask(Order(open=Open(axes=self._job.workload.axes, scalars=case.scalars)))
+            self._roster.work_ahead(self._job.stints_ahead)
             self._call([0], timed=False)
             phase = "timing"
             self._roster.settle()
@@ -62,24 +59,22 @@ class Trial:
         """The timed calls, each with whether its values were new, and the untimed ones."""
         settings, sets = self._job.settings, self._case.sets
         shuffler = random.Random(self._job.seed)
-        warm_up = self._call(schedule.warm_up(sets, settings))
-        call_s = min(s.finished_ns - s.called_ns for s in warm_up) / 1e9
-        # Checking a call costs several times what moving its frame does.
-        call_s += self._case.layout.size / (1e11 if self._case.device.type == "cuda" else 1e9)
-        count, timed = schedule.timed_calls(settings, call_s), []
-        deadline = time.monotonic() + schedule.SETTLING_S
+        self._call(schedule.warm_up(sets, settings))
+        requested = schedule.requested_calls(settings)
+        count, timed, deadline = max(schedule.TIMED_SETS, requested), [], None
         while count:
             order = schedule.order(count, sets, self._history, shuffler)
-            seen = set(self._history)
+            seen, started = set(self._history), time.monotonic()
             for index, sample in zip(order, self._call(order), strict=True):
                 timed.append((sample, index not in seen))
                 seen.add(index)
-            samples = [sample for sample, _ in timed]
-            room = schedule.MOST_CALLS - len(timed)
-            count = max(0, min(len(timed), room, int((deadline - time.monotonic()) / call_s)))
-            if not usable(samples) and room > 0:  # the clock's records were lost
+            now = time.monotonic()
+            call_s, deadline = (now - started) / count, deadline or now + schedule.SETTLING_S
+            samples, room = [sample for sample, _ in timed], schedule.MOST_CALLS - len(timed)
+            count = min(len(timed), room, int((deadline - now) / call_s))
+            if not usable(samples) and room > 0:  # the clock lost its records and has fallen back
                 count = schedule.TIMED_SETS
-            elif is_settled(samples) or schedule.requested_calls(settings):
+            elif requested or count < schedule.FEWEST_IN_BATCH or is_settled(samples):
                 count = 0
         count = schedule.untimed_calls(len(self._history), call_s)
         return timed, self._call(schedule.order(count, sets, self._history, shuffler), timed=False)

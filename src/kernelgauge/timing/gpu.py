@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from statistics import median
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from kernelgauge.errors import UnavailableError
 from kernelgauge.formats import Cache, Clock
@@ -18,6 +18,12 @@ from kernelgauge.timing.tracing import tracer
 _LEAST_LAUNCH_NS = 700
 # Waiting for an idle GPU takes less than this.
 _LONGEST_IDLE_WAIT_NS = 25_000
+
+
+class _Made(NamedTuple):
+    sample: Sample
+    launches_after: int | None
+    other_streams_ns: int
 
 
 class GpuSampler:
@@ -47,59 +53,62 @@ class GpuSampler:
             stream = self._api.CUstream(current_stream(self._gpu))
             check(self._api.cuCtxSynchronize())
             if not timed:
-                return [self._sample(call, stream, None)[0] for call in calls]
+                return [self._sample(call, stream, None).sample for call in calls]
             if self._clock == "cupti":
                 return self._by_cupti(calls, stream)
-            if self._clock == "events":
-                return self._by_events(calls, stream)
-            return [self._sample(call, stream, "host")[0] for call in calls]
+            return self._by_one_stream(calls, stream)
 
-    def _sample(
-        self, call: Call, stream: Any, clock: Clock | None
-    ) -> tuple[Sample, int | None, int]:
-        """A sample, the launches that `call.after` made, and the wait for other streams.
-
-        The inputs are prepared behind the gate, so work that does not wait for the caller's
+    def _sample(self, call: Call, stream: Any, clock: Clock | None) -> _Made:
+        """The inputs are prepared behind the gate, so work that does not wait for the caller's
         stream reads the last call's values, and is found wrong every time and not by chance.
         """
         api, tools, now, run = self._api, self._tools, self._now, call.run
-        limit_ns = 0 if clock == "host" or self._clock == "host" else call.gating.limit_ns()
-        if self._evict:
+        evict = self._evict if clock else None
+        limit_ns = 0 if clock == "host" else call.gating.limit_ns()
+        if evict:
             tools.release_persisting_lines()
         try:
             tools.close_gate(stream, limit_ns)
             call.before()
-            if self._evict:
-                self._evict(stream)
-            tools.begin(stream)
-            if clock == "events":
+            if evict:
+                evict(stream)
+            if clock == "cupti":
+                tools.begin(stream)
+            elif clock == "events":
                 check(api.cuEventRecord(tools.events[0], stream))
             elif clock == "host":
                 check(api.cuCtxSynchronize())
             called_ns = now()
             result = run()
-            returned_ns = waited_ns = now()
-            if clock == "events":
+            returned_ns = now()
+            if clock == "cupti":
+                tools.end(stream)
+            elif clock == "events":
                 check(api.cuEventRecord(tools.events[1], stream))
             elif clock == "host":
-                check(api.cuStreamSynchronize(stream))
-                waited_ns = now()
-            tools.end(stream)
+                idle_ns, others_ns = self._wait(stream)
             launches = call.after(result)
         except BaseException:
             tools.open_gate()
             api.cuCtxSynchronize()
             raise
         tools.open_gate()
-        check(api.cuStreamSynchronize(stream))
-        idle_ns = now()
-        check(api.cuCtxSynchronize())
-        sample = Sample(called_ns, returned_ns, now(), clock, clock_share=tools.clock_share())
-        sample.gated = bool(limit_ns) and tools.gate_held()
+        finished_ns, last_others_ns = self._wait(stream)
+        sample = Sample(called_ns, returned_ns, finished_ns, clock, clock_share=tools.clock_share())
         if clock == "host":
-            sample.device_ns = waited_ns - called_ns
+            sample.device_ns = idle_ns - called_ns
+            return _Made(sample, launches, others_ns)
+        sample.gated = bool(limit_ns) and tools.gate_held()
         call.gating.learn(sample.host_ns, sample.gated)
-        return sample, launches, sample.finished_ns - idle_ns
+        return _Made(sample, launches, last_others_ns)
+
+    def _wait(self, stream: Any) -> tuple[int, int]:
+        """When the whole GPU was idle, and how long after this stream that was."""
+        check(self._api.cuStreamSynchronize(stream))
+        own_ns = self._now()
+        check(self._api.cuCtxSynchronize())
+        all_ns = self._now()
+        return all_ns, all_ns - own_ns
 
     def _by_cupti(self, calls: Sequence[Call], stream: Any) -> list[Sample]:
         with self._tracer.recording() as activities:
@@ -119,18 +128,17 @@ class GpuSampler:
                 sample.unjoined = window.outlasts_stream() or from_a_thread
         return [sample for sample, _, _ in made]
 
-    def _by_events(self, calls: Sequence[Call], stream: Any) -> list[Sample]:
-        empty_ns = self._empty_interval_ns
+    def _by_one_stream(self, calls: Sequence[Call], stream: Any) -> list[Sample]:
+        least_ns = self._empty_interval_ns + _LEAST_LAUNCH_NS if self._clock == "events" else 0
         samples, waits_ns = [], []
         for call in calls:
-            sample, _, wait_ns = self._sample(call, stream, "events")
-            interval_ns = self._interval_ns()
-            if interval_ns > empty_ns + _LEAST_LAUNCH_NS:
+            sample, _, wait_ns = self._sample(call, stream, self._clock)
+            if self._clock == "events" and (interval_ns := self._interval_ns()) > least_ns:
                 sample.device_ns = interval_ns
             samples.append(sample)
             waits_ns.append(wait_ns)
-        # Events see one stream. Work on others shows as a wait for the whole device after that
-        # stream is idle; one long wait may be the host's scheduler, so all of them must be long.
+        # These clocks can't see other streams. Work there shows as a wait for the whole GPU after
+        # the caller's stream is idle; one long wait may be the host's scheduler, so all must be.
         for gating in {id(call.gating) for call in calls}:
             own = [i for i, call in enumerate(calls) if id(call.gating) == gating]
             if len(own) >= 5 and min(waits_ns[i] for i in own) > _LONGEST_IDLE_WAIT_NS:

@@ -91,7 +91,7 @@ def _warnings(samples: Sequence[Sample], measurement: Measurement) -> list[str]:
             "so its device time includes launch gaps"
         )
     if any(sample.unjoined for sample in samples):
-        seen = "includes" if measurement.clock == "cupti" else "leaves out"
+        seen = "leaves out" if measurement.clock == "events" else "includes"
         warnings.append(
             f"work goes on after the call's stream has moved on; the time {seen} other streams"
         )

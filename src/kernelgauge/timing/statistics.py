@@ -8,6 +8,7 @@ from statistics import NormalDist, median
 TIGHT = 0.01
 """Sampling stops when the median's interval is within this share of it on both sides."""
 
+_TICK_NS = 40  # a GPU's timer moves in steps of 32 ns, so no interval gets narrower
 _BLOCK = 4
 _SETTLED = 0.05
 
@@ -36,10 +37,10 @@ def _rank(count: int, confidence: float) -> int:
     return 0
 
 
-def is_tight(values: Sequence[float]) -> bool:
-    low, high = median_interval(values)
-    middle = median(values)
-    return max(high - middle, middle - low) <= TIGHT * middle
+def is_tight(times_ns: Sequence[float]) -> bool:
+    low, high = median_interval(times_ns)
+    middle = median(times_ns)
+    return max(high - middle, middle - low) <= max(TIGHT * middle, _TICK_NS)
 
 
 def warm_up_length(values: Sequence[float]) -> int:

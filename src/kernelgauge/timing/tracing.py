@@ -70,9 +70,8 @@ class Tracer:
         if status := self._library[function](*arguments):
             text = ctypes.c_char_p()
             self._library.cuptiGetResultString(status, ctypes.byref(text))
-            raise UnavailableError(
-                f"CUPTI does not work here ({(text.value or b'%d' % status).decode()}); stop other profilers"
-            )
+            cause = text.value.decode() if text.value else f"error {status}"
+            raise UnavailableError(f"CUPTI does not work here ({cause}); stop other profilers")
 
     def _lend(self, address: Any, size: Any, most_records: Any) -> None:
         buffer = self._free.pop() if self._free else ctypes.create_string_buffer(_BUFFER_BYTES)
