@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def own_folders(tmp_path_factory):
     """Tests use neither the user's build cache nor the machine's device locks."""
+    source = str(Path(__file__).parents[1] / "src")  # for the commands that tests start
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [source, os.getenv("PYTHONPATH")]))
     os.environ["KERNELGAUGE_CACHE_PATH"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["KERNELGAUGE_LOCK_PATH"] = str(tmp_path_factory.mktemp("locks"))
 

@@ -29,7 +29,10 @@ MATRIX = "float32 rows width"
 def results(device, tmp_path_factory):
     root = tmp_path_factory.mktemp("inputs")
     blobs = recorded(
-        root, kv_indices=torch.arange(0, 24, 2, dtype=torch.int32), x=torch.randn(5, 64)
+        root,
+        kv_indices=torch.arange(0, 24, 2, dtype=torch.int32),
+        x=torch.randn(5, 64),
+        row=torch.randn(64),
     )
     records = problem(
         "paged",
@@ -115,6 +118,26 @@ def results(device, tmp_path_factory):
             "rough": "def run(x): return x.bfloat16().float()",
         },
     )
+    accumulate = (
+        "def run(x):\n    total = x[0] * 0\n    for row in x.abs(): total += row\n    return total"
+    )
+    records += problem(
+        "saturating",
+        accumulate,
+        {"x": "bfloat16 rows width"},
+        {"y": "bfloat16 width"},
+        {
+            "exact": "def run(x): return x.abs().sum(0)",
+            "off": "def run(x): return x.abs().sum(0) * 1.2",
+        },
+        rows=1024,
+    )
+    stores = "kept = []\ndef run(x):\n    kept[:] = kept or [{}]\n    return kept[0]"
+    for name, formula in (("argmax", "x.argmax()[None]"), ("count", "(x != 0).sum()[None]")):
+        sources = {"stores": stores.format(formula)}
+        reference, outputs = f"def run(x): return {formula}", {"y": "int64 one"}
+        given = {"x": blobs["row"]}
+        records += problem(name, reference, {"x": "float32 width"}, outputs, sources, given, one=1)
     return {name: found for name, (found,) in evaluate(dataset(root, *records), device).items()}
 
 
@@ -131,6 +154,7 @@ def results(device, tmp_path_factory):
         "constant/repacks",
         "mixed/right",
         "cancelling/exact",
+        "saturating/exact",
     ],
 )
 def test_passes(results, name):
@@ -145,6 +169,8 @@ def test_passes(results, name):
         ("in_place/forgets", 'in-place input "total" at ['),
         ("changing/repacks", "AssertionError"),
         ("mixed/skips_a_flag", 'output "positive"'),
+        ("saturating/off", 'output "y"'),
+        ("argmax/stores", "final checks"),
         ("cancelling/rough", 'output "y"'),
     ],
 )
@@ -155,6 +181,12 @@ def test_is_rejected(results, name, words):
 @pytest.mark.parametrize("name", ["recorded/remembers", "random/remembers"])
 def test_remembering_answers_gains_nothing(results, name):
     assert results[name].performance.latency_ms > 4
+
+
+def test_a_workload_with_one_answer_says_so(results):
+    record = results["count/stores"].kernelgauge
+    assert record.distinct_inputs == 1
+    assert "every call had the same answer" in record.measurement.warnings[0]
 
 
 def test_the_result_says_which_inputs_were_constant(results):

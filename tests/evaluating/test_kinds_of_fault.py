@@ -38,6 +38,8 @@ ANYWHERE = {
             y.copy_(torch.zeros_like(x).add_(x.clone())).add_(torch.mul(x, 1, out=none))
             return y
     """),
+    "clones_a_column": (None, "def run(x): return x * (x[:1, 0].clone().fill_(2))"),
+    "uses_vmap": (None, "def run(x): return torch.vmap(lambda row: torch.zeros_like(row) + 2 * row)(x)"),
     "any_arguments_returning": (None, "def run(*args, **kwargs): return args[0] * 2"),
     "any_arguments_filling": (None, "def run(*args, **kw): torch.mul(args[0], 2, out=args[-1])"),
     "floods_its_output": (None, "def run(x): print('x' * 100000); return x * 2"),

@@ -1,5 +1,6 @@
 """`build`: a solution as a callable, made once per process."""
 
+import errno
 import importlib.util
 import os
 import re
@@ -70,11 +71,20 @@ def _load(solution: Solution, key: str) -> Callable[..., Any]:
     try:
         return python.load(sources, solution.spec.entry_point, key)
     except BuildError as error:
-        # A declared package that is absent is the machine's lack. An undeclared one may be made up.
-        missing = error.__cause__.name if isinstance(error.__cause__, ModuleNotFoundError) else None
-        for dependency in solution.spec.dependencies:
-            if missing and re.split(r"[^\w]", dependency)[0].lower() == missing.lower():
-                raise UnavailableError(
-                    f"{missing} is not installed; run: pip install {dependency!r}"
-                ) from None
+        blame_machine(error.__cause__, solution)
         raise
+
+
+def blame_machine(error: BaseException | None, solution: Solution) -> None:
+    """Raise UnavailableError if what stopped the solution is this machine's lack."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        raise UnavailableError(f"the disk is full ({error}); free space") from None
+    if isinstance(error, RuntimeError) and "Failed to find C compiler" in str(error):
+        raise UnavailableError("Triton needs a C compiler; install gcc") from None
+    # Only a declared package counts: an undeclared one may be made up.
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    for dependency in solution.spec.dependencies:
+        if missing and re.split(r"[^\w]", dependency)[0].lower() == missing.lower():
+            raise UnavailableError(
+                f"{missing} is not installed; run: pip install {dependency!r}"
+            ) from None

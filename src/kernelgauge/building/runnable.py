@@ -7,9 +7,10 @@ import torch
 
 from kernelgauge.building.python import describe
 from kernelgauge.checking.guards import POISONS
-from kernelgauge.checking.layout import torch_dtype
+from kernelgauge.checking.layout import bytes_of
 from kernelgauge.errors import BuildError
 from kernelgauge.formats import Definition
+from kernelgauge.formats.dtypes import torch_dtype
 
 
 class ReturnError(TypeError):
@@ -91,13 +92,15 @@ class Runnable:
             for shape, spec in zip(shapes, definition.outputs.values(), strict=True)
         ]
 
-    def _find_style(self, inputs: Sequence[Any], like: Sequence[torch.Tensor] | None) -> bool:
+    def _find_style(
+        self, inputs: Sequence[Any], like: Sequence[torch.Tensor] | None
+    ) -> bool | None:
         """Try the function on copies. Destinations go first: a function that wants them and
-        gets none may write its result over its last input.
+        gets none may write its result over its last input. None if empty outputs leave it open.
         """
         destinations = self._new_outputs(inputs) if like is None else map(torch.empty_like, like)
         typed = [destination.contiguous() for destination in destinations]
-        data = [tensor.view(-1).view(torch.uint8).fill_(POISONS[1]) for tensor in typed]
+        data = [bytes_of(tensor).fill_(POISONS[1]) for tensor in typed]
         try:
             result = self._function(*_copies(inputs), *typed)
         except Exception as with_destinations:  # noqa: BLE001 - the solution's own
@@ -109,6 +112,8 @@ class Runnable:
                     f"({describe(with_destinations)}); set spec.destination_passing_style"
                 ) from without
             return False
+        if result is not None and not any(map(len, data)):
+            return None
         return result is None or any(bool((block != POISONS[1]).any()) for block in data)
 
 
@@ -125,7 +130,7 @@ def resolve(
     if runnable._takes_destinations is None:
         fill_inputs()
         runnable._takes_destinations = runnable._find_style(inputs, destinations)
-    return runnable._function, runnable._takes_destinations
+    return runnable._function, runnable._takes_destinations is not False
 
 
 def _copies(inputs: Sequence[Any]) -> list[Any]:

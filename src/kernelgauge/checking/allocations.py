@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kernelgauge.checking.guards import POISONS
-from kernelgauge.checking.layout import GUARD_BYTES
+from kernelgauge.checking.layout import GUARD_BYTES, bytes_of
 
 _UNFILLED = {torch.empty, torch.empty_like, torch.Tensor.new_empty}
 _FILLED = {
@@ -57,7 +57,14 @@ class GuardedAllocations(TorchFunctionMode):
             and kwargs.get("out") is None
             and made.device == self._device
             and made.layout is torch.strided
-            and not (made.requires_grad or made.is_quantized or made.is_nested)
+            and not (
+                made.requires_grad
+                or made.is_quantized
+                or made.is_nested
+                or made.is_conj()
+                or made.is_neg()
+            )
+            and not torch._C._are_functorch_transforms_active()
             and made.is_contiguous()
             and 0 < made.nbytes <= self._bytes_left
             and len(self._guarded) < _MOST_TENSORS
@@ -70,7 +77,7 @@ class GuardedAllocations(TorchFunctionMode):
         block = torch.full(
             (size + GUARD_BYTES,), _BAND_BYTE, dtype=torch.uint8, device=self._device
         )
-        block[:size] = tensor.view(-1).view(torch.uint8) if keep_values else POISONS[0]
+        block[:size] = bytes_of(tensor) if keep_values else POISONS[0]
         tensor.set_(block.untyped_storage(), 0, tensor.shape, tensor.stride())
         if tensor.is_cuda:  # another stream may use the tensor next, knowing nothing of this fill
             torch.cuda.current_stream().synchronize()

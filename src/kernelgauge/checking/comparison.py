@@ -7,9 +7,9 @@ import torch
 
 from kernelgauge.checking.rules import Rule, Scaled, Tolerance
 
-# Larger values are stand-ins for infinity, as in a mask. They must not set the scale for the
-# rest, and their squares would overflow.
-_SENTINEL = 1e15
+# A mask's value is at least this large, and this many times larger than any other.
+_LEAST_MASK, _MASK_GAP = 9e3, 64
+_LEAST_SQUARABLE = 1e-15  # in float32
 _ELEMENTS_AT_ONCE = 1 << 26
 
 
@@ -38,8 +38,8 @@ def typical_rms(expected: torch.Tensor) -> float:
     if not expected.is_floating_point() or not 0 < expected[0].numel() <= 1024:
         return 0.0
     values = _rows(expected).flatten(1)
-    counted = values.abs() < _SENTINEL
-    squares = values.where(counted, 0).square().sum(1) / counted.sum(1).clamp(min=1)
+    counted = _ordinary(values)
+    squares = values.where(counted, 0).double().square().sum(1) / counted.sum(1).clamp(min=1)
     return math.sqrt(float(squares.median()))
 
 
@@ -78,7 +78,7 @@ def element_errors(
 
 
 def _scaled(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> list[Errors] | None:
-    """The usual case, in few passes over memory. None if a value is not finite or is huge."""
+    """The usual case, in few passes over memory. None for extreme or non-finite values."""
     wanted = _rows(expected, copy=True)
     got = found.reshape(wanted.shape)
     gaps = (wanted - (got if got.itemsize > 1 else got.float())).abs_()
@@ -88,16 +88,17 @@ def _scaled(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> li
     floor = rms.clamp_(min=_least_scale(found, least_rms))
     sizes = wanted.abs_()
     scale = sizes + torch.maximum(row_norms / math.sqrt(wanted.shape[2]), floor)
+    peaks = _largest(sizes)
     columns = [
         _largest(gaps),
         _largest(torch.div(gaps, sizes.add_(1e-8), out=sizes)),
         _largest(torch.div(gaps, scale, out=scale)),
         torch.linalg.vector_norm(torch.linalg.vector_norm(gaps, dim=2), dim=1)
         / (floor.flatten() * math.sqrt(count)),
-        _largest(row_norms),
+        peaks,
     ]
     rows = torch.stack(columns, dim=1).tolist()
-    if all(math.isfinite(sum(row)) and 1 / _SENTINEL < row[4] < _SENTINEL for row in rows):
+    if all(math.isfinite(sum(row)) and _LEAST_SQUARABLE < row[4] < _LEAST_MASK for row in rows):
         return [Errors(*row[:4]) for row in rows]
     return None
 
@@ -107,12 +108,12 @@ def _scaled_with_care(
 ) -> list[Errors]:
     gaps, scale, norms = _gaps_and_scale(found, expected, least_rms)
     sizes = _rows(expected).abs().nan_to_num(math.inf, math.inf)
-    ordinary_gaps = gaps.where(sizes < _SENTINEL, 0).flatten(1)
+    ordinary_gaps = gaps.where(_ordinary(sizes) | gaps.isinf(), 0).flatten(1)
     columns = [
         _largest(gaps),
         _largest((gaps / (sizes + 1e-8)).nan_to_num(math.inf, math.inf)),
         _largest(gaps / scale),
-        torch.linalg.vector_norm(ordinary_gaps / norms[:, None], dim=1),
+        torch.linalg.vector_norm(ordinary_gaps, dim=1, dtype=torch.float64) / norms,
     ]
     return [Errors(*row) for row in torch.stack(columns, dim=1).tolist()]
 
@@ -127,17 +128,32 @@ def _gaps_and_scale(
     got, wanted = _rows(found), _rows(expected)
     same = (got == wanted) | (got.isnan() & wanted.isnan())
     gaps = (got - wanted).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
-    counted = wanted.abs() < _SENTINEL
+    counted = _ordinary(wanted)
     row_norms = torch.linalg.vector_norm(
         wanted.where(counted, 0), dim=2, keepdim=True, dtype=torch.float64
     )
-    row_counts = counted.sum(2, keepdim=True)
+    row_counts = counted.sum(2, keepdim=True).double()
     counts = row_counts.sum(1, keepdim=True).clamp(min=1)
     rms = torch.linalg.vector_norm(row_norms, dim=1, keepdim=True) / counts.sqrt()
     floor = rms.clamp_(min=_least_scale(found, least_rms))
     row_rms = torch.maximum(row_norms / row_counts.clamp(min=1).sqrt(), floor)
     scale = wanted.abs().nan_to_num_(0, 0).add_(row_rms.to(wanted.dtype))
-    return gaps, scale, (floor * counts.sqrt()).flatten().to(wanted.dtype)
+    return gaps, scale, (floor * counts.sqrt()).flatten()
+
+
+def _ordinary(values: torch.Tensor) -> torch.Tensor:
+    """Which values set the scale: those that are finite and no stand-in for infinity.
+
+    A mask such as -1e9 would make any error in the rest look small.
+    """
+    sizes = values.abs().reshape(len(values), -1)
+    finite = sizes.isfinite()
+    sizes.nan_to_num_(0, 0)
+    peak = sizes.amax(1, keepdim=True)
+    top = sizes > peak / 2
+    rest = sizes.masked_fill(top, 0).amax(1, keepdim=True)
+    is_mask = (peak >= _LEAST_MASK) & (rest > 0) & (rest < peak / _MASK_GAP)
+    return (finite & ~(top & is_mask)).view(values.shape)
 
 
 def _least_scale(found: torch.Tensor, least_rms: float) -> float:

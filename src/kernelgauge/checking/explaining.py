@@ -6,6 +6,7 @@ import torch
 
 from kernelgauge.checking.comparison import Errors, element_errors
 from kernelgauge.checking.guards import holds_poison
+from kernelgauge.checking.layout import bytes_of
 from kernelgauge.checking.rules import Rule, Scaled, Tolerance
 
 _FLOAT32_BITS = 24
@@ -36,7 +37,7 @@ def explain(
 def first_change(sent: torch.Tensor, after: torch.Tensor) -> str:
     """The words that follow the name of an input that a call changed."""
     was, now = sent.flatten(), after.flatten()
-    byte = int((was.view(torch.uint8) != now.view(torch.uint8)).to(torch.uint8).argmax())
+    byte = int((bytes_of(was) != bytes_of(now)).to(torch.uint8).argmax())
     at = byte // sent.itemsize
     return f"{_index(at, sent.shape)}: was {_number(was[at])}, is now {_number(now[at])}"
 
@@ -68,6 +69,6 @@ def _index(flat: int, shape: torch.Size) -> str:
 
 def _number(element: torch.Tensor) -> str:
     if element.dtype is torch.float4_e2m1fn_x2:
-        return hex(int(element.view(torch.uint8)))
+        return hex(int(bytes_of(element)))
     value = element.item()
     return f"{value:.7g}" if isinstance(value, float) else str(value)

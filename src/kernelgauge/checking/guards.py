@@ -2,7 +2,7 @@
 
 import torch
 
-from kernelgauge.checking.layout import Layout, Span
+from kernelgauge.checking.layout import Layout, Span, bytes_of
 from kernelgauge.formats import DType
 
 POISONS = (0xFF, 0x5A)
@@ -51,5 +51,5 @@ def differs(span: Span, sent: torch.Tensor, frames: torch.Tensor) -> torch.Tenso
 
 def holds_poison(element: torch.Tensor) -> bool:
     """Whether one element of an output was never written."""
-    held = set(element.reshape(1).view(torch.uint8).tolist())
+    held = set(bytes_of(element).tolist())
     return len(held) == 1 and held.pop() in POISONS

@@ -5,12 +5,13 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from kernelgauge.checking.layout import Layout, Span, torch_dtype
+from kernelgauge.checking.layout import Layout, Span
 from kernelgauge.checking.variation import vary
 from kernelgauge.dataset.blobs import blob_path
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, DType, SafetensorsInput, ScalarInput, Workload
 from kernelgauge.formats.base import digest
+from kernelgauge.formats.dtypes import torch_dtype
 
 Scalar = bool | int | float
 
@@ -68,8 +69,11 @@ class Inputs:
         """Whether two fills differ."""
         return any(span.size and span.name not in self._fixed for span in self._layout.inputs)
 
-    def fill(self, heads: torch.Tensor, varied: bool = False) -> None:
-        """New random values in each row, beside the recorded ones or valid variations of them."""
+    def fill(self, heads: torch.Tensor, boldly: bool | None = None) -> None:
+        """New random values in each row, beside the recorded ones.
+
+        Unless `boldly` is None, those are varied: see `vary`.
+        """
         for span in self._layout.inputs:
             if span.name in self._fixed:
                 span.view(heads).copy_(self._fixed[span.name])
@@ -77,10 +81,12 @@ class Inputs:
         for row, head in enumerate(heads):
             for name, values in random:
                 _randomise(name, values[row], self._generator)
-            if varied and self.recorded:
+            if boldly is not None:
                 views = {s.name: s.view(head) for s in self._layout.inputs}
                 recorded = {name: views[name] for name in self.recorded}
-                for name, value in vary(self._definition, recorded, self._generator).items():
+                for name, value in vary(
+                    self._definition, recorded, self._generator, boldly
+                ).items():
                     views[name].copy_(value)
 
 

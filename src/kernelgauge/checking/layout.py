@@ -12,15 +12,15 @@ import torch
 
 from kernelgauge.formats import Definition, DType
 from kernelgauge.formats.definition import shape_of
-from kernelgauge.formats.dtypes import ITEM_BYTES, torch_name
+from kernelgauge.formats.dtypes import ITEM_BYTES, torch_dtype
 
 GUARD_BYTES = 16384
 _ALIGNMENT = 512  # what torch's GPU allocator gives
 
 
-def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, torch_name(dtype))
-    return found
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory. An axis of size 1 can have any stride, which `view` refuses."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 @dataclass(frozen=True)

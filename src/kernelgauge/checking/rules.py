@@ -51,6 +51,8 @@ def rule_for(definition: Definition, settings: Settings, dtype: DType) -> Rule:
     roundoff = max(*roundoffs, _ACCEPTED_ROUNDOFF[settings.precision], 0.0)
     if settings.rule == "default":
         rule = Scaled(element=max(8 * roundoff, 1e-4), l2=max(3 * roundoff, 2e-5))
+        if roundoff == UNIT_ROUNDOFF[DType.FLOAT64]:
+            rule = Scaled(element=1e-9, l2=2e-10)
         if dtype in _FP8_ROUNDOFF:
             # A value near a rounding boundary may land one step away, but few values do.
             step = 2 * _FP8_ROUNDOFF[dtype]

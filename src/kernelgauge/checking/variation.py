@@ -12,9 +12,16 @@ _OFFSETS = re.compile(r"indptr$|^cu_seqlens")
 
 
 def vary(
-    definition: Definition, recorded: Mapping[str, torch.Tensor], generator: torch.Generator
+    definition: Definition,
+    recorded: Mapping[str, torch.Tensor],
+    generator: torch.Generator,
+    boldly: bool,
 ) -> dict[str, torch.Tensor]:
-    """New values for those inputs that can be changed safely. Integers are known by name."""
+    """New values for those inputs that can be changed safely. Integers are known by name.
+
+    `boldly` also rotates the last axis of any input that is not in order, which is valid for
+    values, though not for every kind of index.
+    """
     changed = {}
     integers = {name: t for name, t in recorded.items() if not t.is_floating_point()}
     # Sequences can swap places only if no other integer input describes them one by one.
@@ -33,7 +40,13 @@ def vary(
             changed[name] = tensor[0] + tensor[-1] - tensor.flip(0)
         elif _PAGE_NUMBERS.search(name):
             changed[name] = _renumbered(tensor, generator)
+        if boldly and tensor.dim() and tensor.itemsize > 1 and not _is_sorted(tensor):
+            changed[name] = changed.get(name, tensor).roll(1, -1)
     return changed
+
+
+def _is_sorted(tensor: torch.Tensor) -> bool:
+    return bool((tensor[..., 1:] >= tensor[..., :-1]).all())
 
 
 def _perturbed(tensor: torch.Tensor, has_batch: bool, generator: torch.Generator) -> torch.Tensor:
@@ -42,11 +55,19 @@ def _perturbed(tensor: torch.Tensor, has_batch: bool, generator: torch.Generator
         return tensor.clone()
     if has_batch:
         tensor = tensor.roll(1, 0)
-    sums = tensor.sum(-1, dtype=torch.float32)
-    if bool((tensor >= 0).all()) and bool(((sums - 1).abs() < 0.02).all()):  # probabilities
+    if _has_exact_values(tensor):
         return tensor.clone()
     factor = 0.5 + 0.25 * float(torch.rand((), device=tensor.device, generator=generator))
     return tensor * factor
+
+
+def _has_exact_values(tensor: torch.Tensor) -> bool:
+    """Masks, counts, powers of two and probabilities, which a factor would turn into neither."""
+    values = tensor.float().nan_to_num(0, 0, 0)
+    whole = values == values.round()
+    power_of_two = values.frexp().mantissa.abs() == 0.5
+    sum_to_one = (values >= 0).all() & ((values.sum(-1) - 1).abs() < 0.02).all()
+    return bool((whole | power_of_two).all() | sum_to_one)
 
 
 def _renumbered(pages: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -18,7 +18,7 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.benchmark import Benchmark, Watcher, run_watched, uses_gpus
 from kernelgauge.evaluating.config import BenchmarkConfig
-from kernelgauge.evaluating.plan import Skip
+from kernelgauge.evaluating.plan import Skip, unknown_names
 from kernelgauge.formats import Trace
 from kernelgauge.formats.reading import explain
 from kernelgauge.report.table import plain, render
@@ -43,7 +43,12 @@ def run(arguments: Namespace) -> None:
     if not folders:
         raise InputError('no dataset was named; write "kernelgauge run DATASET", or try the demo')
     config = _config(arguments)
-    benchmarks = [Benchmark(TraceSet.from_path(folder), config) for folder in folders]
+    datasets = [TraceSet.from_path(folder) for folder in folders]
+    # One file of settings may serve many datasets, so a name in it that is absent only warns.
+    flagged = {name: getattr(arguments, name) for name in ("definitions", "solutions", "constants")}
+    if problems := unknown_names(BenchmarkConfig(**flagged), datasets):
+        raise InputError("\n".join(problems))
+    benchmarks = [Benchmark(dataset, config) for dataset in datasets]
     _evaluate(benchmarks, arguments.json, arguments.save_results, arguments.resume)
 
 

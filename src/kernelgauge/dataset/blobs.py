@@ -4,8 +4,9 @@ import functools
 import hashlib
 from pathlib import Path
 
+from kernelgauge.dataset.writing import path_part, place_of, replace, writing
 from kernelgauge.errors import InputError
-from kernelgauge.formats import SafetensorsInput, ScalarInput, Workload
+from kernelgauge.formats import Definition, SafetensorsInput, ScalarInput, Workload
 from kernelgauge.formats.base import digest
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -25,6 +26,17 @@ def blob_path(root: Path | None, name: str, source: SafetensorsInput) -> Path:
     if start == _LFS_POINTER:
         raise InputError(f'inputs.{name}.path: {path} is a Git LFS pointer; run "git lfs pull"')
     return path
+
+
+def write_blob(root: Path, definition: Definition, uuid: str, data: bytes) -> str:
+    """Store a workload's safetensors file. Returns its path from the dataset's root."""
+    name = path_part(f"{definition.name}_{uuid}")
+    place = Path("blob/workloads", place_of(definition), f"{name}.safetensors")
+    with writing(root, place) as path:
+        if path.exists():
+            raise InputError(f"{path}: exists already; give the workload another uuid")
+        replace(path, data)
+    return str(place)
 
 
 def workload_hash(root: Path | None, workload: Workload) -> str:

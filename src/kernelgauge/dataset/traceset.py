@@ -2,16 +2,26 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_jsonable_python
 
 from kernelgauge.dataset import scores
+from kernelgauge.dataset.blobs import write_blob
 from kernelgauge.dataset.loading import load
 from kernelgauge.dataset.scores import SpeedupMetrics, TraceSetSummary
-from kernelgauge.dataset.writing import append, path_part, place_of
+from kernelgauge.dataset.writing import append, path_part, place_of, writing
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace
+from kernelgauge.formats.definition import definition_hash
+from kernelgauge.formats.solution import solution_hash
+
+if TYPE_CHECKING:
+    import torch
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +62,59 @@ class TraceSet:
             _log.warning("%s", problem)
         return cls(root=root, problems=problems, **contents)
 
+    @property
+    def definitions_path(self) -> Path:
+        return self._root() / "definitions"
+
+    @property
+    def solutions_path(self) -> Path:
+        return self._root() / "solutions"
+
+    @property
+    def workloads_path(self) -> Path:
+        return self._root() / "workloads"
+
+    @property
+    def traces_path(self) -> Path:
+        return self._root() / "traces"
+
+    @property
+    def blob_path(self) -> Path:
+        return self._root() / "blob"
+
+    @property
+    def blob_workloads_path(self) -> Path:
+        return self.blob_path / "workloads"
+
+    def to_dict(self) -> dict[str, Any]:
+        parts = {"definitions": self.definitions, "solutions": self.solutions}
+        everything = {**parts, "workload": self.workloads, "traces": self.traces}
+        return dict(to_jsonable_python(everything))
+
+    def backup_traces(self) -> None:
+        """Move `traces/` aside to `traces_bak_<time>/`, and leave it empty."""
+        with writing(self._root(), Path(f"traces_bak_{datetime.now():%Y%m%d_%H%M%S}")) as backup:
+            self.traces_path.mkdir(exist_ok=True)
+            self.traces_path.rename(backup)
+            self.traces_path.mkdir()
+
+    def add_workload_blob_tensor(
+        self, def_name: str, workload_uuid: str, tensors: Mapping[str, "torch.Tensor"]
+    ) -> str:
+        """Store a workload's recorded inputs. Returns the path for its SafetensorsInputs."""
+        from safetensors.torch import save
+
+        data = save({name: tensor.contiguous().cpu() for name, tensor in tensors.items()})
+        return write_blob(self._root(), self.definitions[def_name], workload_uuid, data)
+
+    def get_workload_blob_tensor(self, path_str: str) -> dict[str, "torch.Tensor"]:
+        from safetensors.torch import load_file
+
+        path = self._root() / path_str
+        if not path.is_file():
+            raise InputError(f"{path}: is no file; download the dataset's blobs or fix the path")
+        return load_file(path)
+
     def get_solution(self, name: str) -> Solution | None:
         return next((s for group in self.solutions.values() for s in group if s.name == name), None)
 
@@ -82,7 +145,7 @@ class TraceSet:
         """The passing results whose largest errors are within the limits given, if any."""
         return [
             trace
-            for trace in self.traces.get(def_name, ())
+            for trace in self._current(def_name)
             if trace.is_successful()
             and trace.evaluation
             and (errors := trace.evaluation.correctness)
@@ -148,6 +211,25 @@ class TraceSet:
             rankings=self._ranking(baseline_author, scope),
         )
 
+    def _root(self) -> Path:
+        if self.root is None:
+            raise InputError("this TraceSet has no folder; give it a root")
+        return self.root
+
+    def _current(self, name: str) -> list[Trace]:
+        """A definition's results, less those for a source that has been edited since."""
+        hashes = {own.name: solution_hash(own) for own in self.solutions.get(name, ())}
+        own_hash = definition_hash(self.definitions[name]) if name in self.definitions else None
+
+        def is_current(trace: Trace) -> bool:
+            record = trace.evaluation.kernelgauge if trace.evaluation else None
+            return record is None or (
+                own_hash in (None, record.definition_hash)
+                and hashes.get(trace.solution or "") in (None, record.solution_hash)
+            )
+
+        return [trace for trace in self.traces.get(name, ()) if is_current(trace)]
+
     def _place(self, trace: Trace) -> Path:
         if trace.definition not in self.definitions:
             raise InputError(f'the dataset has no definition "{trace.definition}"; add it first')
@@ -172,7 +254,7 @@ class TraceSet:
 
     def _score(self, solution: Solution, baseline_author: str) -> SpeedupMetrics | None:
         baseline = scores.baseline_among(self.solutions[solution.definition], baseline_author)
-        traces = self.traces.get(solution.definition, [])
+        traces = self._current(solution.definition)
         return scores.solution_score(solution.name, baseline.name, traces)
 
     def _author_score(

@@ -42,9 +42,14 @@ def write_solution(root: Path, definition: Definition, solution: Solution) -> No
 
 def _write(root: Path, place: Path, record: Definition | Solution) -> None:
     with writing(root, place) as path:
-        draft = path.with_name(f"{path.name}.part")
-        draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        draft.replace(path)
+        replace(path, f"{record.model_dump_json(indent=2)}\n".encode())
+
+
+def replace(path: Path, data: bytes) -> None:
+    """The file appears whole or not at all."""
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_bytes(data)
+    draft.replace(path)
 
 
 def append(root: Path, place: Path, traces: Sequence[Trace]) -> None:

@@ -11,9 +11,10 @@ from torch.utils.dlpack import from_dlpack
 
 from kernelgauge.building.runnable import ReturnError, returned_values
 from kernelgauge.checking.inputs import Scalar
-from kernelgauge.checking.layout import Layout, Span, torch_dtype
+from kernelgauge.checking.layout import Layout, Span
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Definition
+from kernelgauge.formats.dtypes import torch_dtype
 from kernelgauge.timing.driver import check, cuda, current_stream
 from kernelgauge.timing.sampling import Call, Gating, Sample, Sampler
 

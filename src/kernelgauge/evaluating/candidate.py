@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kernelgauge.building.builder import build
+from kernelgauge.building.builder import blame_machine, build
 from kernelgauge.building.python import describe
 from kernelgauge.building.runnable import resolve
 from kernelgauge.checking.allocations import GuardedAllocations
@@ -50,21 +50,21 @@ class _Candidate:
 
     def obey(self, order: Order) -> Reply:
         try:
-            if order.build:
-                self._build(order.build)
-            elif order.open:
-                self._open(order.open)
-            elif order.run:
-                return self._run(order.run)
+            try:
+                if order.build:
+                    self._build(order.build)
+                elif order.open:
+                    self._open(order.open)
+                return self._run(order.run) if order.run else Reply()
+            except (UnavailableError, Rejection):
+                raise
+            except BaseException as error:  # noqa: BLE001 - whatever the solution raises
+                traceback.print_exception(error)
+                raise self._diagnose(error) from None
         except UnavailableError as error:
             return Reply(unavailable=str(error))
         except Rejection as rejection:
             return Reply(failure=(rejection.cause, str(rejection)))
-        except BaseException as error:  # noqa: BLE001 - whatever the solution raises
-            traceback.print_exception(error)
-            found = self._diagnose(error)
-            return Reply(failure=(found.cause, str(found)))
-        return Reply()
 
     def _build(self, order: Build) -> None:
         self._order, settings = order, order.settings
@@ -114,6 +114,7 @@ class _Candidate:
     def _diagnose(self, error: BaseException) -> Rejection:
         origin = (error.__cause__ or error) if isinstance(error, BuildError) else error
         words = str(error) if isinstance(error, BuildError) else describe(error)
+        blame_machine(origin, self._order.solution)
         if is_broken(self._device):
             return Rejection("broken_context", f"broke its CUDA context: {words}")
         if is_out_of_memory(origin):

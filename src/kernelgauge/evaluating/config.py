@@ -85,27 +85,27 @@ class BenchmarkConfig(EvalConfig):
             raise InputError(f"{path}: {explain(error)}") from None
         return cls(**{**stored.model_dump(exclude_unset=True), **overrides})
 
-
-def settings_for(config: BenchmarkConfig, definition: Definition) -> Settings:
-    by_type, by_name = config.op_type_config, config.definition_config
-    merged: dict[str, Any] = {}
-    for layer in (by_type.get(definition.op_type), by_name.get(definition.name), config):
-        if layer is not None:
-            merged |= layer.model_dump(include=set(Settings.model_fields), exclude_none=True)
-    tolerances = sorted(merged.keys() & {"atol", "rtol", "required_matched_ratio"})
-    rule = merged.setdefault("rule", "flashinfer" if tolerances else "default")
-    if tolerances and rule == "default":
-        raise InputError(
-            f"{tolerances[0]}: the default rule has no tolerances; "
-            "drop it, or choose the rule flashinfer, sol or kernelbench"
-        )
-    named = merged.get("constants", ())
-    merged["constants"] = [
-        name for name, spec in definition.inputs.items() if spec.constant or name in named
-    ]
-    for name in merged["constants"]:
-        if definition.inputs[name].in_place:
+    def resolve_eval_config(self, definition: Definition) -> Settings:
+        """The settings in force for one definition."""
+        by_type, by_name = self.op_type_config, self.definition_config
+        merged: dict[str, Any] = {}
+        for layer in (by_type.get(definition.op_type), by_name.get(definition.name), self):
+            if layer is not None:
+                merged |= layer.model_dump(include=set(Settings.model_fields), exclude_none=True)
+        tolerances = sorted(merged.keys() & {"atol", "rtol", "required_matched_ratio"})
+        rule = merged.setdefault("rule", "flashinfer" if tolerances else "default")
+        if tolerances and rule == "default":
             raise InputError(
-                f'constants: "{definition.name}" updates "{name}" in place; name another input'
+                f"{tolerances[0]}: the default rule has no tolerances; "
+                "drop it, or choose the rule flashinfer, sol or kernelbench"
             )
-    return Settings(**merged)
+        named = merged.get("constants", ())
+        merged["constants"] = [
+            name for name, spec in definition.inputs.items() if spec.constant or name in named
+        ]
+        for name in merged["constants"]:
+            if definition.inputs[name].in_place:
+                raise InputError(
+                    f'constants: "{definition.name}" updates "{name}" in place; name another input'
+                )
+        return Settings(**merged)

@@ -34,6 +34,19 @@ def environment_of(device: torch.device) -> Environment:
     return Environment(hardware=(names and names[0]) or platform.machine(), libs=libs)
 
 
+def torch_switches() -> list[object]:
+    """The global settings by which one reference could change what the next one computes."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    found: list[object] = [torch.get_default_dtype(), torch.get_default_device()]
+    found += [torch.get_num_threads(), torch.is_grad_enabled(), torch.is_autocast_enabled()]
+    found += [torch.are_deterministic_algorithms_enabled(), cudnn.enabled, cudnn.benchmark]
+    found += [getattr(matmul, f"allow_{t}_reduced_precision_reduction") for t in ("fp16", "bf16")]
+    try:
+        return [*found, torch.get_float32_matmul_precision(), matmul.allow_tf32, cudnn.allow_tf32]
+    except RuntimeError:  # they refuse once torch's newer switches for the same have been used
+        return found
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
@@ -51,7 +64,7 @@ def is_broken(device: torch.device) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "cannot allocate memory")
+    words = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError | OSError) and any(w in str(error).lower() for w in words)
     )

@@ -114,6 +114,7 @@ class _Server:
         try:
             os.setsid()
             _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+            _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its helpers stay its own while it lives
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM):
                 signal.signal(number, signal.SIG_DFL)
@@ -146,12 +147,8 @@ class _Server:
                     with line, contextlib.suppress(OSError):
                         line.send(b"%d" % os.waitstatus_to_exitcode(status))
         for orphan in psutil.Process().children():
-            with contextlib.suppress(ProcessLookupError):
-                if (
-                    orphan.pid not in self._lifelines
-                    and os.getsid(orphan.pid) not in self._lifelines
-                ):
-                    _kill(orphan.pid)
+            if orphan.pid not in self._lifelines:
+                _kill(orphan.pid)
 
 
 def _kill(pid: int) -> None:

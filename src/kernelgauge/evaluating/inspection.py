@@ -10,12 +10,17 @@ from kernelgauge.checking.explaining import explain, first_change
 from kernelgauge.checking.guards import differs
 from kernelgauge.checking.layout import Span
 from kernelgauge.checking.rules import Scaled, Tolerance
+from kernelgauge.evaluating import reference
 from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Correctness
 from kernelgauge.timing.sampling import Sample
 
 _CLOCK_SLACK_NS = 100_000
+_UNRELATED = 0.9  # the L2 error of zeros is 1
+# A float64 run this far from the usual one widens nothing: it may compute something else, as
+# when the reference reinterprets bits. Only an output that matches it gains from it.
+_MOST_OWN_ERROR = 0.05
 
 
 class Inspector:
@@ -68,12 +73,24 @@ class Inspector:
         self, span: Span, index: int, found: torch.Tensor, expected: torch.Tensor, call: int
     ) -> None:
         """An output outside the limits may yet be as near the truth as the reference is."""
-        errors, rule = self._errors[-1], self._case.rules[span]
-        if isinstance(rule, Scaled) and errors.within(rule.widened(math.inf, math.inf)):
-            rule = self._case.widened(span, index)
+        case, errors = self._case, self._errors[-1]
+        rule, least_rms = case.rules[span], case.least_rms[span]
+        if isinstance(rule, Scaled) and errors.l2 < _UNRELATED and math.isfinite(errors.element):
+            own = case.own_errors.get((span, index))
+            if own is None or own[1] > _MOST_OWN_ERROR:
+                exact = reference.exact_output(case, span, index)
+                own = (0.0, 0.0)
+                if exact is not None:
+                    both, truth = torch.stack([expected, found]), exact.expand(2, *exact.shape)
+                    of_reference, of_solution = errors_of(both, truth, rule, least_rms)
+                    own = (of_reference.element, of_reference.l2)
+                    if of_solution.within(rule):
+                        return
+                case.own_errors[span, index] = own
+            rule = rule.widened(*own) if own[1] <= _MOST_OWN_ERROR else rule
         if not errors.within(rule):
             what = "output" if span in self._case.layout.outputs else "in-place input"
-            words = explain(found, expected, rule, errors, self._case.least_rms[span])
+            words = explain(found, expected, rule, errors, least_rms)
             raise Rejection("wrong_values", f'{what} "{span.name}"{words}{_which(call)}')
 
 

@@ -6,15 +6,11 @@ It never imports a solution's code, and expected outputs never leave it.
 import socket
 import traceback
 
-import torch
-
 from kernelgauge.building.builder import check_language
 from kernelgauge.building.python import describe
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
-from kernelgauge.evaluating import schedule
 from kernelgauge.evaluating.arena import Arena
-from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.devices import (
     claim_device,
@@ -22,13 +18,16 @@ from kernelgauge.evaluating.devices import (
     free_bytes,
     is_broken,
     is_out_of_memory,
+    torch_switches,
 )
 from kernelgauge.evaluating.messages import Build, Hello, Job, Order, Report
 from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.evaluating.remote import Remote
 from kernelgauge.evaluating.results import evaluation_of
 from kernelgauge.evaluating.roster import Roster
+from kernelgauge.evaluating.shelf import Shelf
 from kernelgauge.evaluating.trial import Trial
-from kernelgauge.formats import Measurement
+from kernelgauge.formats import Evaluation, Measurement
 from kernelgauge.timing.locking import device_lock
 
 _CASES_SHARE = 4  # of the device's free memory, as a divisor
@@ -54,30 +53,33 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
 class _Judge:
     def __init__(self, channel: Channel, requests: socket.socket) -> None:
         self._channel = channel
-        self._device = claim_device()
-        free = self._free_bytes = free_bytes(self._device)
-        if self._device.type == "cpu":
-            free = min(free, _MOST_HOST_BYTES)
-        self.hello = Hello(
-            environment=environment_of(self._device), budget_bytes=free // _CASES_SHARE
+        device = self._device = claim_device()
+        self._free_bytes = free_bytes(device)
+        usable = (
+            min(self._free_bytes, _MOST_HOST_BYTES) if device.type == "cpu" else self._free_bytes
         )
-        self._arena = Arena(self._device, free // _ARENA_SHARE // 4096 * 4096)
-        self._cases: dict[object, Case] = {}
-        self._faults: dict[object, str] = {}
-        self._roster = Roster(
-            requests, self._arena, min(max(1, free // _BYTES_PER_SPARE), _MOST_SPARES)
-        )
+        self.hello = Hello(environment=environment_of(device), budget_bytes=usable // _CASES_SHARE)
+        self._shelf = Shelf(device, self.hello.budget_bytes)
+        self._arena = Arena(device, usable // _ARENA_SHARE // 4096 * 4096)
+        spares = min(max(1, usable // _BYTES_PER_SPARE), _MOST_SPARES)
+        self._roster = Roster(requests, self._arena, spares)
+        self._switches, self._last_definition = torch_switches(), ""
         self._built: object = None
         self._build_failure: tuple[Rejection, str] | None = None
 
     def report_on(self, job: Job) -> Report:
-        self._channel.send(Report(stage="waiting"))
+        if job.definition_hash != self._last_definition and torch_switches() != self._switches:
+            return Report(spent=True, resend=True)  # the last reference would affect this one
+        self._last_definition = job.definition_hash
         try:
             check_language(job.solution, on_gpu=self._device.type == "cuda")
-            if job.case_key in self._faults:
-                raise InputError(self._faults[job.case_key])
+            self._shelf.find(job)
             with device_lock(self._device.index):
-                return self._evaluate(job)
+                self._channel.send(Report(stage="solution"))
+                try:
+                    return Report(evaluation=self._evaluate(job))
+                finally:
+                    self._roster.settle()
         except KernelgaugeError as error:
             return Report(skipped=str(error), spent=is_broken(self._device))
         except (RuntimeError, MemoryError, OSError) as error:
@@ -86,34 +88,32 @@ class _Judge:
             return Report(skipped=f"the judge failed: {describe(error)}{remedy}", spent=True)
         finally:
             if not job.keep_case:
-                self._cases.pop(job.case_key, None)
-                self._faults.pop(job.case_key, None)
+                self._shelf.drop(job)
 
-    def _evaluate(self, job: Job) -> Report:
+    def _evaluate(self, job: Job, is_alone: bool = False) -> Evaluation:
         trial = None
+        outcome: Measurement | Rejection
         try:
-            try:
-                trial = self._prepare(job)
-                measurement = trial.run()
-            except (Rejection, UnavailableError) as error:
-                if not self._may_be_crowded_out(error):
-                    raise
+            trial = self._prepare(job)
+            outcome = trial.run()
+        except (Rejection, UnavailableError) as error:
+            is_short = is_out_of_memory(error) or getattr(error, "cause", "") == "out_of_memory"
+            if is_short and not is_alone:  # other processes and cases may have crowded it out
+                traceback.clear_frames(error.__traceback__)
                 self._roster.dismiss(spares_too=True)
-                self._release_memory(keep=job.case_key)
-                trial = self._prepare(job)
-                measurement = trial.run()
-        except Rejection as rejection:
-            log = self._take_output()
-            if rejection.spoils_process:
+                self._shelf.clear_for(job)
+                return self._evaluate(job.model_copy(update={"stints_ahead": 0}), is_alone=True)
+            if isinstance(error, UnavailableError):
+                self._roster.dismiss()
+                raise
+            outcome = error
+        log = self._roster.current.process.take_output() if self._roster.current else ""
+        if isinstance(outcome, Rejection):
+            if outcome.spoils_process or trial is None:
                 self._roster.dismiss()
             if trial is None:  # it would fail to build for every workload alike
-                rejection, log = self._build_failure = self._build_failure or (rejection, log)
-            return self._report(job, trial, rejection, log)
-        except UnavailableError:
-            self._roster.dismiss()
-            raise
-        log = self._take_output()
-        return self._report(job, trial, measurement, log)
+                outcome, log = self._build_failure = self._build_failure or (outcome, log)
+        return evaluation_of(job, self.hello.environment, trial, outcome, log)
 
     def _prepare(self, job: Job) -> Trial:
         frame_bytes = lay_out(job.definition, job.workload.axes, ()).size
@@ -123,86 +123,36 @@ class _Judge:
                 f"{_FEWEST_FRAMES} copies of its {frame_bytes / 1e9:.1f} GB, and "
                 f"{self._free_bytes / 1e9:.1f} GB are free; use a smaller workload"
             )
-        # A kept copy of a constant belongs to one workload.
-        if job.isolated or job.settings.constants or self._built != _build_key(job):
-            self._roster.retire()
-        if self._built != _build_key(job):
-            self._built, self._build_failure = _build_key(job), None
-        if self._build_failure:
-            raise self._build_failure[0]
-        self._channel.send(Report(stage="solution"))
         if not self._arena.holds(frame_bytes):
             self._roster.dismiss(spares_too=True)
             self._arena.grow(frame_bytes)
+        remote = self._built_remote(job)
+        case = self._shelf.find(job)
+        if case is None:
+            self._roster.settle()
+            self._channel.send(Report(stage="reference"))
+            remote.pause()
+            try:
+                case = self._shelf.make(job, frame_bytes, self._arena.capacity(frame_bytes))
+            finally:
+                remote.pause(False)
+                self._channel.send(Report(stage="solution"))
+        return Trial(job, case, self._roster, self._arena)
+
+    def _built_remote(self, job: Job) -> Remote:
+        """The solution's process from its last workload if that can go on, else a new one."""
+        key = (job.run, job.definition_hash, job.solution.name, job.solution_hash, job.settings)
+        # A kept copy of a constant belongs to one workload.
+        if job.isolated or job.settings.constants or self._built != key:
+            self._roster.retire()
+        if self._built != key:
+            self._built, self._build_failure = key, None
+        if self._build_failure:
+            raise self._build_failure[0]
         is_built = self._roster.current is not None
         remote = self._roster.current or self._roster.hire()
         remote.allow(job.settings.timeout_seconds)
         if not is_built:
             build = Build(definition=job.definition, solution=job.solution, settings=job.settings)
             remote.ask(Order(build=build))
-        case = self._cases.get(job.case_key)
-        if case is None:
-            self._roster.settle()
-            remote.pause()
-            try:
-                case = self._new_case(job, frame_bytes)
-            finally:
-                remote.pause(False)
-        return Trial(job, case, self._roster, self._arena)
-
-    def _new_case(self, job: Job, frame_bytes: int) -> Case:
-        self._channel.send(Report(stage="reference"))
-        budget = self.hello.budget_bytes
-        room = budget - schedule.case_bytes(frame_bytes, budget)
-        while self._cases and sum(case.bytes for case in self._cases.values()) > room:
-            del self._cases[next(iter(self._cases))]
-        if self._device.type == "cuda" and torch.cuda.memory_reserved() > 2 * budget:
-            torch.cuda.empty_cache()
-        try:
-            case = Case(job, self._device, budget, self._arena.capacity(frame_bytes))
-        except UnavailableError:
-            raise
-        except (Exception, SystemExit) as error:
-            fault = self._faults[job.case_key] = _blame_workload(error)
-            raise InputError(fault) from error
-        self._cases[job.case_key] = case
-        self._channel.send(Report(stage="solution"))
-        return case
-
-    def _may_be_crowded_out(self, error: Exception) -> bool:
-        """Whether memory ran out that the judge can give back, so that a second try is fair."""
-        short = getattr(error, "cause", None) == "out_of_memory" or "free memory" in str(error)
-        held = sum(case.bytes for case in self._cases.values())
-        if self._device.type == "cuda":
-            held = torch.cuda.memory_reserved()
-        return short and held > self.hello.budget_bytes // 16
-
-    def _release_memory(self, keep: object) -> None:
-        self._cases = {key: case for key, case in self._cases.items() if key == keep}
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
-
-    def _take_output(self) -> str:
-        return self._roster.current.process.take_output() if self._roster.current else ""
-
-    def _report(
-        self, job: Job, trial: Trial | None, outcome: Measurement | Rejection, log: str
-    ) -> Report:
-        case = self._cases.get(job.case_key)
-        reference = case.reference if case and trial else None
-        return Report(
-            evaluation=evaluation_of(job, self.hello.environment, trial, outcome, reference, log)
-        )
-
-
-def _build_key(job: Job) -> object:
-    return (job.definition_hash, job.solution.name, job.solution_hash, job.settings, job.seed)
-
-
-def _blame_workload(error: BaseException) -> str:
-    if isinstance(error, InputError):
-        return str(error)
-    if is_out_of_memory(error):
-        return f"the workload does not fit in the device's memory ({describe(error)})"
-    words = str(error) if isinstance(error, KernelgaugeError | Rejection) else describe(error)
-    return f"reference: {words}; fix the definition or the workload"
+        return remote

@@ -114,6 +114,8 @@ class _Judge:
         if report.spent:
             self._process.close()
             self._start()
+        if report.resend:
+            return self.evaluate(job)
         name, workload, solution = job.definition.name, job.workload, job.solution.name
         if report.evaluation is None:
             return Skip(name, workload, solution, report.skipped or "")

@@ -37,6 +37,8 @@ class Job(Message):
     workload_hash: str
     solution_hash: str
     seed: int
+    run: str
+    """Differs from run to run, so that no solution's process lasts into the next."""
     root: Path | None
     isolated: bool = False
     keep_case: bool = False
@@ -69,6 +71,8 @@ class Report(Message):
     """Why there is no verdict: a fault of the reference, the workload or the machine."""
     spent: bool = False
     """The judge can't go on, and must be replaced."""
+    resend: bool = False
+    """The job was not begun; the next judge gets it."""
 
 
 class Share(Message):

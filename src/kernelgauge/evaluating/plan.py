@@ -2,13 +2,14 @@
 
 import difflib
 import logging
+import secrets
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from kernelgauge.dataset.blobs import workload_hash
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
-from kernelgauge.evaluating.config import BenchmarkConfig, settings_for
+from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.formats import Definition, Evaluation, EvaluationStatus, Solution, Workload
 from kernelgauge.formats.definition import definition_hash
@@ -29,11 +30,8 @@ class Skip:
 
 
 def select(dataset: TraceSet, config: BenchmarkConfig, seed: int) -> list[Job | Skip]:
-    solutions = [solution for group in dataset.solutions.values() for solution in group]
-    _warn_of_unknown("definition", config.definitions, dataset.definitions)
-    _warn_of_unknown("solution", config.solutions, [solution.name for solution in solutions])
-    inputs = {name for definition in dataset.definitions.values() for name in definition.inputs}
-    _warn_of_unknown("input", config.constants, inputs)
+    for problem in unknown_names(config, [dataset]):
+        _log.warning("%s", problem)
     planned: list[Job | Skip] = []
     for name, definition in dataset.definitions.items():
         chosen = [
@@ -53,7 +51,8 @@ def _jobs(
     config: BenchmarkConfig,
     seed: int,
 ) -> Iterable[Job | Skip]:
-    settings, own_hash = settings_for(config, definition), definition_hash(definition)
+    settings, own_hash = config.resolve_eval_config(definition), definition_hash(definition)
+    run = secrets.token_hex(8)
     hashes = [solution_hash(solution) for solution in solutions]
     if not dataset.workloads.get(definition.name):
         _log.warning('"%s" has solutions but no workloads; add some to workloads/', definition.name)
@@ -75,6 +74,7 @@ def _jobs(
                 workload_hash=inputs_hash,
                 solution_hash=sources_hash,
                 seed=seed,
+                run=run,
                 root=dataset.root and dataset.root.absolute(),
                 isolated=config.use_isolated_runner,
             )
@@ -121,9 +121,20 @@ def _answers(result: Evaluation, job: Job, seed: int | None) -> bool:
     )
 
 
-def _warn_of_unknown(kind: str, asked: Sequence[str] | None, known: Collection[str]) -> None:
-    for name in asked or ():
-        if name not in known:
-            near = difflib.get_close_matches(name, known, 1)
-            remedy = f'did you mean "{near[0]}"?' if near else "check its name"
-            _log.warning('the dataset has no %s "%s"; %s', kind, name, remedy)
+def unknown_names(config: BenchmarkConfig, datasets: Sequence[TraceSet]) -> list[str]:
+    """A message for each name in the configuration that none of the datasets has."""
+    definitions = [own for dataset in datasets for own in dataset.definitions.values()]
+    solutions = [s.name for dataset in datasets for own in dataset.solutions.values() for s in own]
+    problems = []
+    for kind, asked, known in (
+        ("definition", config.definitions, [own.name for own in definitions]),
+        ("definition", config.definition_config, [own.name for own in definitions]),
+        ("solution", config.solutions, solutions),
+        ("input", config.constants, [name for own in definitions for name in own.inputs]),
+    ):
+        for name in asked or ():
+            if name not in known:
+                near = difflib.get_close_matches(name, known, 1)
+                remedy = f'did you mean "{near[0]}"?' if near else "check its name"
+                problems.append(f'the dataset has no {kind} "{name}"; {remedy}')
+    return problems

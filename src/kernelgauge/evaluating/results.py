@@ -22,7 +22,6 @@ def evaluation_of(
     environment: Environment,
     trial: Trial | None,
     outcome: Measurement | Rejection,
-    reference: Measurement | None,
     log: str,
 ) -> Evaluation:
     record = Record(
@@ -41,6 +40,7 @@ def evaluation_of(
         record.reason = f"{outcome.phase}: {outcome}"
         log = f"{record.reason}\n{log}"  # where FlashInfer-Bench's users look
     else:
+        reference = trial.case.reference if trial else None
         record.measurement, record.reference = outcome, reference
         reference_ms = reference.latency_ms if reference else 0.0
         performance = Performance(

@@ -15,10 +15,12 @@ FINAL_SETS = 2
 ALL_SETS = WARM_UP_SETS + TIMED_SETS + FINAL_SETS
 MOST_CALLS = 512
 FEWEST_IN_BATCH = 8
-SETTLING_S = 0.03
+SETTLING_S = 0.015
 """How long timing may go on for a tighter interval."""
 
 _WARM_UP_CALLS = 3
+_REPEATS = 8
+_LARGE_FRAME_BYTES = 1 << 25
 _CHEAP_S = 0.005
 _SLOW_CALL_S = 0.1
 _CHEAP_CALLS = 128
@@ -46,6 +48,12 @@ def requested_calls(settings: Settings) -> int:
     return (settings.iterations or 50) * (settings.num_trials or 1)
 
 
+def first_batch(settings: Settings, frame_bytes: int) -> int:
+    """Repeats are mixed in from the start wherever later batches, all repeats, could follow."""
+    repeats = _REPEATS if frame_bytes < _LARGE_FRAME_BYTES else 0
+    return max(TIMED_SETS + repeats, requested_calls(settings))
+
+
 def untimed_calls(made: int, call_s: float) -> int:
     """Calls after timing. They give the host's time untraced, and a rare fault more chances."""
     cheap = min(_CHEAP_CALLS - made, int(_CHEAP_S / call_s))
@@ -69,10 +77,9 @@ def order(count: int, sets: int, history: Sequence[int], shuffler: random.Random
     return chosen[1:]
 
 
-def is_faster_on_seen(seen: Sequence[Sample], unseen: Sequence[Sample]) -> bool:
-    """Whether a solution gains from having had the same values before, as a cache would."""
+def gain_on_seen(seen: Sequence[Sample], unseen: Sequence[Sample]) -> float:
+    """How many times faster, at the least, calls are on values that they have had before."""
     seen_ns, unseen_ns = ([s.latency_ns for s in usable(group)] for group in (seen, unseen))
     if not seen_ns or not unseen_ns:
-        return False
-    margin = 0.9 if len(unseen_ns) >= 8 else 0.5  # few samples have a range, not an interval
-    return median(seen_ns) < margin * median_interval(unseen_ns)[0]
+        return 1.0
+    return median_interval(unseen_ns)[0] / max(1, median(seen_ns))

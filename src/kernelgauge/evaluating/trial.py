@@ -21,92 +21,112 @@ _UNJOINED = (
     "make the caller's stream wait for it"
 )
 _CACHING = "it is faster on values that it has had before, so only calls on new values count"
+_ONE_ANSWER = (
+    "every call had the same answer, so a solution that stores it would pass; make an input random"
+)
+# From these gains on repeated values, the repeats' times are left out, and the user is told.
+_SUSPECT, _PLAIN = 1.1, 2.0
 
 
 class Trial:
     def __init__(self, job: Job, case: Case, roster: Roster, arena: Arena) -> None:
         assert roster.current is not None, "the solution is built first"
         self._roster = roster
-        self._job, self._case, self._remote, self._arena = job, case, roster.current, arena
+        self._job, self.case, self._remote, self._arena = job, case, roster.current, arena
         self._history: list[int] = []
-        self._unjoined = 0
+        self._shuffler = random.Random(job.seed)
+        self._unjoined, self._gain, self._call_s = 0, 1.0, 0.0
         self._reply = Reply()
         self.inspector = Inspector(case)
 
     @property
     def distinct_inputs(self) -> int:
-        return min(len(set(self._history)), self._case.distinct_sets)
+        return 1 if self.case.has_one_answer else len(set(self._history))
 
     def run(self) -> Measurement:
         """Raises a Rejection, with its phase, unless every call was right."""
-        case = self._case
+        case = self.case
         phase: Phase = "first call"
         try:
-            self._remote.ask(Order(open=Open(axes=self._job.workload.axes, scalars=case.scalars)))
+            self._remote.ask(
+                Order(open=Open(axes=self._job.workload.axes, scalars=case.inputs.scalars))
+            )
             self._roster.work_ahead(self._job.stints_ahead)
             self._call([0], timed=False)
             phase = "timing"
             self._roster.settle()
-            timed, untimed = self._time()
+            samples = self._time()
+            untimed = self._untimed_calls()
             phase = "final checks"
-            final = self._final_checks()
+            samples = self._final_checks() or samples
         except Rejection as rejection:
             rejection.phase = phase
             raise
-        return self._summarise(timed, untimed, final)
+        warnings = [*self._reply.warnings, *[_ONE_ANSWER] * case.has_one_answer]
+        warnings += [_CACHING] * (self._gain > _PLAIN)
+        untimed = untimed if self._gain <= _SUSPECT else []
+        return summarise(samples, self._reply.cache, warnings, untimed)
 
-    def _time(self) -> tuple[list[tuple[Sample, bool]], list[Sample]]:
-        """The timed calls, each with whether its values were new, and the untimed ones."""
-        settings, sets = self._job.settings, self._case.sets
-        shuffler = random.Random(self._job.seed)
+    def _time(self) -> list[Sample]:
+        settings, sets = self._job.settings, self.case.sets
         self._call(schedule.warm_up(sets, settings))
-        requested = schedule.requested_calls(settings)
-        count, timed, deadline = max(schedule.TIMED_SETS, requested), [], None
-        while count:
-            order = schedule.order(count, sets, self._history, shuffler)
-            seen, started = set(self._history), time.monotonic()
-            for index, sample in zip(order, self._call(order), strict=True):
-                timed.append((sample, index not in seen))
-                seen.add(index)
-            now = time.monotonic()
-            call_s, deadline = (now - started) / count, deadline or now + schedule.SETTLING_S
-            samples, room = [sample for sample, _ in timed], schedule.MOST_CALLS - len(timed)
-            count = min(len(timed), room, int((deadline - now) / call_s))
-            if not usable(samples) and room > 0:  # the clock lost its records and has fallen back
-                count = schedule.TIMED_SETS
-            elif requested or count < schedule.FEWEST_IN_BATCH or is_settled(samples):
-                count = 0
-        count = schedule.untimed_calls(len(self._history), call_s)
-        return timed, self._call(schedule.order(count, sets, self._history, shuffler), timed=False)
+        seen, started = set(self._history), time.monotonic()
+        order = self._next_sets(schedule.first_batch(settings, self.case.layout.size))
+        samples = self._call(order)
+        self._call_s = (time.monotonic() - started) / len(order)
+        groups: dict[bool, list[Sample]] = {True: [], False: []}
+        for index, sample in zip(order, samples, strict=True):
+            groups[index in seen].append(sample)
+            seen.add(index)
+        # Within one batch only: between batches, drift would look like a cache.
+        gain = schedule.gain_on_seen(groups[True], groups[False])
+        if gain > (_SUSPECT if len(groups[False]) >= schedule.FEWEST_IN_BATCH else _PLAIN):
+            self._gain = gain
+            return groups[False]
+        if not usable(samples):  # the clock lost its records and has fallen back
+            samples = self._call(self._next_sets(len(order)))
+        deadline = time.monotonic() + schedule.SETTLING_S
+        while groups[True] and not (schedule.requested_calls(settings) or is_settled(samples)):
+            affordable = int((deadline - time.monotonic()) / self._call_s)
+            count = min(len(samples), schedule.MOST_CALLS - len(samples), affordable)
+            if count < schedule.FEWEST_IN_BATCH:
+                break
+            samples += self._call(self._next_sets(count))
+        return samples
+
+    def _untimed_calls(self) -> list[Sample]:
+        count = schedule.untimed_calls(len(self._history), self._call_s)
+        return self._call(self._next_sets(count), timed=False)
 
     def _final_checks(self) -> list[Sample]:
-        """New addresses and changed recordings; the last call has its allocations guarded."""
-        case = self._case
+        """New addresses and changed recordings; the last call has its allocations guarded.
+
+        Where timing had no new values, these calls are the only ones that a cache can't answer.
+        Their samples are returned if they show one.
+        """
+        first, second = self.case.final_sets
+        lacked_new_values = self.case.sets <= schedule.WARM_UP_SETS
+        sets = [0, first, 0, second, 0, 0] if lacked_new_values else [first, second, 0]
         try:
-            return self._call([*case.final_sets, 0], timed=case.sets == 1, final=True)[:-1]
+            samples = self._call(sets, timed=lacked_new_values, final=True)
         except Rejection as rejection:
             if rejection.cause != "wrong_values":
                 raise
             stale = "right until its buffers moved and changed"
             raise Rejection(rejection.cause, f"{stale}: {rejection}") from None
+        if (
+            lacked_new_values
+            and (gain := schedule.gain_on_seen(samples[2:5:2], samples[1:4:2])) > _PLAIN
+        ):
+            self._gain = gain
+            return samples[1:4:2]
+        return []
 
-    def _summarise(
-        self, timed: list[tuple[Sample, bool]], untimed: list[Sample], final: list[Sample]
-    ) -> Measurement:
-        samples, warnings = [sample for sample, _ in timed], self._reply.warnings
-        # Where every input is recorded, only the final checks have new values.
-        unseen = [sample for sample, is_new in timed if is_new] or final
-        if schedule.is_faster_on_seen([s for s, is_new in timed if not is_new], unseen):
-            samples, untimed, warnings = unseen, [], [*warnings, _CACHING]
-        return summarise(samples, self._reply.cache, warnings, untimed)
+    def _next_sets(self, count: int) -> list[int]:
+        return schedule.order(count, self.case.sets, self._history, self._shuffler)
 
-    def _call(
-        self,
-        sets: Sequence[int],
-        timed: bool = True,
-        final: bool = False,
-    ) -> list[Sample]:
-        case, size = self._case, self._case.layout.size
+    def _call(self, sets: Sequence[int], timed: bool = True, final: bool = False) -> list[Sample]:
+        case, size = self.case, self.case.layout.size
         step, samples = self._arena.capacity(size), []
         for start in range(0, len(sets), step):
             batch = sets[start : start + step]

@@ -1,15 +1,19 @@
 """A Definition: an operator's axes, tensors and reference implementation."""
 
 import ast
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import NonNegativeInt, Tag, field_validator, model_validator
 
 from kernelgauge.errors import InputError
 from kernelgauge.formats.base import Model, Text, Texts, by_type, digest
-from kernelgauge.formats.dtypes import ITEM_BYTES, DType
+from kernelgauge.formats.dtypes import ITEM_BYTES, DType, torch_dtype
+
+if TYPE_CHECKING:
+    import torch
 
 
 class AxisConst(Model):
@@ -97,6 +101,36 @@ class Definition(Model):
     @property
     def var_axes(self) -> list[str]:
         return [name for name, axis in self.axes.items() if isinstance(axis, AxisVar)]
+
+    @property
+    def var_axes_bindings(self) -> dict[str, tuple[str, int]]:
+        """For each variable axis, the first input that has it, and in which place."""
+        bindings: dict[str, tuple[str, int]] = {}
+        for name, spec in self.inputs.items():
+            for place, axis in enumerate(spec.shape or ()):
+                if isinstance(self.axes[axis], AxisVar):
+                    bindings.setdefault(axis, (name, place))
+        return bindings
+
+    @property
+    def torch_input_dtypes(self) -> list["torch.dtype"]:
+        return [torch_dtype(spec.dtype) for spec in self.inputs.values()]
+
+    @property
+    def torch_output_dtypes(self) -> list["torch.dtype"]:
+        return [torch_dtype(spec.dtype) for spec in self.outputs.values()]
+
+    def merge_kwargs_to_args(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, ...]:
+        """The positional arguments, then those keywords that continue them without a gap."""
+        names = [*self.inputs, *self.outputs]
+        if kwargs and len(args) > len(names):
+            raise TypeError(f"got {len(args)} arguments; pass at most {', '.join(names)}")
+        for name in kwargs.keys() & names[: len(args)]:
+            raise TypeError(f'got "{name}" twice; pass it by position or by keyword')
+        following = itertools.takewhile(kwargs.__contains__, names[len(args) :])
+        return (*args, *(kwargs[name] for name in following))
 
     def get_axes_values(self, input_shapes: Iterable[Sequence[int] | None]) -> dict[str, int]:
         """The variable axes that these input shapes imply."""

@@ -1,6 +1,11 @@
-"""Element types, and the facts about them that need no torch."""
+"""Element types."""
 
 from enum import Enum
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
 
 
 class DType(str, Enum):
@@ -36,6 +41,8 @@ ITEM_BYTES = {
 }
 
 
-def torch_name(dtype: DType) -> str:
-    """The attribute of `torch` that is this type."""
-    return "float4_e2m1fn_x2" if dtype is DType.FLOAT4_E2M1 else dtype.value
+def torch_dtype(dtype: DType) -> "torch.dtype":
+    """Imports torch, which nothing else in this package does."""
+    name = "float4_e2m1fn_x2" if dtype is DType.FLOAT4_E2M1 else dtype.value
+    found: torch.dtype = getattr(import_module("torch"), name)
+    return found

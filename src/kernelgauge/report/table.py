@@ -66,6 +66,12 @@ def _notes(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
             found = [("skipped", result.reason)]
         elif measurement := _measurement(result):
             found = [("warning", warning) for warning in measurement.warnings]
+            record = result.evaluation.kernelgauge if result.evaluation else None
+            found += [
+                ("warning", f"in the reference's time, {warning}")
+                for warning in (record.reference.warnings if record and record.reference else ())
+                if warning not in measurement.warnings
+            ]
         else:
             record = result.evaluation.kernelgauge if result.evaluation else None
             found = [("rejected", record.reason or "")] if record else []

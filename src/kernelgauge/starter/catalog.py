@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy
 import safetensors.numpy
 
+from kernelgauge.dataset.blobs import write_blob
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.dataset.writing import place_of, write_definition, write_solution, writing
+from kernelgauge.dataset.writing import write_definition, write_solution
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace, Workload
 
@@ -167,12 +168,10 @@ def _workload(root: Path, definition: Definition, batch: int) -> Workload:
     inputs: dict[str, object] = {name: {"type": "random"} for name in definition.inputs}
     if "kv_indptr" in inputs:
         tables = _page_tables(batch)
-        place = Path("blob/workloads", place_of(definition), f"{uuid}.safetensors")
-        with writing(root, place) as path:
-            path.write_bytes(safetensors.numpy.save(tables))
+        path = write_blob(root, definition, uuid, safetensors.numpy.save(tables))
         used = len(tables["kv_indices"])
         axes |= {"num_pages": 2 * used, "len_indptr": batch + 1, "num_kv_indices": used}
-        inputs |= {n: {"type": "safetensors", "path": str(place), "tensor_key": n} for n in tables}
+        inputs |= {n: {"type": "safetensors", "path": path, "tensor_key": n} for n in tables}
         inputs["sm_scale"] = {"type": "scalar", "value": definition.const_axes["head_dim"] ** -0.5}
     return Workload.model_validate({"uuid": uuid, "axes": axes, "inputs": inputs})
 

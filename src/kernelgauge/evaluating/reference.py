@@ -1,0 +1,160 @@
+"""Runs a case's reference, in the judge: the calls that give the expected outputs are timed."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kernelgauge.building.builder import build_reference
+from kernelgauge.building.runnable import returned_values
+from kernelgauge.checking.comparison import errors_of, typical_rms
+from kernelgauge.checking.float64 import run_in_float64
+from kernelgauge.checking.layout import Span, bytes_of
+from kernelgauge.errors import InputError
+from kernelgauge.evaluating import schedule
+from kernelgauge.evaluating.calling import Caller
+from kernelgauge.evaluating.case import Case
+from kernelgauge.evaluating.devices import is_broken
+from kernelgauge.formats import Measurement
+from kernelgauge.timing.measuring import sampler_for
+from kernelgauge.timing.sampling import Sample
+from kernelgauge.timing.series import FEWEST_UNTRACED, summarise, usable
+
+_BUDGET_S = 5.0
+_FEWEST_SETS = 5
+_FEWEST_SAMPLES = 3
+_TIMED_CALLS = 18
+
+
+def complete(case: Case, slots: int) -> None:
+    """Fill the case's sets and expected outputs, `slots` calls at a time."""
+    run = _Runs(case, min(slots, schedule.TIMED_SETS))
+    call_ns = _first_calls(case, run)
+    budget_s = min(_BUDGET_S, case.settings.timeout_seconds / 4)
+    _timed_calls(case, run, affordable=int(budget_s * 1e9 / max(1, call_ns)))
+    case.least_rms = {s: typical_rms(case.expected(s, range(case.sets))) for s in case.rules}
+    _final_calls(case, run)
+
+
+def exact_output(case: Case, span: Span, index: int) -> torch.Tensor | None:
+    """One output for one set, computed in float64; None if the reference can't run that way."""
+    definition = case.definition
+    values = {s.name: s.view(case.heads[index]) for s in case.layout.inputs} | case.inputs.scalars
+    try:
+        arguments, result = run_in_float64(
+            build_reference(definition), [values[name] for name in definition.inputs]
+        )
+        results = [*arguments, *returned_values(result, [*definition.outputs])]
+        exact = results[[*definition.inputs, *definition.outputs].index(span.name)]
+        exact = torch.as_tensor(exact, device=case.device, dtype=torch.float64)
+    except Exception:
+        if is_broken(case.device):
+            raise
+        return None
+    return exact if exact.shape == span.shape else None
+
+
+class _Runs:
+    def __init__(self, case: Case, slots: int) -> None:
+        self._case, self._function = case, build_reference(case.definition)
+        self.sampler = sampler_for(case.device.index, case.settings.clock, case.settings.cache)
+        self._caller = Caller(
+            case.definition, case.layout, case.inputs.scalars, case.device, self.sampler, True
+        )
+        self._frames = case.heads.new_empty((slots, case.layout.size))
+
+    def __call__(self, sets: Sequence[int], timed: bool = False) -> list[Sample]:
+        samples = []
+        slots, size = self._frames.shape
+        for start in range(0, len(sets), slots):
+            batch = sets[start : start + slots]
+            frames = self._frames[: len(batch)]
+            sent = self._case.stock(frames, batch, start)
+            addresses = [frames.data_ptr() + slot * size for slot in range(len(batch))]
+            samples += self._caller.run(self._function, False, addresses, timed)
+            self._case.keep(frames, sent, batch)
+        return samples
+
+
+def _first_calls(case: Case, run: _Runs) -> int:
+    """Two calls on set 0, which must agree. Returns what the second one cost."""
+    case.inputs.fill(case.heads[:1])
+    run([0])
+    first = {span: case.expected(span, [0]).clone() for span in case.rules}
+    (again,) = run([0])
+    for span, rule in case.rules.items():
+        second = case.expected(span, [0])
+        if not _same_bits(first[span], second):
+            (errors,) = errors_of(first[span], second, rule)
+            if not errors.within(rule):
+                raise InputError(
+                    f'reference: gives two different "{span.name}" for the same inputs, so no '
+                    "comparison can judge a solution; make it deterministic"
+                )
+    return again.finished_ns - again.called_ns
+
+
+def _timed_calls(case: Case, run: _Runs, affordable: int) -> None:
+    case.sets = min(case.sets, max(_FEWEST_SETS, affordable))
+    case.inputs.fill(case.heads[1 : case.sets])
+    count, timed = case.sets - 1, 0
+    if case.settings.profile_baseline:
+        timed = max(_TIMED_CALLS, schedule.requested_calls(case.settings))
+        timed = max(_FEWEST_SAMPLES, min(timed, affordable))
+        count = max(count, timed, min(timed + FEWEST_UNTRACED, affordable))
+    sets = [(call + 1) % case.sets for call in range(count)]
+    samples = run(sets[:timed], timed=True)
+    if not usable(samples):  # the clock lost its records and has fallen back
+        samples = run(sets[:timed], timed=True)
+    untraced = run(sets[timed:])
+    if samples:
+        sampler = run.sampler
+        case.reference = _without_samples(
+            summarise(samples, sampler.cache, sampler.warnings, untraced)
+        )
+
+
+def _final_calls(case: Case, run: _Runs) -> None:
+    """Vary the recorded inputs as little as changes the answer, and only in ways that work."""
+    heads = case.heads[case.sets : case.sets + schedule.FINAL_SETS]
+    for boldly in (False, True) if case.inputs.recorded else ():
+        case.inputs.fill(heads, boldly)
+        try:
+            run(case.final_sets)
+        except Exception:
+            if is_broken(case.device):
+                raise
+            break
+        if _turned_non_finite(case):
+            break
+        if case.inputs.change or _answer_changed(case):
+            return
+    case.inputs.fill(heads)
+    run(case.final_sets)
+    case.has_one_answer = not case.inputs.change
+
+
+def _turned_non_finite(case: Case) -> bool:
+    def finite(span: Span, sets: Sequence[int]) -> bool:
+        return bool(case.expected(span, sets).float().isfinite().all())
+
+    return any(finite(span, [0]) and not finite(span, case.final_sets) for span in case.rules)
+
+
+def _answer_changed(case: Case) -> bool:
+    """Whether set 0's outputs would be rejected for a final set."""
+    for span, rule in case.rules.items():
+        later = case.expected(span, case.final_sets)
+        stale = case.expected(span, [0] * len(later))
+        if not all(errors.within(rule) for errors in errors_of(stale, later, rule)):
+            return True
+    return False
+
+
+def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(*(bytes_of(tensor) for tensor in (first, second)))
+
+
+def _without_samples(measurement: Measurement) -> Measurement:
+    sides = {"device": measurement.device, "host": measurement.host}
+    bare = {side: own and own.model_copy(update={"samples_ms": ()}) for side, own in sides.items()}
+    return measurement.model_copy(update=bare)

@@ -1,0 +1,63 @@
+"""The cases that a judge keeps, within its memory budget, and the workloads that gave none."""
+
+import torch
+
+from kernelgauge.building.python import describe
+from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
+from kernelgauge.evaluating import reference, schedule
+from kernelgauge.evaluating.case import Case
+from kernelgauge.evaluating.devices import is_out_of_memory
+from kernelgauge.evaluating.messages import Job
+from kernelgauge.evaluating.rejection import Rejection
+
+
+class Shelf:
+    def __init__(self, device: torch.device, budget_bytes: int) -> None:
+        self._device, self._budget_bytes = device, budget_bytes
+        self._cases: dict[object, Case] = {}
+        self._faults: dict[object, str] = {}
+
+    def find(self, job: Job) -> Case | None:
+        """Raises InputError again for a workload whose reference has failed before."""
+        if job.case_key in self._faults:
+            raise InputError(self._faults[job.case_key])
+        return self._cases.get(job.case_key)
+
+    def make(self, job: Job, frame_bytes: int, slots: int) -> Case:
+        budget = self._budget_bytes
+        room = budget - schedule.case_bytes(frame_bytes, budget)
+        while self._cases and sum(case.bytes for case in self._cases.values()) > room:
+            del self._cases[next(iter(self._cases))]
+        if self._device.type == "cuda" and torch.cuda.memory_reserved() > 2 * budget:
+            torch.cuda.empty_cache()
+        try:
+            case = Case(job, self._device, budget)
+            reference.complete(case, slots)
+        except UnavailableError:
+            raise
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - the reference's own
+            if is_out_of_memory(error):
+                raise UnavailableError(
+                    f"the reference ran out of memory ({describe(error)}); use a smaller workload"
+                ) from None
+            fault = self._faults[job.case_key] = _blame(error)
+            raise InputError(fault) from None
+        self._cases[job.case_key] = case
+        return case
+
+    def drop(self, job: Job) -> None:
+        self._cases.pop(job.case_key, None)
+        self._faults.pop(job.case_key, None)
+
+    def clear_for(self, job: Job) -> None:
+        """Give back all memory that this job does not need."""
+        self._cases = {key: case for key, case in self._cases.items() if key == job.case_key}
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _blame(error: BaseException) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    words = str(error) if isinstance(error, KernelgaugeError | Rejection) else describe(error)
+    return f"reference: {words}; fix the definition or the workload"

@@ -1,0 +1,150 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from making import definition
+
+from kernelgauge.checking.comparison import errors_of, typical_rms
+from kernelgauge.checking.explaining import explain
+from kernelgauge.checking.float64 import run_in_float64
+from kernelgauge.checking.rules import rule_for
+from kernelgauge.formats import DType, Settings
+
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+SHAPES = st.lists(st.integers(1, 9), max_size=3)
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+
+
+def rule(dtype, **settings):
+    name = str(dtype).removeprefix("torch.")
+    own = definition(inputs={"x": f"{name} rows", "eps": "float16"}, outputs={"y": f"{name} rows"})
+    return rule_for(own, Settings(**settings), DType(name))
+
+
+def accepts(found, expected, **settings):
+    own = rule(expected.dtype, **settings)
+    return errors_of(found[None], expected[None], own)[0].within(own)
+
+
+@given(st.sampled_from(FLOATS), SHAPES, st.integers(0, 99), st.integers(-30, 30))
+def test_one_rounding_step_passes_and_a_wrong_value_fails_at_any_scale(dtype, shape, seed, power):
+    power = power // 10 if dtype is torch.float16 else power
+    expected = (normal(*shape, seed=seed) * 10.0**power).to(dtype)
+    assert accepts(torch.nextafter(expected, torch.full_like(expected, math.inf)), expected)
+    wrong = expected.clone()
+    wrong.view(-1)[seed % wrong.numel()] += expected.abs().max().clamp(min=10.0**power)
+    assert not accepts(wrong, expected)
+
+
+@given(st.lists(st.sampled_from([math.nan, math.inf, -math.inf, 0.0, 1.0]), min_size=2, max_size=2))
+def test_non_finite_values_must_be_where_the_reference_has_them(pair):
+    found, expected = (torch.tensor([0.5, value]) for value in pair)
+    assert accepts(found, expected) == (repr(pair[0]) == repr(pair[1]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mask"),
+    [
+        (torch.float32, -1e4),
+        (torch.float32, -1e9),
+        (torch.float16, -65504),
+        (torch.bfloat16, -3e38),
+    ],
+)
+def test_a_finite_mask_hides_no_error(dtype, mask):
+    hidden = torch.ones(32, 32, dtype=torch.bool).triu(1)
+    expected = (normal(32, 32) / 8).to(dtype).masked_fill(hidden, mask)
+    assert accepts(expected.clone(), expected)
+    assert not accepts(expected.where(hidden, expected * 1.1), expected)
+    assert not accepts(expected.where(~hidden, 0), expected)
+
+
+def test_a_row_is_judged_by_its_own_size_where_that_is_larger():
+    expected = normal(4096, 64).bfloat16()
+    expected[0] *= 100
+    found = expected.clone()
+    found[0, expected[0].abs().argmin()] += 0.5
+    assert accepts(found, expected)
+    found[1, 0] += 0.5
+    assert not accepts(found, expected)
+
+
+def test_a_small_systematic_error_fails_in_l2():
+    expected = normal(64, 64).bfloat16()
+    found, own = (expected.float() * 1.02).bfloat16(), rule(torch.bfloat16)
+    (errors,) = errors_of(found[None], expected[None], own)
+    assert errors.element < own.element and not errors.within(own)
+    assert "relative L2 error 0.02" in explain(found, expected, own, errors, 0.0)
+
+
+def test_a_sum_that_cancels_by_chance_is_judged_by_the_usual_size():
+    expected = torch.tensor([50.0, -70.0, 1e-3, 60.0])
+    own = rule(torch.float32)
+    assert all(
+        e.within(own) for e in errors_of(expected + 1e-5, expected, own, typical_rms(expected))
+    )
+
+
+def test_fewer_bits_fail_unless_accepted():
+    exact = normal(64, 64)
+    expected = exact.float()
+    assert not accepts(expected.double(), exact)
+    assert not accepts(expected.half().float(), expected)
+    assert accepts(expected.half().float(), expected, precision="tf32")
+    assert not accepts(expected.bfloat16().float(), expected, precision="tf32")
+    assert accepts(expected.bfloat16().float(), expected, precision="bf16")
+
+
+def test_integers_match_exactly_however_large():
+    expected = torch.tensor([2**62, 5])
+    assert accepts(expected.clone(), expected)
+    assert not accepts(expected + torch.tensor([1, 0]), expected)
+
+
+def test_fp8_may_round_the_other_way_now_and_then():
+    exact = normal(64, 64)
+    expected = exact.to(torch.float8_e4m3fn)
+    assert accepts((exact * 1.002).to(expected.dtype), expected)
+    assert not accepts((exact * 1.1).to(expected.dtype), expected)
+
+
+@given(st.floats(-2, 2, width=32), st.floats(-0.0625, 0.0625, width=32))
+def test_the_other_ecosystems_rules_are_their_formulas(value, gap):
+    expected = torch.tensor([value, 1.0])
+    found = expected + torch.tensor([gap, 0])
+    gaps = (found - expected).abs()
+    flashinfer = (gaps > 0.01) & (gaps / (expected.abs() + 1e-8) > 0.01)
+    assert accepts(found, expected, rule="flashinfer") == (not flashinfer.any())
+    assert accepts(found, expected, rule="sol") == bool(
+        (gaps <= 0.01 + 0.01 * expected.abs()).all()
+    )
+    kernelbench = torch.allclose(expected, found, rtol=1e-4, atol=1e-4)
+    assert accepts(found, expected, rule="kernelbench") == kernelbench
+
+
+def test_the_other_ecosystems_special_cases():
+    small, infinite = torch.full((200,), 1e-3), torch.tensor([1.0, -math.inf])
+    assert accepts(small * 0, small, rule="flashinfer")
+    assert not accepts(small * 0, small, rule="sol")
+    outlier = small + (torch.arange(200) == 0)
+    assert accepts(outlier, small, rule="sol")
+    assert not accepts(outlier, small, rule="flashinfer")
+    assert accepts(outlier, small, rule="flashinfer", required_matched_ratio=0.99)
+    assert accepts(outlier, small, rule="flashinfer", atol=2)
+    rules = ("flashinfer", "sol", "kernelbench")
+    assert [accepts(infinite, infinite, rule=name) for name in rules] == [False, False, True]
+
+
+def test_the_float64_run_overrides_the_references_casts():
+    def reference(x, step):
+        total = torch.zeros(1, dtype=torch.float32) + torch.zeros(1)
+        return (total + x.float() + step).to(torch.float32).bfloat16() - 1
+
+    _, exact = run_in_float64(reference, [torch.ones(1, dtype=torch.bfloat16), 2.0**-40])
+    assert exact.item() == 2.0**-40
+    assert torch.get_default_dtype() is torch.float32

@@ -1,0 +1,149 @@
+import hashlib
+import json
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from making import definition, result, solution, tensor, workload
+
+import kernelgauge as kg
+from kernelgauge.errors import InputError
+from kernelgauge.formats.definition import definition_hash
+from kernelgauge.formats.reading import parse
+from kernelgauge.formats.solution import solution_hash
+
+RECORDS = [definition(), solution(), workload(inputs={"x": {"type": "random"}}), result()]
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3)
+    ),
+    max_leaves=5,
+)
+
+
+def changed(record, path, value):
+    """The record's JSON with one value replaced, or with `...` removed."""
+    data = at = record.model_dump(mode="json")
+    *parents, last = path
+    for key in parents:
+        at = at[key]
+    if value is ...:
+        del at[last]
+    else:
+        at[last] = value
+    return json.dumps(data)
+
+
+def paths(data, path=()):
+    keys = data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ()
+    return [found for key in keys for found in [(*path, key), *paths(data[key], (*path, key))]]
+
+
+@pytest.mark.parametrize("record", RECORDS)
+@pytest.mark.parametrize("exclude_unset", [False, True])
+def test_round_trip(record, exclude_unset):
+    text = record.model_dump_json(exclude_unset=exclude_unset)
+    assert parse(type(record), text, "f").model_dump() == record.model_dump()
+
+
+@pytest.mark.parametrize("record", RECORDS)
+@given(data=st.data())
+def test_any_damage_gives_a_record_or_our_own_error(record, data):
+    path = data.draw(st.sampled_from(paths(record.model_dump(mode="json"))))
+    try:
+        loaded = parse(type(record), changed(record, path, data.draw(JSON | st.just(...))), "f")
+    except InputError as error:
+        assert str(error).startswith("f: ") and "\n" not in str(error)[:4]
+    else:
+        text = loaded.model_dump_json()
+        assert parse(type(record), text, "f").model_dump_json() == text
+
+
+@given(st.integers(-(2**63), 2**63) | st.floats() | st.booleans())
+def test_a_scalar_keeps_its_type_and_value(value):
+    text = workload(inputs={"x": kg.ScalarInput(value=value)}).model_dump_json()
+    json.loads(text, parse_constant=pytest.fail)
+    assert repr(parse(kg.Trace, text, "f").workload.inputs["x"].value) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("record", "path", "value", "message"),
+    [
+        (solution(), ("spec", "entry_point"), "kernel", 'spec.entry_point: "kernel" should name a file and a function; write "main.py::kernel"'),
+        (solution(), ("spec", "entry_point"), "a.py::run", '"a.py" is not among the sources; name one of main.py'),
+        (solution(), ("spec", "language"), "rust", "spec.language: should be 'python', 'triton'"),
+        (solution(), ("sources", 0, "path"), "../main.py", "sources.0.path: "),
+        (solution(), ("sources", 0, "path"), "/main.py", "write a relative path"),
+        (solution(), ("author",), ..., "author: is missing; add it"),
+        (definition(), ("axes", "width", "value"), -1, "axes.width.value: should be greater than or equal to 0, not -1"),
+        (definition(), ("axes", "rows", "type"), "free", 'axes.rows: should be an object whose "type" is "const" or "var"'),
+        (definition(), ("axes", "rows"), ..., 'inputs.x.shape: "rows" is not an axis; add it to "axes"'),
+        (definition(), ("reference",), "def main(): pass", 'reference: has no top-level "def run"'),
+        (definition(), ("reference",), "\ndef run(:", "fix its line 2"),
+        (definition(), ("outputs", "x"), tensor("float32 rows"), "outputs.x: is also an input"),
+        (definition(), ("outputs", "y", "constant"), True, "only inputs can be"),
+        (result(), ("evaluation", "performance"), None, "performance does not fit status PASSED; add it"),
+        (result(), ("evaluation", "status"), "TIMEOUT", "correctness does not fit status TIMEOUT"),
+        (result(), ("evaluation", "kernelgauge"), {"version": 2}, "is 2, and this release reads 1; upgrade"),
+    ],
+)  # fmt: skip
+def test_an_error_names_the_field_and_the_remedy(record, path, value, message):
+    with pytest.raises(InputError) as raised:
+        parse(type(record), changed(record, path, value), "file.json")
+    assert str(raised.value).startswith("file.json: ")
+    assert message in str(raised.value)
+
+
+def test_kinds_are_inferred_where_the_writer_left_out_the_tag():
+    inputs = {"a": {}, "b": {"value": 3}, "c": {"path": "p", "tensor_key": "k"}}
+    kinds = [type(source) for source in workload(inputs=inputs).workload.inputs.values()]
+    assert kinds == [kg.RandomInput, kg.ScalarInput, kg.SafetensorsInput]
+    text = changed(definition(), ("axes",), {"rows": {}, "width": {"value": 8}})
+    assert parse(kg.Definition, text, "f").const_axes == {"width": 8}
+
+
+@pytest.mark.parametrize("spelling", ["NaN", '"NaN"'])
+def test_a_non_finite_error_loads_and_is_written_as_a_string(spelling):
+    loaded = parse(kg.Correctness, f'{{"max_relative_error": {spelling}}}', "f")
+    assert math.isnan(loaded.max_relative_error)
+    assert '"max_relative_error":"NaN"' in loaded.model_dump_json()
+
+
+def test_an_unknown_style_is_left_out_of_the_file():
+    assert "destination_passing_style" not in solution().model_dump_json()
+    assert (
+        '"destination_passing_style":false'
+        in solution(destination_passing_style=False).model_dump_json()
+    )
+
+
+def test_the_peers_hash_and_unique_name():
+    own = solution("x", dependencies=["a"])
+    expected = hashlib.sha1(b"doublepythonmain.py::runamain.pyimport torch\nx").hexdigest()
+    assert own.hash() == expected
+    assert own.with_unique_name().name == f"sum_{expected[:8]}"
+    assert own == own.with_unique_name() != solution("y")
+
+
+def test_content_hashes_follow_behaviour_and_not_names():
+    assert solution_hash(solution(name="a")) == solution_hash(solution(name="b"))
+    assert solution_hash(solution()) != solution_hash(solution(destination_passing_style=False))
+    assert definition_hash(definition(name="a")) == definition_hash(definition(name="b"))
+    inputs = {"a": "float32 rows", "b": "float16 rows"}
+    swapped = dict(reversed(inputs.items()))
+    assert definition_hash(definition(inputs=inputs)) != definition_hash(definition(inputs=swapped))
+
+
+def test_a_definitions_shapes_and_arguments():
+    own = definition(inputs={"x": "float32 rows width", "scale": "float32", "n": "int32 rows"})
+    assert own.get_input_shapes({"rows": 3}) == [[3, 64], None, [3]]
+    assert own.get_axes_values([(3, 64), None, (3,)]) == {"rows": 3}
+    assert own.var_axes_bindings == {"rows": ("x", 0)}
+    assert list(map(str, own.torch_input_dtypes)) == ["torch.float32"] * 2 + ["torch.int32"]
+    assert own.merge_kwargs_to_args((1,), {"n": 3, "scale": 2}) == (1, 2, 3)
+    with pytest.raises(TypeError, match="twice"):
+        own.merge_kwargs_to_args((1,), {"x": 1})
+    with pytest.raises(ValueError, match='"rows" is 4 in input "n" but 3'):
+        own.get_axes_values([(3, 64), None, (4,)])
