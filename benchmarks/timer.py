@@ -11,6 +11,7 @@ import time
 
 import torch
 from spinning import busy, spin
+from targets import report
 from triton.testing import do_bench
 
 import kernelgauge
@@ -68,9 +69,7 @@ def main():
         "the two kernels read under 14 us": two_us < 14,
         "a measurement of either costs under 25 ms": max(one_ms, two_ms) < 25,
     }
-    for target, met in targets.items():
-        print(f"{'met' if met else 'MISSED'}: {target}")
-    return 0 if all(targets.values()) else 1
+    return report(targets)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from kernelgauge.building import toolchain
+from kernelgauge.errors import UnavailableError
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -12,6 +15,11 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("nvcc"):
+        try:
+            toolchain.nvcc()
+        except UnavailableError as error:
+            pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,15 +1,36 @@
 """Small definitions, solutions and datasets, and ways to run them."""
 
+import contextlib
 import json
+import signal
 import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import kernelgauge as kg
 from kernelgauge.dataset.writing import write_definition, write_solution
 
 COMMAND = [sys.executable, "-m", "kernelgauge"]
+EXAMPLES = Path(__file__).parents[1] / "examples/axpy"
+# A tvm-ffi function through the C interface alone, which compiles in a fraction of a second.
+QUICK_C = """
+#include <tvm/ffi/c_api.h>
+#ifndef FACTOR
+#define FACTOR 2
+#endif
+#ifdef __cplusplus
+extern "C"
+#endif
+int __tvm_ffi_run(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  DLTensor* t[2];
+  for (int i = 0; i < 2; ++i)
+    t[i] = (DLTensor*)((char*)args[i].v_ptr + (args[i].type_index == kTVMFFITensor) * sizeof(TVMFFIObject));
+  for (int64_t i = 0; i < t[0]->shape[0] * 64; ++i) ((float*)t[1]->data)[i] = FACTOR * ((float*)t[0]->data)[i];
+  return 0;
+}
+"""
 
 
 def tensor(spec, **flags):
@@ -46,6 +67,22 @@ def solution(source="def run(x): return x + x", name="sum", of="double", files=N
         author=spec.pop("author", "tests"),
         spec={"language": "python", "target_hardware": ["any"], "entry_point": "main.py::run"}
         | spec,
+        sources=[{"path": path, "content": content} for path, content in files.items()],
+    )
+
+
+def native(source, name="native", path="kernel.cpp", files=None, **spec):
+    """A compiled solution of `double`."""
+    spec = {
+        "language": "cuda" if path.endswith(".cu") else "cpp",
+        "entry_point": f"{path}::run",
+    } | spec
+    files = {path: textwrap.dedent(source), **(files or {})}
+    return kg.Solution(
+        name=name,
+        definition="double",
+        author="tests",
+        spec={"target_hardware": ["any"]} | spec,
         sources=[{"path": path, "content": content} for path, content in files.items()],
     )
 
@@ -106,6 +143,23 @@ def by_solution(trace_set):
 def cli(*arguments, **options):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+@contextlib.contextmanager
+def started_cli(*arguments, **options):
+    """As from a terminal: a test run in the background would pass on its ignoring of Ctrl-C."""
+    with subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **options,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def json_lines(text):

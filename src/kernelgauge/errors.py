@@ -12,6 +12,15 @@ class InputError(KernelgaugeError, ValueError):
 class BuildError(KernelgaugeError, RuntimeError):
     """A solution's source does not yield a callable that fits its definition."""
 
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+        """All that the compiler printed."""
+
+
+class BuildTimeout(BuildError):
+    """The compiler did not finish within the time limit."""
+
 
 class UnavailableError(KernelgaugeError, RuntimeError):
     """This machine lacks something that the request needs."""

@@ -8,7 +8,7 @@ import subprocess
 
 import psutil
 import pytest
-from making import COMMAND, cli, dataset, json_lines, solution, wait_for, workload
+from making import COMMAND, cli, dataset, json_lines, solution, started_cli, wait_for, workload
 
 import kernelgauge as kg
 
@@ -133,9 +133,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes_where_it_was(tmp_path, numb
     """
     dataset(tmp_path / "set", solution(name="a"), solution(hangs_once, "b"))
     command = [*COMMAND, "run", tmp_path / "set", "--device", "cpu"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as run:
+    with started_cli(*command[len(COMMAND) :]) as run:
         wait_for(lambda: marker.exists() and kg.TraceSet.from_path(tmp_path / "set").traces)
         started = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(number)

@@ -55,7 +55,7 @@ def test_each_job_is_handed_out_once(judges, solutions, workloads, budget_bytes)
     )
     jobs = select(dataset, kg.BenchmarkConfig(), seed=0)
     dispatcher = Dispatcher(jobs, judges, budget_bytes)
-    turns = (dispatcher.next_stint(judge) for judge in itertools.cycle(range(judges)))
+    turns = (dispatcher.next_stint(judge, bool) for judge in itertools.cycle(range(judges)))
     stints = list(itertools.takewhile(bool, turns))
     handed = [(job.solution.name, job.workload.uuid) for stint in stints for job in stint]
     assert sorted(handed) == sorted((job.solution.name, job.workload.uuid) for job in jobs)

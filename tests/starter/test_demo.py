@@ -16,10 +16,11 @@ ROOT = Path(__file__).parents[2]
 OPERATORS = ["rmsnorm", "fused_add_rmsnorm", "silu_and_mul", "gemm", "gqa_paged_decode"]
 
 
-def check_verdicts(done, kinds):
+def check_verdicts(done, kinds, compiled):
     assert done.returncode == 0, done.stderr
     verdicts = {(t["solution"], t["evaluation"]["status"]) for t in json_lines(done.stdout)}
     right = {(f"{operator}_{kind}", "PASSED") for operator in OPERATORS for kind in kinds}
+    right |= {(name, "PASSED") for name in compiled}
     assert verdicts == right | {("rmsnorm_first_block_only", "INCORRECT_NUMERICAL")}
 
 
@@ -38,14 +39,14 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         capture_output=True,
         text=True,
     )
-    check_verdicts(done, ["pytorch"])
+    check_verdicts(done, ["pytorch"], ["rmsnorm_cpp"])
     assert "skipped gemm_triton" in done.stderr
-    assert kg.TraceSet.from_path(tmp_path / "out").summary().passed == 8
+    assert kg.TraceSet.from_path(tmp_path / "out").summary().passed == 10
 
 
 @pytest.mark.gpu
 def test_the_demo_on_a_gpu():
-    check_verdicts(cli("demo", "--json"), ["pytorch", "triton"])
+    check_verdicts(cli("demo", "--json"), ["pytorch", "triton"], ["rmsnorm_cuda", "gemm_cublas"])
 
 
 def test_triton_is_interpreted_on_the_cpu(tmp_path):

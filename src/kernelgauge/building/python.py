@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import os
 import sys
 import tempfile
 import traceback
@@ -11,15 +10,9 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from platformdirs import user_cache_path
-
-from kernelgauge.errors import BuildError, UnavailableError
+from kernelgauge.building.cache import cache_root, writable
+from kernelgauge.errors import BuildError
 from kernelgauge.formats.base import digest
-
-
-def cache_root() -> Path:
-    named = os.environ.get("KERNELGAUGE_CACHE_PATH") or os.environ.get("FIB_CACHE_PATH")
-    return Path(named).expanduser().absolute() if named else user_cache_path("kernelgauge")
 
 
 def load(sources: Mapping[str, str], entry_point: str, key: str) -> Callable[..., Any]:
@@ -93,7 +86,7 @@ def _execute(spec: ModuleSpec | None, folder: Path) -> Any:
 
 def _write(folder: Path, sources: Mapping[str, str]) -> None:
     """Each file appears whole or not at all, and one that was changed is put right."""
-    try:
+    with writable():
         for name, content in sources.items():
             path, data = folder / name, content.encode()
             if not path.is_file() or path.read_bytes() != data:
@@ -101,11 +94,6 @@ def _write(folder: Path, sources: Mapping[str, str]) -> None:
                 with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
                     draft.write(data)
                 Path(draft.name).replace(path)
-    except OSError as error:
-        raise UnavailableError(
-            f"can't write the build cache ({error}); "
-            "free space, or set KERNELGAUGE_CACHE_PATH to a writable folder"
-        ) from None
 
 
 def _import_remedy(error: BaseException, sources: Mapping[str, str]) -> str:

@@ -10,18 +10,23 @@ from kernelgauge.formats import BuildSpec, Definition
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def takes_destinations(
-    function: Callable[..., Any], definition: Definition, spec: BuildSpec
-) -> bool | None:
-    """The calling style, or None if only a call can tell. A misfit raises BuildError."""
-    declared, symbol = spec.destination_passing_style, spec.entry_point.partition("::")[2]
+def signature_of(function: Callable[..., Any], symbol: str) -> inspect.Signature | None:
     if type(function).__module__.startswith("triton.runtime"):
         raise BuildError(
             f'spec.entry_point: "{symbol}" is a Triton kernel; name the function that launches it'
         )
     try:
-        signature = inspect.signature(function)
+        return inspect.signature(function)
     except (TypeError, ValueError):  # a builtin
+        return None
+
+
+def takes_destinations(
+    signature: inspect.Signature | None, definition: Definition, spec: BuildSpec
+) -> bool | None:
+    """The calling style, or None if only a call can tell. A misfit raises BuildError."""
+    declared, symbol = spec.destination_passing_style, spec.entry_point.partition("::")[2]
+    if signature is None:
         return declared
     names = {False: [*definition.inputs], True: [*definition.inputs, *definition.outputs]}
     fitting = [style for style in names if _binds(signature, len(names[style]))]

@@ -1,10 +1,12 @@
 """A workload's inputs: random values, recorded tensors and scalars."""
 
+import functools
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from kernelgauge.checking.generated import Make, generate
 from kernelgauge.checking.layout import Layout, Span
 from kernelgauge.checking.variation import vary
 from kernelgauge.dataset.blobs import blob_path
@@ -35,6 +37,7 @@ class Inputs:
         root: Path | None,
         seed: int,
         device: torch.device,
+        make: Make | None = None,
     ) -> None:
         self._definition, self._layout = definition, layout
         self._generator = generator_for(device, seed, workload.uuid)
@@ -42,6 +45,11 @@ class Inputs:
         self.recorded: list[str] = []
         self.scalars: dict[str, Scalar] = {}
         spans = {span.name: span for span in layout.inputs}
+        self._generate = make and functools.partial(
+            generate, make, definition, workload.axes, layout, self._generator
+        )
+        # What a generator gives twice over is as good as recorded.
+        first, second = (self._generate() if self._generate else {} for _ in range(2))
         for name, spec in definition.inputs.items():
             span = spans.get(name) or Span(name, 0, (), spec.dtype)
             source = workload.inputs.get(name)
@@ -52,6 +60,15 @@ class Inputs:
                 continue
             elif isinstance(source, ScalarInput):
                 value = torch.tensor(source.value, device=device).to(torch_dtype(spec.dtype))
+            elif name in first and name not in spans:
+                if first[name] != second[name]:
+                    raise InputError(f'reference: the scalar "{name}" is random; give it one value')
+                self.scalars[name] = first[name]
+                continue
+            elif name in first:
+                value = first[name].clone()
+                if not (span.constant or torch.equal(value, second[name])):
+                    continue
             elif span.constant or name not in spans:
                 value = torch.empty(span.shape, dtype=torch_dtype(spec.dtype), device=device)
                 _randomise(name, value, generator_for(device, seed, name, span.shape))
@@ -61,7 +78,7 @@ class Inputs:
                 self.scalars[name] = value.item()
                 continue
             self._fixed[name] = value
-            if isinstance(source, SafetensorsInput) and not span.constant:
+            if not (isinstance(source, ScalarInput) or span.constant):
                 self.recorded.append(name)
 
     @property
@@ -79,8 +96,12 @@ class Inputs:
                 span.view(heads).copy_(self._fixed[span.name])
         random = [(s.name, s.view(heads)) for s in self._layout.inputs if s.name not in self._fixed]
         for row, head in enumerate(heads):
+            made = self._generate() if self._generate else None
             for name, values in random:
-                _randomise(name, values[row], self._generator)
+                if made:
+                    values[row] = made[name]
+                else:
+                    _randomise(name, values[row], self._generator)
             if boldly is not None:
                 views = {s.name: s.view(head) for s in self._layout.inputs}
                 recorded = {name: views[name] for name in self.recorded}

@@ -4,26 +4,29 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from kernelgauge.cli.arguments import parser
 from kernelgauge.errors import KernelgaugeError, StorageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """0 when the command completed, 1 if results could not be stored, 2 on bad input."""
+    """0 when done, 1 for a wrong kernel or a failure to write, 2 on bad input."""
     arguments = parser().parse_args(argv)
     try:
-        from kernelgauge.cli import running
+        from kernelgauge.cli import console
 
+        console.show_notices(getattr(arguments, "log_level", "INFO"))
+        command = getattr(import_module(f"kernelgauge.cli.{arguments.module}"), arguments.command)
         try:
-            {"run": running.run, "demo": running.demo}[arguments.command](arguments)
+            return command(arguments) or 0
         except KernelgaugeError as error:
-            running.complain(f"error: {error}")
+            console.complain(f"error: {error}")
             return 1 if isinstance(error, StorageError) else 2
     except KeyboardInterrupt:
-        print("interrupted; --resume goes on from the results that were stored", file=sys.stderr)
+        if arguments.command == "run":
+            print("interrupted; --resume goes on from the stored results", file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as from `| head`; Python would complain again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    return 0

@@ -1,138 +1,52 @@
-"""`run` and `demo`: progress on stderr, and a table or JSON lines on stdout."""
+"""`run` and `demo`."""
 
-import logging
-import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import TextIO
 
-from pydantic import ValidationError
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-from rich.text import Text
-
-from kernelgauge.cli.arguments import FLAGS
+from kernelgauge.cli.console import Follower, complain, config_from
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
-from kernelgauge.evaluating.benchmark import Benchmark, Watcher, run_watched, uses_gpus
 from kernelgauge.evaluating.config import BenchmarkConfig
-from kernelgauge.evaluating.plan import Skip, unknown_names
-from kernelgauge.formats import Trace
-from kernelgauge.formats.reading import explain
-from kernelgauge.report.table import plain, render
-
-_logger = logging.getLogger("kernelgauge")
-_stderr = Console(stderr=True)
-_PIPE_WIDTH = 200
-
-
-def complain(words: str, style: str = "red") -> None:
-    _stderr.print(plain(words, style), soft_wrap=True)
-
-
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        complain(f"{record.levelname.lower()}: {record.getMessage()}", "yellow")
+from kernelgauge.evaluating.coordinator import Coordinator
+from kernelgauge.evaluating.plan import unknown_names
+from kernelgauge.report.table import render
 
 
 def run(arguments: Namespace) -> None:
-    _show_notices(arguments.log_level)
     folders = [*arguments.datasets, *arguments.local]
     if not folders:
         raise InputError('no dataset was named; write "kernelgauge run DATASET", or try the demo')
-    config = _config(arguments)
+    config, follower = config_from(arguments), Follower(arguments.json)
     datasets = [TraceSet.from_path(folder) for folder in folders]
     # One file of settings may serve many datasets, so a name in it that is absent only warns.
     flagged = {name: getattr(arguments, name) for name in ("definitions", "solutions", "constants")}
     if problems := unknown_names(BenchmarkConfig(**flagged), datasets):
         raise InputError("\n".join(problems))
-    benchmarks = [Benchmark(dataset, config) for dataset in datasets]
-    _evaluate(benchmarks, arguments.json, arguments.save_results, arguments.resume)
+    with follower.showing(render), closing(Coordinator(config)) as coordinator:
+        for dataset in datasets:
+            save, resume = arguments.save_results, arguments.resume
+            coordinator.run(dataset, follower.finished, follower.planned, save, resume)
+    follower.require_a_verdict(", ".join(map(str, folders)))
 
 
 def demo(arguments: Namespace) -> None:
-    from kernelgauge.starter.catalog import write_starter  # numpy is slow to import
+    from kernelgauge.starter.catalog import SLOW_TO_BUILD, write_starter  # numpy is slow to import
 
-    _show_notices(arguments.log_level)
-    dataset = TraceSet()
+    config, follower = config_from(arguments), Follower(arguments.json)
     with (
         tempfile.TemporaryDirectory(prefix="kernelgauge-") as scratch,
-        Benchmark(dataset, _config(arguments)) as benchmark,
+        follower.showing(render),
+        closing(Coordinator(config)) as coordinator,
     ):
         folder = arguments.output or Path(scratch)
-        write_starter(folder, large=uses_gpus(benchmark))
-        vars(dataset).update(vars(TraceSet.from_path(folder)))
-        _evaluate([benchmark], arguments.json, save=True, resume=False)
+        write_starter(folder, large=coordinator.uses_gpus())
+        dataset = TraceSet.from_path(folder)
+        names = [solution.name for own in dataset.solutions.values() for solution in own]
+        config.solutions = [name for name in names if name not in SLOW_TO_BUILD]
+        coordinator.run(dataset, follower.finished, follower.planned, save=True)
+    follower.require_a_verdict("the starter dataset")
     if arguments.output:
-        complain(f"The dataset and its results are in {folder}", "")
-
-
-def _show_notices(level: str) -> None:
-    _logger.handlers, _logger.propagate = [_Notices()], False
-    _logger.setLevel(level)
-
-
-def _evaluate(benchmarks: Sequence[Benchmark], as_json: bool, save: bool, resume: bool) -> None:
-    results: list[Trace | Skip] = []
-    resumed = 0
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    progress = Progress(
-        *columns,
-        console=_stderr,
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-        disable=not (_stderr.is_terminal and _logger.isEnabledFor(logging.INFO)),
-    )
-    task = progress.add_task("starting", total=None)
-
-    def planned(owed: int, done: int) -> None:
-        nonlocal resumed
-        resumed += done
-        progress.update(task, description="evaluating", total=len(results) + owed)
-
-    def finished(result: Trace | Skip) -> None:
-        results.append(result)
-        progress.advance(task)
-        if as_json and isinstance(result, Trace):
-            sys.stdout.buffer.write(f"{result.model_dump_json()}\n".encode())
-            sys.stdout.buffer.flush()
-
-    try:
-        with progress:
-            for benchmark in benchmarks:
-                with benchmark:
-                    run_watched(benchmark, Watcher(planned, finished), save, resume)
-    finally:
-        _show(results, resumed, sys.stderr if as_json else sys.stdout)
-    if not resumed and not any(isinstance(result, Trace) for result in results):
-        cause = "no solution with a workload is selected; check the dataset and the names given"
-        raise InputError(
-            f"{', '.join(str(b.get_trace_set().root) for b in benchmarks)}: nothing was evaluated: "
-            + (results[0].reason if results and isinstance(results[0], Skip) else cause)
-        )
-
-
-def _show(results: Sequence[Trace | Skip], resumed: int, file: TextIO) -> None:
-    console = Console(file=file, width=None if file.isatty() else _PIPE_WIDTH)
-    for part in render(results) if results else ():
-        console.print(part, soft_wrap=isinstance(part, Text))
-    if resumed:
-        console.print(plain(f"{resumed} results were up to date"))
-
-
-def _config(arguments: Namespace) -> BenchmarkConfig:
-    given = {
-        name: value
-        for name, value in vars(arguments).items()
-        if name in BenchmarkConfig.model_fields and value is not None
-    }
-    try:
-        if path := getattr(arguments, "config", None):
-            return BenchmarkConfig.from_yaml(path, **given)
-        return BenchmarkConfig(**given)
-    except ValidationError as error:
-        name, _, rest = explain(error).partition(":")
-        raise InputError(f"{FLAGS.get(name, '--' + name.replace('_', '-'))}:{rest}") from None
+        left = ", ".join(SLOW_TO_BUILD)
+        complain(f"The dataset and its results are in {folder}; run it for {left} too", "")

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from kernelgauge.building.builder import blame_machine, build
+from kernelgauge.building.builder import build
+from kernelgauge.building.needs import blame_machine
 from kernelgauge.building.python import describe
 from kernelgauge.building.runnable import resolve
 from kernelgauge.checking.allocations import GuardedAllocations

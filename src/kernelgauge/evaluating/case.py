@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from kernelgauge.building.builder import build_reference
 from kernelgauge.checking.guards import Guards, differs
 from kernelgauge.checking.inputs import Inputs, generator_for
 from kernelgauge.checking.layout import Span, lay_out
@@ -33,7 +34,9 @@ class Case:
             if span.dtype is DType.FLOAT4_E2M1:
                 raise InputError(f'"{span.name}": float4 results can\'t be compared; unpack them')
         self.read_only = [span for span in layout.inputs if span not in in_place]
-        self.inputs = Inputs(definition, job.workload, layout, job.root, job.seed, device)
+        own = definition.custom_inputs_entrypoint
+        make = build_reference(definition, own) if own else None
+        self.inputs = Inputs(definition, job.workload, layout, job.root, job.seed, device, make)
         self.guards = Guards(layout, generator_for(device, job.seed, "guards"))
         self.sets = schedule.affordable_sets(layout.size, budget_bytes) if self.inputs.change else 1
         rows = self.sets + schedule.FINAL_SETS

@@ -19,7 +19,7 @@ import psutil
 import torch
 
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating import candidate, judge
+from kernelgauge.evaluating import ahead, candidate, deriving, judge
 from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.messages import Census
 from kernelgauge.timing.driver import cuda
@@ -34,6 +34,8 @@ def _census(channel: Channel, descriptors: list[int]) -> None:
 
 _ROLES: dict[str, Callable[[Channel, list[int]], None]] = {
     "census": _census,
+    "compiler": ahead.serve,
+    "deriver": deriving.serve,
     "judge": judge.serve,
     "candidate": candidate.serve,
 }

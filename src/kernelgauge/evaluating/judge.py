@@ -6,7 +6,8 @@ It never imports a solution's code, and expected outputs never leave it.
 import socket
 import traceback
 
-from kernelgauge.building.builder import check_language
+from kernelgauge.building.architecture import local_architecture
+from kernelgauge.building.needs import check_device
 from kernelgauge.building.python import describe
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
@@ -47,7 +48,10 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         return
     channel.send(Report(hello=judge.hello))
     while True:
-        channel.send(judge.report_on(channel.receive(Job)))
+        job = channel.receive(Job)
+        channel.send(judge.report_on(job))
+        if job.expect_more:
+            judge.stand_by()
 
 
 class _Judge:
@@ -58,7 +62,11 @@ class _Judge:
         usable = (
             min(self._free_bytes, _MOST_HOST_BYTES) if device.type == "cpu" else self._free_bytes
         )
-        self.hello = Hello(environment=environment_of(device), budget_bytes=usable // _CASES_SHARE)
+        self.hello = Hello(
+            environment=environment_of(device),
+            architecture=local_architecture() if device.type == "cuda" else None,
+            budget_bytes=usable // _CASES_SHARE,
+        )
         self._shelf = Shelf(device, self.hello.budget_bytes)
         self._arena = Arena(device, usable // _ARENA_SHARE // 4096 * 4096)
         spares = min(max(1, usable // _BYTES_PER_SPARE), _MOST_SPARES)
@@ -72,7 +80,14 @@ class _Judge:
             return Report(spent=True, resend=True)  # the last reference would affect this one
         self._last_definition = job.definition_hash
         try:
-            check_language(job.solution, on_gpu=self._device.type == "cuda")
+            check_device(job.solution, on_gpu=self._device.type == "cuda")
+            if job.compiled and job.compiled.unavailable:
+                raise UnavailableError(job.compiled.unavailable)
+            if job.compiled and job.compiled.failure:
+                rejection, log = Rejection(*job.compiled.failure), job.compiled.log
+                return Report(
+                    evaluation=evaluation_of(job, self.hello.environment, None, rejection, log)
+                )
             self._shelf.find(job)
             with device_lock(self._device.index):
                 self._channel.send(Report(stage="solution"))
@@ -89,6 +104,10 @@ class _Judge:
         finally:
             if not job.keep_case:
                 self._shelf.drop(job)
+
+    def stand_by(self) -> None:
+        self._roster.retire()
+        self._roster.work_ahead(1)
 
     def _evaluate(self, job: Job, is_alone: bool = False) -> Evaluation:
         trial = None

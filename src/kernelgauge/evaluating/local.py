@@ -5,12 +5,13 @@ import queue
 import threading
 from collections.abc import Iterator, Sequence
 
-from kernelgauge.errors import UnavailableError
+from kernelgauge.errors import InputError, UnavailableError
+from kernelgauge.evaluating.ahead import Compiler
 from kernelgauge.evaluating.dispatch import Dispatcher
-from kernelgauge.evaluating.messages import Census, Hello, Job, Report
+from kernelgauge.evaluating.messages import Census, Derive, Derived, Hello, Job, Report
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.evaluating.processes import Child, Ended, ForkServer
-from kernelgauge.formats import SupportedLanguages, Trace
+from kernelgauge.formats import Definition, SupportedLanguages, Trace
 
 _START_S = 600  # importing torch from a cold network disk takes minutes
 _JUDGING_S = 600
@@ -31,16 +32,19 @@ class LocalExecutor:
             self._server.preload("triton")
         return [judge.hello() for judge in self._judges]
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Trace | Skip]:
+    def run(self, jobs: Sequence[Job], stay_warm: bool) -> Iterator[Trace | Skip]:
         """Yields each result as it finishes. If that is cut short, the executor must be closed."""
-        budget_bytes = min(judge.hello().budget_bytes for judge in self._judges)
-        dispatcher = Dispatcher(jobs, len(self._judges), budget_bytes)
+        hellos = [judge.hello() for judge in self._judges]
+        budget_bytes = min(hello.budget_bytes for hello in hellos)
+        dispatcher = Dispatcher(jobs, len(hellos), budget_bytes, stay_warm)
+        compiler = Compiler(self._server.requests, jobs, hellos, dispatcher.wake)
         results: queue.SimpleQueue[Trace | Skip | Exception] = queue.SimpleQueue()
 
         def work(number: int) -> None:
             try:
-                while stint := dispatcher.next_stint(number):
+                while stint := dispatcher.next_stint(number, compiler.is_ready):
                     for job in stint:
+                        job.compiled = compiler.outcome(job)
                         results.put(self._judges[number].evaluate(job))
             except Exception as error:  # noqa: BLE001 - raised again below
                 results.put(error)
@@ -55,6 +59,23 @@ class LocalExecutor:
                 yield result
         finally:
             dispatcher.cancel()
+            compiler.cancel()
+
+    def derive(self, name: str, source: str, limit_s: float) -> Definition:
+        """The definition that a file with `run` and `get_inputs` stands for. Needs `start`."""
+        visible = {"CUDA_VISIBLE_DEVICES": self._judges[0].visible}
+        child = Child(self._server.requests, "deriver", visible)
+        try:
+            child.send(Derive(name=name, source=source))
+            derived = child.receive(Derived, None)
+            derived = derived if derived.problem else child.receive(Derived, limit_s)
+        except (Ended, TimeoutError) as error:
+            derived = Derived(problem=f"its process {str(error) or 'ran out of time'}")
+        finally:
+            child.close()
+        if derived.definition is None:
+            raise InputError(derived.problem)
+        return derived.definition
 
     def _find(self, devices: Sequence[str] | None) -> list[tuple[str, str]]:
         """Each device's name, and the CUDA_VISIBLE_DEVICES that leaves only it."""
@@ -89,7 +110,7 @@ class _Judge:
     """The coordinator's handle on a judge's process, which it replaces when that is lost."""
 
     def __init__(self, server: ForkServer, device: str, visible: str) -> None:
-        self._server, self._device, self._visible = server, device, visible
+        self._server, self._device, self.visible = server, device, visible
         self._fatal: dict[object, str] = {}
         self._hello: Hello | None = None
         self._start()
@@ -124,7 +145,7 @@ class _Judge:
         )
 
     def _start(self) -> None:
-        requests, visible = self._server.requests, {"CUDA_VISIBLE_DEVICES": self._visible}
+        requests, visible = self._server.requests, {"CUDA_VISIBLE_DEVICES": self.visible}
         self._process = Child(requests, "judge", visible, [requests.fileno()])
         self._hello = None
 

@@ -26,6 +26,30 @@ class Census(Message):
     gpus: int
 
 
+class Compile(Message):
+    solution: Solution
+    targets: list[str]
+    limit_s: float
+
+
+class Compiled(Message):
+    """With no field set, the library is in the build cache."""
+
+    failure: tuple[Cause, str] | None = None
+    log: str = ""
+    unavailable: str | None = None
+
+
+class Derive(Message):
+    name: str
+    source: str
+
+
+class Derived(Message):
+    definition: Definition | None = None
+    problem: str | None = None
+
+
 class Job(Message):
     """Coordinator to judge: evaluate one solution on one workload."""
 
@@ -41,6 +65,9 @@ class Job(Message):
     """Differs from run to run, so that no solution's process lasts into the next."""
     root: Path | None
     isolated: bool = False
+    compiled: Compiled | None = None
+    expect_more: bool = False
+    """Another run will follow this last job, so a process should be ready for it."""
     keep_case: bool = False
     """Later jobs have the same workload, so its inputs and expected outputs are worth keeping."""
 
@@ -57,6 +84,8 @@ class Hello(Message):
     """Judge to coordinator, once."""
 
     environment: Environment
+    architecture: str | None
+    """The GPU's, or None on the CPU."""
     budget_bytes: int
     """How much of the device's memory the judge spends on inputs and expected outputs."""
 

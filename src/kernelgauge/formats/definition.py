@@ -57,6 +57,8 @@ class Definition(Model):
     tags: Texts = []
     description: str | None = None
     constraints: Texts = []
+    custom_inputs_entrypoint: str | None = None
+    """A function in `reference` that takes `(axes, device)` and returns the inputs by name."""
 
     @field_validator("reference")
     @classmethod
@@ -186,7 +188,8 @@ def definition_hash(definition: Definition) -> str:
         for specs in (definition.inputs, definition.outputs)
     ]
     axes = [sorted(definition.const_axes.items()), sorted(definition.var_axes)]
-    return digest([axes, tensors, definition.reference])
+    generator = filter(None, [definition.custom_inputs_entrypoint])
+    return digest([axes, tensors, definition.reference, *generator])
 
 
 def _parse(source: str, mode: str) -> Any:

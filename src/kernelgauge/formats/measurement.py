@@ -34,6 +34,9 @@ class KernelTime(Model):
     launches: int
     total_ms: float
 
+    def __str__(self) -> str:
+        return f"{format_time(self.total_ms):>9}  {self.launches} x {self.name[:80]}"
+
 
 class Measurement(Model):
     model_config = ConfigDict(frozen=True)
@@ -84,10 +87,7 @@ class Measurement(Model):
             f"host    {self.host}",
             f"limited by the {self.limited_by}; {count} samples; {self.method}",
         ]
-        lines += [
-            f"{format_time(kernel.total_ms):>10}  {kernel.launches} x {kernel.name[:80]}"
-            for kernel in self.kernels
-        ]
+        lines += map(str, self.kernels)
         return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
 
 

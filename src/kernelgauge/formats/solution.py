@@ -16,6 +16,8 @@ from pydantic import (
 
 from kernelgauge.formats.base import Model, Text, Texts, digest
 
+_LONGEST_FILE_NAME = 255
+
 
 class SupportedLanguages(str, Enum):
     PYTHON = "python"
@@ -42,7 +44,17 @@ class SourceFile(Model):
             raise ValueError(
                 f'"{path}" is no file inside the solution; write a relative path without ".."'
             )
+        if any(len(part.encode()) > _LONGEST_FILE_NAME for part in pure.parts):
+            raise ValueError("is too long for a file's name; shorten it")
         return path
+
+
+class CompileOptions(Model):
+    """Flags that follow the defaults: for the C++ compiler, for nvcc and for linking."""
+
+    cflags: list[str] = []
+    cuda_cflags: list[str] = []
+    ld_flags: list[str] = []
 
 
 class BuildSpec(Model):
@@ -53,6 +65,8 @@ class BuildSpec(Model):
     destination_passing_style: bool | None = None
     """Whether outputs arrive as arguments. Left out, it is inferred from the entry point."""
     binding: SupportedBindings | None = None
+    """Left out, it is inferred from the sources."""
+    compile_options: CompileOptions | None = None
 
     @field_validator("entry_point")
     @classmethod
@@ -130,4 +144,5 @@ def solution_hash(solution: Solution) -> str:
     spec = solution.spec
     build = [spec.language.value, spec.entry_point, spec.binding, spec.dependencies]
     sources = sorted((source.path, source.content) for source in solution.sources)
-    return digest([build, spec.destination_passing_style, sources])
+    options = [spec.compile_options.model_dump()] if spec.compile_options else []
+    return digest([build, spec.destination_passing_style, sources, *options])

@@ -14,6 +14,7 @@ from kernelgauge.formats.measurement import format_time
 
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _REASONS_SHOWN = 2
+_LOG_LINES = 20
 
 
 def plain(words: str, style: str = "") -> Text:
@@ -35,6 +36,25 @@ def render(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
         yield from _notes(own)
         yield Text()
     yield _totals(results)
+
+
+def render_one(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
+    """For one solution: its table, the kernels of each pass, and the log of its first failure."""
+    *parts, totals = render(results)
+    yield from parts
+    traces = [result for result in results if isinstance(result, Trace)]
+    for trace in traces:
+        if (measurement := _measurement(trace)) and measurement.kernels:
+            yield plain(f"kernels, {_label(trace.workload)}", "dim")
+            yield from (plain(f"  {kernel}") for kernel in measurement.kernels)
+    failures = [
+        trace.evaluation for trace in traces if trace.evaluation and not trace.is_successful()
+    ]
+    if failures and (log := failures[0].log.splitlines()[1:]):
+        # A compiler's first words matter, and a traceback's last.
+        is_compilers = failures[0].status == "COMPILE_ERROR" and not log[0].startswith("Traceback")
+        yield plain("\n".join(log[:_LOG_LINES] if is_compilers else log[-_LOG_LINES:]), "dim")
+    yield totals
 
 
 def _table(traces: Sequence[Trace]) -> Table:
@@ -110,4 +130,4 @@ def _measurement(trace: Trace) -> Measurement | None:
 
 
 def _label(workload: Workload) -> str:
-    return " ".join(f"{axis}={size}" for axis, size in workload.axes.items()) or workload.uuid[:8]
+    return " ".join(f"{axis}={size}" for axis, size in workload.axes.items()) or workload.uuid[:12]

@@ -17,7 +17,14 @@ from kernelgauge.dataset.writing import write_definition, write_solution
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace, Workload
 
+SLOW_TO_BUILD = ("silu_and_mul_cuda_torch",)
+"""The first torch extension on a machine takes longer than all of the demo."""
+
 _Sizes = Mapping[str, int]
+_MAIN = {"py": "main.py", "cpp": "main.cpp", "cu": "kernel.cu"}
+_LANGUAGES = {"triton_kernel": "triton", "cpp": "cpp"} | dict.fromkeys(
+    ("cuda", "cuda_torch", "cublas"), "cuda"
+)
 
 
 @dataclass(frozen=True)
@@ -105,15 +112,16 @@ def write_starter(root: Path, large: bool) -> None:
         raise InputError(f'{root}: is not empty; name a new folder, or use "kernelgauge run" on it')
     for operator in _OPERATORS:
         folder = files(__package__) / operator.folder
-        sources = {
-            file.name.removesuffix(".py"): file.read_text(encoding="utf-8")
-            for file in folder.iterdir()
-            if file.name.endswith(".py")
-        }
-        definition = _definition(operator, sources.pop("reference"), sources.pop("__init__"))
+        by_kind: dict[str, dict[str, str]] = {}
+        for file in sorted(folder.iterdir(), key=lambda file: file.name):
+            kind, _, suffix = file.name.partition(".")
+            if suffix in _MAIN:
+                by_kind.setdefault(kind, {})[_MAIN[suffix]] = file.read_text(encoding="utf-8")
+        reference, about = (by_kind.pop(kind)["main.py"] for kind in ("reference", "__init__"))
+        definition = _definition(operator, reference, about)
         write_definition(root, definition)
-        for kind, source in sorted(sources.items()):
-            write_solution(root, definition, _solution(operator, kind, source))
+        for kind, sources in by_kind.items():
+            write_solution(root, definition, _solution(operator, kind, sources))
         sizes = [*operator.small, *operator.large] if large else operator.small
         TraceSet(root, {definition.name: definition}).add_workload_traces(
             Trace(definition=definition.name, workload=_workload(root, definition, size))
@@ -144,21 +152,24 @@ def _definition(operator: _Operator, reference: str, about: str) -> Definition:
     )
 
 
-def _solution(operator: _Operator, kind: str, source: str) -> Solution:
-    is_triton = kind == "triton_kernel"
+def _solution(operator: _Operator, kind: str, sources: dict[str, str]) -> Solution:
+    entry, language = next(iter(sources)), _LANGUAGES.get(kind, "python")
+    spec = {
+        "language": language,
+        "target_hardware": {"python": ["cuda", "cpu"], "cpp": ["cpu"]}.get(language, ["cuda"]),
+        "entry_point": f"{entry}::run",
+        "destination_passing_style": language != "python" and kind != "cuda_torch",
+        "binding": "torch" if kind == "cuda_torch" else None,
+        "dependencies": ["cublas"] * (kind == "cublas"),
+    }
     return Solution.model_validate(
         {
             "name": f"{operator.folder}_{kind.removesuffix('_kernel')}",
             "definition": operator.name,
             "author": "baseline" if kind == "pytorch" else "kernelgauge",
-            "description": _summary(source),
-            "spec": {
-                "language": "triton" if is_triton else "python",
-                "target_hardware": ["cuda"] if is_triton else ["cuda", "cpu"],
-                "entry_point": "main.py::run",
-                "destination_passing_style": is_triton,
-            },
-            "sources": [{"path": "main.py", "content": source}],
+            "description": _summary(sources[entry]),
+            "spec": spec,
+            "sources": [{"path": path, "content": text} for path, text in sources.items()],
         }
     )
 
@@ -188,4 +199,7 @@ def _page_tables(batch: int) -> dict[str, "numpy.typing.NDArray[numpy.int32]"]:
 
 
 def _summary(source: str) -> str | None:
+    if source.startswith("//"):
+        comment = itertools.takewhile(lambda line: line.startswith("//"), source.splitlines())
+        return " ".join(line.removeprefix("// ") for line in comment)
     return ast.get_docstring(ast.parse(source))

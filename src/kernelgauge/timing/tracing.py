@@ -89,7 +89,7 @@ class Tracer:
             if kind == _KERNEL:
                 start_ns, end_ns, launch, text = _KERNEL_FIELDS.unpack_from(buffer, offset)
                 if text not in names:
-                    names[text] = _demangled(ctypes.string_at(text) if text else b"kernel")
+                    names[text] = demangled(ctypes.string_at(text) if text else b"kernel")
                 name = names[text]
             elif kind in _KINDS:
                 start_ns, end_ns, launch = _COPY_FIELDS.unpack_from(buffer, offset)
@@ -132,7 +132,7 @@ def _load() -> ctypes.CDLL:
 
 
 @functools.cache
-def _demangled(name: bytes) -> str:
+def demangled(name: bytes) -> str:
     if name.startswith(b"_Z"):
         with suppress(OSError):  # without the C++ runtime, names stay as they are
             demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]

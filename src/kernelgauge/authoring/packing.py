@@ -1,0 +1,108 @@
+"""Between a solution and files: a source file, a folder, or the contest starter kit's layout.
+
+config.toml                 [solution] and [build]
+solution/<language>/...     the sources
+"""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from kernelgauge.authoring import sources
+from kernelgauge.errors import InputError, StorageError
+from kernelgauge.formats import Solution
+from kernelgauge.formats.reading import explain, parse
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+CONFIG = "config.toml"
+
+
+def solution_from(path: Path, given: Mapping[str, str | None]) -> Solution:
+    """`given` may set name, definition, author and entry, and wins over what the files say."""
+    about = {key: value for key, value in given.items() if value is not None}
+    entry = about.pop("entry", None)
+    if path.suffix == ".json" and not path.is_dir():
+        stored = parse(Solution, sources.read(path), str(path)).model_dump(mode="json")
+        build, texts = stored.pop("spec"), {s["path"]: s["content"] for s in stored.pop("sources")}
+    else:
+        stored, build = _config(path)
+        root = _source_root(path, build)
+        # An empty file, such as __init__.py, is not allowed in a solution.
+        texts = {
+            f.relative_to(root).as_posix(): sources.read(f) or "\n" for f in _files(path, root)
+        }
+        if not texts:
+            raise InputError(f"{root}: holds no source files; name the folder that has them")
+    language = str(build.setdefault("language", sources.language_of(texts))).lower()
+    named = entry or build.get("entry_point")
+    # In a single file's company, only that file has the entry point.
+    own = {path.name: texts[path.name]} if path.name in texts and path.is_file() else texts
+    build |= {
+        "language": language,
+        "entry_point": sources.entry_point(own, language, named and str(named)),
+    }
+    build.setdefault("target_hardware", ["cuda" if language != "cpp" else "any"])
+    fields = {"name": path.absolute().stem, "author": "unknown"} | stored | about
+    if "definition" not in fields:
+        raise InputError(f"{path}: names no definition; give --definition NAME")
+    listed = [{"path": name, "content": text} for name, text in texts.items()]
+    try:
+        return Solution.model_validate(fields | {"spec": build, "sources": listed})
+    except ValidationError as error:
+        place = path / CONFIG if (path / CONFIG).is_file() else path
+        raise InputError(f"{place}: {explain(error)}") from None
+
+
+def files_of(path: Path) -> list[Path]:
+    """All that `solution_from` may read, for watching."""
+    return [*sources.files_in(path), path / CONFIG] if path.is_dir() else sources.files_with(path)
+
+
+def unpack(solution: Solution, folder: Path) -> None:
+    """Write a new folder from which `solution_from` gives the same solution."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: is not empty; name a new folder")
+    about = solution.model_dump(mode="json", exclude={"spec", "sources"}, exclude_none=True)
+    build = solution.spec.model_dump(mode="json", exclude_none=True)
+    files = {f"solution/{build['language']}/{s.path}": s.content for s in solution.sources}
+    files[CONFIG] = tomli_w.dumps({"solution": about, "build": build})
+    try:
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text.encode())
+    except OSError as error:
+        raise StorageError(f"{folder}: can't be written ({error}); name another folder") from None
+
+
+def _config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    if not (path / CONFIG).is_file():
+        return {}, {}
+    try:
+        config = tomllib.loads(sources.read(path / CONFIG))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path / CONFIG}: is not valid TOML ({error}); fix the syntax") from None
+    about, build = config.get("solution", {}), config.get("build", {})
+    if not (isinstance(about, dict) and isinstance(build, dict)):
+        raise InputError(f"{path / CONFIG}: needs the tables [solution] and [build]; add them")
+    return about, build
+
+
+def _source_root(path: Path, build: Mapping[str, Any]) -> Path:
+    if not path.is_dir():
+        return path.parent
+    kit = path / "solution" / str(build.get("language", "")).lower()
+    return kit if "language" in build and kit.is_dir() else path
+
+
+def _files(path: Path, root: Path) -> list[Path]:
+    if not path.is_dir():
+        return sources.files_with(path)
+    return sources.files_in(root, any_suffix=root != path)

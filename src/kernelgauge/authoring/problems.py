@@ -1,0 +1,78 @@
+"""Finds what a kernel is to be checked against: a dataset's definition, or a reference file."""
+
+import contextlib
+import difflib
+import os
+import tempfile
+from pathlib import Path
+
+from kernelgauge.authoring import sources
+from kernelgauge.building import architecture, needs
+from kernelgauge.building.compiling import TIME_LIMIT_S
+from kernelgauge.building.prebuilt import library_of
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError, UnavailableError
+from kernelgauge.evaluating.coordinator import Coordinator
+from kernelgauge.formats import Definition, Solution, Trace, Workload
+
+
+class Problems:
+    """The dataset is the one named, else $FIB_DATASET_PATH, the current folder, or the starter."""
+
+    def __init__(self, folder: Path | None, coordinator: Coordinator | None = None) -> None:
+        here = Path() if Path("definitions").is_dir() else None
+        self._folder = folder or os.environ.get("FIB_DATASET_PATH") or here
+        self._coordinator = coordinator
+        self._scratch = tempfile.TemporaryDirectory(prefix="kernelgauge-")
+        self._dataset: TraceSet | None = None
+        self._derived: dict[str, Definition] = {}
+        self.close = self._scratch.cleanup
+
+    def dataset(self) -> TraceSet:
+        if self._dataset is None:
+            if self._folder is None:
+                from kernelgauge.starter.catalog import write_starter  # numpy is slow to import
+
+                large = self._coordinator is not None and self._coordinator.uses_gpus()
+                write_starter(Path(self._scratch.name), large)
+            self._dataset = TraceSet.from_path(self._folder or self._scratch.name)
+        return self._dataset
+
+    def definition(self, name: str) -> Definition:
+        definitions = self.dataset().definitions
+        if name not in definitions:
+            near = difflib.get_close_matches(name, definitions, 5, cutoff=0)
+            raise InputError(
+                f'{self._folder or "the starter dataset"} has no definition "{name}"; '
+                f"name another --dataset, or one such as {', '.join(near)}"
+            )
+        return definitions[name]
+
+    def dataset_for(self, solution: Solution, reference: Path | None) -> TraceSet:
+        """A dataset of this solution alone."""
+        name = solution.definition
+        if reference is None:
+            definition, stored = self.definition(name), self.dataset()
+            root, workloads = stored.root, stored.workloads.get(name, [])
+        else:
+            definition, root = self._derive(name, reference), None
+            workloads = [Trace(definition=name, workload=Workload(uuid="get_inputs", axes={}))]
+        return TraceSet(root, {name: definition}, {name: [solution]}, {name: workloads})
+
+    def _derive(self, name: str, reference: Path) -> Definition:
+        assert self._coordinator is not None, "deriving runs the reference"
+        source = sources.read(reference)
+        if source not in self._derived:
+            try:
+                self._derived = {source: self._coordinator.derive(name, source)}
+            except InputError as error:
+                words = str(error).removeprefix("reference.py:")
+                raise InputError(f"{reference}:{' ' * (not words[0].isdigit())}{words}") from None
+        return self._derived[source]
+
+
+def compile_without_gpu(solution: Solution) -> None:
+    """Raise BuildError if a CUDA solution that can't run here would not even compile."""
+    if needs.is_compiled(solution) and architecture.local_architecture() is None:
+        with contextlib.suppress(UnavailableError):
+            library_of(solution, architecture.WITHOUT_GPU, TIME_LIMIT_S)

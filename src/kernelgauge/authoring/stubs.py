@@ -1,0 +1,167 @@
+"""A first solution for a definition: it builds, has the right arguments, and awaits its body."""
+
+import keyword
+import re
+
+from kernelgauge.formats import Definition, DType, Solution, TensorSpec
+from kernelgauge.formats.solution import SupportedBindings
+
+_CPP_WORDS = re.compile(
+    r"auto|bool|case|char|class|const|default|delete|do|double|float|int|long|new|operator|private|public"
+    r"|register|short|signed|static|struct|switch|template|this|union|unsigned|void|volatile|stream"
+)
+_TRITON = """\
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def kernel({parameters}, BLOCK: tl.constexpr):
+    pass  # Write the kernel here.
+
+
+def run({parameters}):
+{about}
+    kernel[(1,)]({parameters}, BLOCK=1024)
+"""
+_TILELANG = """\
+import tilelang
+import tilelang.language as T
+
+
+def run({parameters}):
+{about}
+    pass  # Build a kernel with tilelang.jit, and call it here.
+"""
+_CUPY = '''\
+import cupy
+import torch
+
+kernel = cupy.RawKernel(
+    r"""
+extern "C" __global__ void kernel({pointers}) {{
+  // Write the kernel here.
+}}
+""",
+    "kernel",
+)
+
+
+def run({parameters}):
+{about}
+    with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+        kernel((1,), (128,), ({addresses},))
+'''
+_NATIVE = """\
+{includes}
+{kernel}
+{about}
+void run({parameters}) {{
+{body}
+}}
+
+{export}
+"""
+_KERNEL = "\n__global__ void kernel({pointers}) {{\n  // Write the kernel here.\n}}\n"
+_TVM_FFI = {
+    "includes": "#include <tvm/ffi/container/tensor.h>\n#include <tvm/ffi/function.h>",
+    "cuda": "#include <cuda_runtime.h>\n#include <tvm/ffi/extra/c_env_api.h>",
+    "tensor": "tvm::ffi::TensorView",
+    "stream": "static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, {0}.device().device_id))",
+    "export": "TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);",
+}
+_TORCH = {
+    "includes": "#include <torch/extension.h>",
+    "cuda": "#include <c10/cuda/CUDAStream.h>",
+    "tensor": "torch::Tensor",
+    "stream": "c10::cuda::getCurrentCUDAStream()",
+    "export": 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }',
+}
+
+
+def stub(
+    definition: Definition, language: str, binding: SupportedBindings, author: str
+) -> Solution:
+    """The Python one is the reference itself. The others take destinations and write nothing."""
+    specs = definition.inputs | definition.outputs
+    names = dict(zip(_identifiers(list(specs)), specs.values(), strict=True))
+    is_native = language in ("cuda", "cpp")
+    path = {"cuda": "kernel.cu", "cpp": "kernel.cpp"}.get(language, "kernel.py")
+    if language == "python":
+        text = definition.reference
+    elif is_native:
+        text = _native(definition, names, language == "cuda", binding)
+    else:
+        tensors = [name for name, spec in names.items() if spec.shape is not None]
+        text = {"triton": _TRITON, "tilelang": _TILELANG, "cupy": _CUPY}[language].format(
+            parameters=", ".join(names),
+            about=_about(definition, names, "    #"),
+            pointers=", ".join(f"void* {name}" for name in tensors),
+            addresses=", ".join(f"{name}.data_ptr()" for name in tensors),
+        )
+    spec = {
+        "language": "python" if language == "cupy" else language,
+        "target_hardware": ["cpu" if language == "cpp" else "cuda"],
+        "entry_point": f"{path}::run",
+        "destination_passing_style": language != "python",
+        "binding": binding if is_native else None,
+    }
+    about = {
+        "name": f"{definition.name}_{language}",
+        "definition": definition.name,
+        "author": author,
+    }
+    return Solution.model_validate(
+        about | {"spec": spec, "sources": [{"path": path, "content": text}]}
+    )
+
+
+def _native(
+    definition: Definition, names: dict[str, TensorSpec], on_cuda: bool, binding: SupportedBindings
+) -> str:
+    words = _TORCH if binding is SupportedBindings.TORCH else _TVM_FFI
+    # A scalar output arrives as a tensor with no axes.
+    scalars = [n for n in list(names)[: len(definition.inputs)] if names[n].shape is None]
+    tensors = [name for name in names if name not in scalars]
+    kinds = {name: _scalar(names[name].dtype) for name in scalars}
+    body = "  // Write the function here."
+    if on_cuda:
+        arguments = ", ".join(name if name in kinds else f"{name}.data_ptr()" for name in names)
+        body = f"  cudaStream_t stream = {words['stream'].format(*tensors)};\n"
+        body += f"  kernel<<<1, 128, 0, stream>>>({arguments});"
+    pointers = ", ".join(f"{kinds.get(name, 'void*')} {name}" for name in names)
+    return _NATIVE.format(
+        includes="\n".join([words["includes"], *[words["cuda"]] * on_cuda]),
+        kernel=_KERNEL.format(pointers=pointers) * on_cuda,
+        about=_about(definition, names, "//"),
+        parameters=", ".join(f"{kinds.get(name, words['tensor'])} {name}" for name in names),
+        body=body,
+        export=words["export"],
+    )
+
+
+def _scalar(dtype: DType) -> str:
+    return "bool" if dtype is DType.BOOL else "int64_t" if "int" in dtype.value else "double"
+
+
+def _about(definition: Definition, names: dict[str, TensorSpec], comment: str) -> str:
+    sizes, lines = definition.const_axes, []
+    for place, (name, spec) in enumerate(names.items()):
+        axes = [str(sizes.get(axis, re.sub(r"\W", "_", axis))) for axis in spec.shape or ()]
+        shape = "scalar" if spec.shape is None else f"[{', '.join(axes)}]"
+        role = ", to fill" if place >= len(definition.inputs) else ", to update" * spec.in_place
+        lines.append(f"{comment} {name}: {spec.dtype.value} {shape}{role}")
+    return "\n".join(lines)
+
+
+def _identifiers(names: list[str]) -> list[str]:
+    """The names as Python and C++ both accept them."""
+    taken: list[str] = []
+    for name in names:
+        own = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+        while (
+            own in (*taken, "run", "kernel") or keyword.iskeyword(own) or _CPP_WORDS.fullmatch(own)
+        ):
+            own += "_"
+        taken.append(own)
+    return taken

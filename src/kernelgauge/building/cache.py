@@ -1,0 +1,101 @@
+"""The build cache: folders named by a hash of all that made them, each whole or absent."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from kernelgauge.errors import UnavailableError
+
+KINDS = ("libraries", "headers", "python")
+
+
+@dataclass(frozen=True)
+class Usage:
+    kind: str
+    entries: int
+    size_bytes: int
+
+
+def cache_root() -> Path:
+    if own := os.environ.get("KERNELGAUGE_CACHE_PATH"):
+        return Path(own).expanduser().absolute()
+    if peers := os.environ.get("FIB_CACHE_PATH"):
+        return Path(peers).expanduser().absolute() / "kernelgauge"
+    return user_cache_path("kernelgauge")
+
+
+def entry(kind: str, key: str, make: Callable[[Path], None]) -> Path:
+    """The folder for `key`. If there is none, one process has `make` fill it; the others wait."""
+    folder = cache_root() / kind / key
+    if folder.is_dir():
+        return folder
+    with writable(), _lock(folder):
+        if not folder.is_dir():
+            _remove_drafts(folder)  # of builds that were killed
+            draft = Path(tempfile.mkdtemp(prefix=f"{key}.draft-", dir=folder.parent))
+            try:
+                make(draft)
+                draft.chmod(0o755)
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+@contextmanager
+def writable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(
+            f"can't write the build cache ({error}); "
+            "free space, or set KERNELGAUGE_CACHE_PATH to a writable folder"
+        ) from None
+
+
+def usage() -> list[Usage]:
+    found = []
+    for kind in KINDS:
+        folder = cache_root() / kind
+        files = [Path(at, name) for at, _, names in os.walk(folder) for name in names]
+        size = sum(file.stat().st_size for file in files if file.is_file())
+        found.append(Usage(kind, sum(not path.suffix for path in _own(folder)), size))
+    return found
+
+
+def clear() -> None:
+    """Remove every entry but those being built just now."""
+    with writable():
+        for kind in KINDS:
+            for folder in {path.with_suffix("") for path in _own(cache_root() / kind)}:
+                try:
+                    with _lock(folder).acquire(blocking=False):
+                        if folder.is_dir():  # renamed first, so that no reader sees half of it
+                            folder.rename(f"{folder}.draft-cleared")
+                        _remove_drafts(folder)
+                except Timeout:
+                    continue
+
+
+def _own(folder: Path) -> list[Path]:
+    """Only what is named like a key: the root may be a folder that holds other things too."""
+    return [path for path in folder.glob("[0-9a-f]" * 32 + "*") if len(path.stem) == 32]
+
+
+def _lock(folder: Path) -> FileLock:
+    locks = cache_root() / "locks"
+    for needed in (folder.parent, locks):
+        needed.mkdir(parents=True, exist_ok=True)
+    return FileLock(locks / folder.name)
+
+
+def _remove_drafts(folder: Path) -> None:
+    for draft in folder.parent.glob(f"{folder.name}.draft-*"):
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,131 @@
+"""Runs a recipe's commands, without a shell and within a time limit, into the build cache."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelgauge.building import cache
+from kernelgauge.building.diagnostics import error_from
+from kernelgauge.building.recipe import (
+    LIBRARY,
+    SLIM_HEADER,
+    SOURCES,
+    TORCH_HEADER,
+    Recipe,
+    Unit,
+    module_name,
+)
+from kernelgauge.errors import BuildError, BuildTimeout, UnavailableError
+from kernelgauge.formats.base import digest
+from kernelgauge.formats.solution import SupportedBindings
+
+TIME_LIMIT_S = 600.0
+
+_HEADER = "precompiled.h"
+_SLIM = "slim"
+_AT_ONCE = 4
+
+
+def compiled(recipe: Recipe, limit_s: float = TIME_LIMIT_S) -> Path:
+    """The library, from the cache if it is there."""
+    return cache.entry("libraries", recipe.key, lambda at: _make(recipe, at, limit_s)) / LIBRARY
+
+
+def _make(recipe: Recipe, folder: Path, limit_s: float) -> None:
+    for source in recipe.solution.sources:
+        path = folder / SOURCES / source.path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(source.content, encoding="utf-8")
+    (folder / _SLIM / TORCH_HEADER).parent.mkdir(parents=True)
+    (folder / _SLIM / TORCH_HEADER).write_text(SLIM_HEADER)
+    objects = [f"unit{number}.o" for number in range(len(recipe.units))]
+    can_slim = recipe.binding is SupportedBindings.TORCH
+    attempts = [_commands(recipe, folder, objects, slim) for slim in (True, False)[not can_slim :]]
+    deadline = time.monotonic() + limit_s  # the shared header is not on this solution's time
+    try:
+        for commands in attempts:
+            try:
+                for start in range(0, len(commands), _AT_ONCE):
+                    _run(commands[start : start + _AT_ONCE], folder, deadline)
+                break
+            except BuildError:  # only torch's own header decides that a source is wrong
+                if commands is attempts[-1]:
+                    raise
+        _run([[*recipe.link, *objects, *recipe.link_after]], folder, deadline)
+    except subprocess.TimeoutExpired:
+        raise BuildTimeout(f"did not compile within {limit_s:g} s") from None
+    for name in objects:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _commands(recipe: Recipe, folder: Path, objects: list[str], slim: bool) -> list[list[str]]:
+    commands = []
+    for number, unit in enumerate(recipe.units):
+        file = f"{SOURCES}/{unit.path}"
+        if unit.path.endswith(".cu") and not re.fullmatch(r"[\w./-]+", unit.path, re.ASCII):
+            file = _stand_in(folder, number, file)
+        flags = [f"-DTORCH_EXTENSION_NAME={module_name(recipe.solution)}", *[f"-I{_SLIM}"] * slim]
+        if slim and unit.wants_header:
+            flags += ["-include", str(_precompiled(recipe, unit))]
+        commands.append([*unit.command, *flags, "-c", file, "-o", objects[number]])
+    return commands
+
+
+def _stand_in(folder: Path, number: int, file: str) -> str:
+    """A plainly named file that includes the user's: nvcc hands file names to a shell."""
+    if re.search(r'["\\\n]', file):
+        raise BuildError(f"sources: nvcc can't take the name {file!r}; rename the file")
+    (folder / f"unit{number}.cu").write_text(f'#include "{file}"\n', encoding="utf-8")
+    return f"unit{number}.cu"
+
+
+def _precompiled(recipe: Recipe, unit: Unit) -> Path:
+    def make(folder: Path) -> None:
+        (folder / _HEADER).write_text(SLIM_HEADER.removeprefix("#pragma once"))
+        command = [*unit.command, "-x", "c++-header", _HEADER, "-o", f"{_HEADER}.gch"]
+        try:
+            _run([command], folder, time.monotonic() + TIME_LIMIT_S)
+        except (BuildError, subprocess.TimeoutExpired) as error:
+            raise UnavailableError(
+                f"torch's own headers do not compile ({error}); set CXX to a newer compiler"
+            ) from None
+
+    return cache.entry("headers", digest([unit.command, recipe.toolchain])[:32], make) / _HEADER
+
+
+def _run(commands: Sequence[Sequence[str]], folder: Path, deadline: float) -> None:
+    """Run the commands side by side. The first one's error is reported first."""
+    with contextlib.ExitStack() as stack:
+        # Compilers leave their temporary files behind when they are killed.
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=folder))
+        environment = os.environ | {"LC_ALL": "C", "TMPDIR": Path(scratch).name}
+        running = []
+        for command in commands:
+            output = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            stack.callback(_end, process)
+            running.append((process, output))
+        for process, output in running:
+            if process.wait(max(0.0, deadline - time.monotonic())):
+                output.seek(0)
+                raise error_from(output.read(1 << 24).decode(errors="replace"))
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

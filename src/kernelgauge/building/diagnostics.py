@@ -1,0 +1,55 @@
+"""Finds the first real error in a compiler's output, and whose fault it is."""
+
+import re
+
+from kernelgauge.building.recipe import SOURCES
+from kernelgauge.errors import BuildError, KernelgaugeError, UnavailableError
+
+# gcc and clang write file:line:column, and nvcc writes file(line).
+_ERROR = re.compile(r"(?:fatal |catastrophic )?(?:error|fatal)(?: #\S+)? *: *(.+)")
+_OWN_PLACE = re.compile(rf"(?:^|[\s\"]|\./){SOURCES}/([^\n]+?)(?::|\()(\d+)[:,)]", re.MULTILINE)
+_OWN_INSTANCE = re.compile(rf"at line (\d+) of {SOURCES}/(.+)")
+_LINKER = re.compile(r"undefined reference to .+|multiple definition of [^;]+|cannot find -l\S+")
+_MACHINE_FAULTS = {
+    r"not supported on \.target|requires \.target|cannot be compiled for architecture": (
+        "it needs another GPU architecture ({}); run it on a GPU that has that feature"
+    ),
+    r"Unsupported gpu architecture": "nvcc does not know the GPU ({}); install another toolkit",
+    r"unsupported (GNU|clang) version": "nvcc refuses the compiler ({}); set CXX to an older one",
+    r"No space left on device": "the disk is full ({}); free space",
+    r"Killed signal terminated|virtual memory exhausted|died due to signal 9": (
+        "the compiler ran out of memory ({}); free some"
+    ),
+}
+
+
+def error_from(output: str) -> KernelgaugeError:
+    lines = output.splitlines()
+    # Indented lines quote the source, and a warning's text can hold the word "error" too.
+    faults = [
+        (number, found[0] if pattern is _LINKER else found[1])
+        for number, line in enumerate(lines)
+        if not line.startswith(" ") and not re.search(r"\b(warning|note)( #\S+)?:", line)
+        for pattern in (_LINKER, _ERROR)
+        if (found := pattern.search(line))
+    ]
+    number, words = faults[0] if faults else (0, output.strip()[-300:] or "the compiler failed")
+    for pattern, remedy in _MACHINE_FAULTS.items():
+        if re.search(pattern, words):
+            return UnavailableError(remedy.format(words))
+    return BuildError(_place(lines, number) + words, log=output)
+
+
+def _place(lines: list[str], number: int) -> str:
+    """The user's own file and line: the error's, or the one that included or instantiated it."""
+    for line in (
+        lines[number + 1 :] if not _OWN_PLACE.search("".join(lines[number : number + 1])) else ()
+    ):
+        if instance := _OWN_INSTANCE.search(line):
+            return f"{instance[2].strip()}:{instance[1]}: "
+    for line in reversed(lines[: number + 1]):
+        if place := _OWN_PLACE.search(line):
+            return f"{place[1]}:{place[2]}: "
+        if re.search(r"\bwarning\b", line):  # what comes before belongs to that
+            break
+    return ""

@@ -1,0 +1,101 @@
+"""What a solution needs in order to build and run, read from its spec and its includes."""
+
+import errno
+import importlib.util
+import os
+import re
+
+from kernelgauge.errors import UnavailableError
+from kernelgauge.formats import Solution, SupportedLanguages
+from kernelgauge.formats.solution import SupportedBindings
+
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTILINE)
+_LIBRARY_HEADERS = {"cublas": ("cublas",), "cudnn": ("cudnn",), "cutlass": ("cutlass/", "cute/")}
+_CUDA_HEADERS = ("cuda", "ATen/cuda/", "c10/cuda/")
+_GPU_PACKAGES = {SupportedLanguages.TRITON: "triton", SupportedLanguages.TILELANG: "tilelang"}
+# Python-hosted kernel languages, by the name that they are imported under.
+HOSTED = {
+    "triton": "triton",
+    "tilelang": "tilelang",
+    "cutlass": "nvidia-cutlass-dsl",
+    "helion": "helion",
+    "cupy": "cupy-cuda13x, or cupy-cuda12x",
+}
+
+
+def is_compiled(solution: Solution) -> bool:
+    return solution.spec.language in (SupportedLanguages.CUDA, SupportedLanguages.CPP)
+
+
+def includes(text: str) -> list[str]:
+    return _INCLUDE.findall(text)
+
+
+def binding_of(solution: Solution) -> SupportedBindings:
+    if solution.spec.binding is not None:
+        return solution.spec.binding
+    texts = [source.content for source in solution.sources if not source.path.endswith(".py")]
+    exports = any("TVM_FFI_DLL_EXPORT" in text for text in texts)
+    binds = any("PYBIND11_MODULE" in t or "torch/extension.h" in includes(t) for t in texts)
+    return SupportedBindings.TORCH if binds and not exports else SupportedBindings.TVM_FFI
+
+
+def libraries_of(solution: Solution) -> list[str]:
+    """Those it declares, in any spelling, and those whose headers it includes."""
+    declared, headers = " ".join(solution.spec.dependencies).lower(), _outside_headers(solution)
+    return [
+        name
+        for name, starts in _LIBRARY_HEADERS.items()
+        if name in declared or any(header.startswith(starts) for header in headers)
+    ]
+
+
+def uses_cuda(solution: Solution) -> bool:
+    return (
+        solution.spec.language is SupportedLanguages.CUDA
+        or any(source.path.endswith(".cu") for source in solution.sources)
+        or any(header.startswith(_CUDA_HEADERS) for header in _outside_headers(solution))
+        or bool(libraries_of(solution))
+    )
+
+
+def check_device(solution: Solution, on_gpu: bool) -> None:
+    """Raise UnavailableError if the solution is of a kind that this device can't run."""
+    language = solution.spec.language
+    if not is_compiled(solution):
+        package = _GPU_PACKAGES.get(language)
+        interpreted = package == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+        if package and not (on_gpu or interpreted):
+            remedy = "; set TRITON_INTERPRET=1 to check it on the CPU" * (package == "triton")
+            raise UnavailableError(f"{language.value} needs a GPU{remedy}")
+        if package and importlib.util.find_spec(package) is None:
+            raise UnavailableError(f"{package} is not installed; run: pip install {package}")
+    elif uses_cuda(solution):
+        if not on_gpu:
+            raise UnavailableError("CUDA needs a GPU")
+    elif on_gpu:
+        # Host code would crash on a GPU's pointers, though torch's own operators run anywhere.
+        for_cpu = all(name.lower() == "cpu" for name in solution.spec.target_hardware)
+        if for_cpu or binding_of(solution) is SupportedBindings.TVM_FFI:
+            raise UnavailableError("it is C++ for the CPU; choose the device cpu")
+
+
+def blame_machine(error: BaseException | None, solution: Solution) -> None:
+    """Raise UnavailableError if what stopped the solution is this machine's lack."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        raise UnavailableError(f"the disk is full ({error}); free space") from None
+    if isinstance(error, RuntimeError) and "Failed to find C compiler" in str(error):
+        raise UnavailableError("Triton needs a C compiler; install gcc") from None
+    # Only a known or declared package counts: any other may be made up.
+    installs = HOSTED | {re.split(r"\W", d)[0].lower(): repr(d) for d in solution.spec.dependencies}
+    missing = (error.name or "").lower() if isinstance(error, ModuleNotFoundError) else None
+    if missing in installs:
+        raise UnavailableError(
+            f"{missing} is not installed; run: pip install {installs[missing]}"
+        ) from None
+
+
+def _outside_headers(solution: Solution) -> list[str]:
+    own = {source.path.rpartition("/")[2] for source in solution.sources}
+    own |= {source.path for source in solution.sources}
+    return [name for s in solution.sources for name in includes(s.content) if name not in own]

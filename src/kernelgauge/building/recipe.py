@@ -1,0 +1,217 @@
+"""The commands that make a solution's shared library, and the cache key that covers them."""
+
+import importlib.metadata
+import os
+import re
+import shlex
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from kernelgauge.building import architecture, needs, toolchain
+from kernelgauge.errors import BuildError, UnavailableError
+from kernelgauge.formats import Solution
+from kernelgauge.formats.base import digest
+from kernelgauge.formats.solution import CompileOptions, SupportedBindings, solution_hash
+
+LIBRARY = "library.so"
+SOURCES = "src"
+SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
+TORCH_HEADER = "torch/extension.h"
+SLIM_HEADER = """\
+#pragma once
+#include <torch/csrc/utils/pybind.h>
+#include <ATen/Parallel.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/cuda.h>
+#include <torch/types.h>
+#include <torch/version.h>
+"""
+"""Stands in for TORCH_HEADER at first. Most of that header's cost is torch::nn, which kernels
+rarely use, and lies in instantiating templates, which precompiling does not save."""
+
+# nvcc hands its arguments to a shell of its own.
+_SHELL_SYNTAX = re.compile(r"""[$`;&|<>()\\"'\n]""")
+_COMPILER_VARIABLES = (
+    *("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH"),
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"),
+)
+# What torch's own builder passes, and so what sources for it are written against.
+_TORCH_NVCC_FLAGS = (
+    *("-D__CUDA_NO_HALF_OPERATORS__", "-D__CUDA_NO_HALF_CONVERSIONS__"),
+    *("-D__CUDA_NO_BFLOAT16_CONVERSIONS__", "-D__CUDA_NO_HALF2_OPERATORS__"),
+)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One source file. Its command lacks only the file and the object to write."""
+
+    path: str
+    command: tuple[str, ...]
+    wants_header: bool = False
+    """The slim header can be precompiled for it."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    solution: Solution
+    binding: SupportedBindings
+    architectures: tuple[str, ...]
+    """The GPU code in the library; none for the CPU."""
+    units: tuple[Unit, ...]
+    link: tuple[str, ...]
+    link_after: tuple[str, ...]
+    toolchain: str
+
+    @property
+    def key(self) -> str:
+        commands = [[unit.path, unit.command, unit.wants_header] for unit in self.units]
+        whole = [solution_hash(self.solution), self.architectures, commands]
+        return digest([*whole, self.link, self.link_after, self.toolchain])[:32]
+
+
+def module_name(solution: Solution) -> str:
+    """The name of a torch extension's module."""
+    return f"kernelgauge_{solution_hash(solution)[:24]}"
+
+
+def torch_abi() -> str:
+    return f"torch {toolchain.torch().version}, {sysconfig.get_config_var('SOABI')}"
+
+
+def recipe_for(solution: Solution, target: str) -> Recipe:
+    """Raises UnavailableError if a tool or a library is missing, or `target` can't run it."""
+    options = solution.spec.compile_options or CompileOptions()
+    cflags, cuda_cflags, ld_flags = (
+        _split(name, getattr(options, name)) for name in ("cflags", "cuda_cflags", "ld_flags")
+    )
+    binding, compiler = needs.binding_of(solution), toolchain.host_compiler()
+    on_torch, on_cuda = binding is SupportedBindings.TORCH, needs.uses_cuda(solution)
+    standard, flags, links, version = (_torch if on_torch else _tvm_ffi)(on_cuda)
+    versions = [compiler.version, version, *(os.environ.get(n, "") for n in _COMPILER_VARIABLES)]
+    if on_cuda:
+        cuda_flags, cuda_links, cuda_versions = _cuda(solution)
+        flags, links, versions = flags + cuda_flags, links + cuda_links, versions + cuda_versions
+    flags += [f"-I{SOURCES}"]
+
+    codes: list[str] = []
+    units = []
+    for source in solution.sources:
+        suffix = PurePosixPath(source.path).suffix
+        if suffix == ".cu":
+            nvcc = toolchain.nvcc()
+            codes, target_flags = _target(cuda_cflags, target)
+            command = [nvcc.path, "-ccbin", compiler.path, standard, "-O3", "-Xcompiler", "-fPIC"]
+            command += ["--expt-relaxed-constexpr", *_TORCH_NVCC_FLAGS * on_torch]
+            units.append(Unit(source.path, (*command, *flags, *target_flags, *cuda_cflags)))
+            versions.append(nvcc.version)
+        elif suffix in SUFFIXES:
+            language = ["-x", "c"] if suffix == ".c" else [standard]
+            command = [compiler.path, *language, "-O2", "-fPIC", *flags, *cflags]
+            # A precompiled header comes first, and serves one set of flags.
+            before, found, _ = source.content.partition(TORCH_HEADER)
+            fits = bool(found) and not cflags and not re.search(r"#\s*(define|undef)", before)
+            units.append(Unit(source.path, tuple(command), on_torch and fits))
+    if not units:
+        raise BuildError(
+            f"sources: none can be compiled; end a file's name in {', '.join(SUFFIXES)}"
+        )
+    # -Bsymbolic keeps apart the like-named functions of two solutions in one process.
+    link = (compiler.path, "-shared", "-Wl,-Bsymbolic", "-o", LIBRARY)
+    after = ("-Wl,--as-needed", *_resolved(ld_flags), *links)
+    return Recipe(solution, binding, tuple(codes), tuple(units), link, after, digest(versions))
+
+
+def _split(field: str, flags: Sequence[str]) -> list[str]:
+    """A flag may hold several words, quoted as for a shell. Nothing in them is expanded."""
+    try:
+        words = [word for flag in flags for word in shlex.split(flag)]
+    except ValueError as error:
+        raise BuildError(f"spec.compile_options.{field}: {error}; balance its quotes") from None
+    for word in words:
+        if "\0" in word or (field == "cuda_cflags" and _SHELL_SYNTAX.search(word)):
+            raise BuildError(
+                f"spec.compile_options.{field}: {word!r} can't be passed on as it is, because nvcc "
+                "runs a shell; put it into the source with #define"
+            )
+    return words
+
+
+def _target(cuda_cflags: Sequence[str], target: str) -> tuple[list[str], list[str]]:
+    named = architecture.named_in(cuda_cflags)
+    if not named:
+        return [target], [f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}"]
+    if not any(architecture.runs_on(code, target) for code in named):
+        raise UnavailableError(
+            f"it is compiled for {named[0]}, and the GPU is {target}; use such a GPU, "
+            "or drop the architecture from spec.compile_options"
+        )
+    return [target if code == "native" else code for code in named], []
+
+
+def _tvm_ffi(on_cuda: bool) -> tuple[str, list[str], list[str], str]:
+    folders = toolchain.package_folders("tvm_ffi")
+    if not folders:
+        raise UnavailableError("tvm-ffi is not installed; run: pip install apache-tvm-ffi")
+    flags = ["-isystem", str(folders[0] / "include"), "-DTVM_FFI_DLL_EXPORT_INCLUDE_METADATA=1"]
+    version = importlib.metadata.version("apache-tvm-ffi")
+    return "-std=c++20", flags, _linked(folders[0] / "lib/libtvm_ffi.so"), version
+
+
+def _torch(on_cuda: bool) -> tuple[str, list[str], list[str], str]:
+    torch, python = toolchain.torch(), Path(sysconfig.get_path("include"))
+    if on_cuda and torch.cuda is None:
+        raise UnavailableError(f"torch {torch.version} has no CUDA; install a build that has")
+    if not (python / "Python.h").is_file():
+        raise UnavailableError("Python.h was not found; install Python's headers (python3-dev)")
+    folders = [torch.folder / "include", torch.folder / "include/torch/csrc/api/include", python]
+    flags = [flag for folder in folders for flag in ("-isystem", str(folder))]
+    names = ["torch_python", *["torch_cuda", "c10_cuda"] * on_cuda, "torch", "torch_cpu", "c10"]
+    links = [flag for name in names for flag in _linked(torch.folder / f"lib/lib{name}.so")]
+    release = tuple(map(int, re.findall(r"\d+", torch.version)[:2]))
+    standard = "-std=c++20" if release >= (2, 12) else "-std=c++17"
+    return (
+        standard,
+        [*flags, "-DTORCH_API_INCLUDE_EXTENSION_H"],
+        links,
+        torch_abi() + torch.commit + SLIM_HEADER,
+    )
+
+
+def _cuda(solution: Solution) -> tuple[list[str], list[str], list[str]]:
+    runtime = toolchain.header_folder("cuda_runtime.h", "pip install 'cuda-toolkit[nvcc,cccl]'")
+    headers, links = [runtime / "cuda_runtime.h"], []
+    folders = [runtime, runtime / "cccl"]
+    for name in needs.libraries_of(solution):
+        library = toolchain.LIBRARIES[name]
+        folders.append(folder := toolchain.find_library(name))
+        headers.append(folder / library.header)
+        folders += [folder.parent / "tools/util/include"] * (name == "cutlass")
+        links += [f"-l{link}" for link in library.links]
+    # Torch's own headers include those of the libraries that it comes with.
+    folders += toolchain.wheel_headers()
+    searched = [f for f in dict.fromkeys(folders) if f.is_dir() and f != Path("/usr/include")]
+    flags = [flag for folder in searched for flag in ("-isystem", str(folder))]
+    # The static runtime makes a library that needs only the driver.
+    links += ["-lcudart_static", "-lcuda", "-ldl", "-lrt", "-lpthread"]
+    return flags, _resolved(links), [f"{h.stat().st_size} {h.stat().st_mtime_ns}" for h in headers]
+
+
+def _resolved(flags: Sequence[str]) -> list[str]:
+    resolved = []
+    for flag in flags:
+        if flag == "-lcuda":
+            resolved += toolchain.driver_link()
+        elif re.fullmatch(r"-l(cu|nv)\w+", flag) and (file := toolchain.library_file(flag[2:])):
+            resolved += _linked(file)
+        else:
+            resolved.append(flag)
+    return resolved
+
+
+def _linked(file: Path) -> list[str]:
+    if file.suffix == ".a":
+        return [str(file)]
+    return [f"-L{file.parent}", f"-l:{file.name}", "-Xlinker", f"-rpath={file.parent}"]

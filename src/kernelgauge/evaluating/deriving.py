@@ -1,0 +1,109 @@
+"""Derives a definition from a file with `run` and `get_inputs`, by calling them once."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from kernelgauge.building import python
+from kernelgauge.checking.layout import bytes_of
+from kernelgauge.errors import BuildError, InputError
+from kernelgauge.evaluating.channel import Channel
+from kernelgauge.evaluating.devices import claim_device
+from kernelgauge.evaluating.messages import Derive, Derived
+from kernelgauge.formats import Definition, DType
+from kernelgauge.formats.dtypes import torch_dtype
+from kernelgauge.timing.locking import device_lock
+
+_GENERATOR = "kernelgauge_inputs"
+# Appended, so that line numbers stay the user's. Tensors are made on the device where the code
+# allows that, which is much quicker than making them on the CPU.
+_ADAPTER = """
+
+def kernelgauge_inputs(axes, device):
+    import inspect, torch
+
+    try:
+        with torch.device(device):
+            values = get_inputs()
+    except (RuntimeError, TypeError):
+        values = get_inputs()
+    if isinstance(values, dict):
+        return values
+    values = values if isinstance(values, (list, tuple)) else [values]
+    named = [p.name for p in inspect.signature(run).parameters.values() if "*" not in str(p)[:1]]
+    return dict(zip([*named, *(f"input{i}" for i in range(len(values)))], values))
+"""
+_SCALARS = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT32}
+
+
+def serve(channel: Channel, descriptors: list[int]) -> None:
+    order, device = channel.receive(Derive), claim_device()
+    try:
+        with device_lock(device.index):
+            channel.send(Derived())  # its time limit starts
+            derived = Derived(definition=_derive(order, device))
+    except (InputError, BuildError) as error:
+        derived = Derived(problem=str(error))
+    except Exception as error:  # noqa: BLE001 - the reference's own
+        derived = Derived(problem=python.describe(error))
+    channel.send(derived)
+
+
+def _derive(order: Derive, device: torch.device) -> Definition:
+    sources = {"reference.py": order.source + _ADAPTER}
+    try:
+        run, _, make = (
+            python.load(sources, f"reference.py::{symbol}", "derived")
+            for symbol in ("run", "get_inputs", _GENERATOR)
+        )
+    except BuildError as error:
+        if error.__cause__:
+            raise
+        raise InputError("define both run(...) and get_inputs() in it") from None
+    made, parameters = make({}, device), list(inspect.signature(run).parameters)
+    places = {name: place for place, name in enumerate(parameters)}
+    inputs = {
+        name: value.to(device) if torch.is_tensor(value) else value
+        for name, value in sorted(made.items(), key=lambda item: places.get(item[0], len(places)))
+    }
+    axes: dict[str, object] = {}
+    specs = {name: _spec(name, value, axes) for name, value in inputs.items()}
+    tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
+    before = {name: _bits(tensor).clone() for name, tensor in tensors.items()}
+    result = run(*inputs.values())
+    for name, tensor in tensors.items():
+        specs[name]["in_place"] = not torch.equal(_bits(tensor), before[name])
+    results = [] if result is None else result if isinstance(result, tuple | list) else [result]
+    if not results and not any(spec.get("in_place") for spec in specs.values()):
+        raise InputError("run returns nothing and changes no input; return its results")
+    stem = "result" if any(name.startswith("output") for name in inputs) else "output"
+    names = [stem] if len(results) == 1 else [f"{stem}{i}" for i in range(len(results))]
+    outputs = {name: _spec(name, value, axes) for name, value in zip(names, results, strict=True)}
+    return Definition.model_validate(
+        {
+            "name": order.name,
+            "op_type": "custom",
+            "axes": axes,
+            "inputs": specs,
+            "outputs": outputs,
+            "reference": sources["reference.py"],
+            "custom_inputs_entrypoint": _GENERATOR,
+        }
+    )
+
+
+def _spec(name: str, value: Any, axes: dict[str, object]) -> dict[str, object]:
+    if type(value) in _SCALARS:
+        return {"shape": None, "dtype": _SCALARS[type(value)]}
+    dtype = next((d for d in DType if torch_dtype(d) is getattr(value, "dtype", None)), None)
+    if dtype is None:
+        kind = value.dtype if torch.is_tensor(value) else type(value).__name__
+        raise InputError(f'"{name}" is a {kind}; use numbers, and tensors of the usual types')
+    shape = [f"{name}_{place}" for place in range(value.dim())]
+    axes |= {axis: {"value": size} for axis, size in zip(shape, value.shape, strict=True)}
+    return {"shape": shape, "dtype": dtype}
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return bytes_of(tensor.detach().contiguous())

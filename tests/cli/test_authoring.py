@@ -1,0 +1,238 @@
+"""check, new, pack, unpack, export, cache and doctor, as processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from making import EXAMPLES, QUICK_C, cli, dataset, definition, json_lines, native, started_cli
+
+import kernelgauge as kg
+from kernelgauge.authoring import packing, stubs
+from kernelgauge.building import toolchain
+from kernelgauge.formats.solution import SupportedBindings, solution_hash
+
+ON_CPU = ("--device", "cpu")
+REFERENCE = """import torch
+def run(table, index, total, scale):
+    total += table.sum()
+    return table[index] * scale, index.max()
+def get_inputs():
+    return [torch.rand(9, 4), torch.randint(9, (5,)), torch.zeros(()), 0.5]
+"""
+RIGHT = "def gather(t, i, total, s):\n    total += t.sum()\n    return s * t[i], max(i)\n"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_check_against_a_reference_file(tmp_path):
+    kernel = "from .parts.inner import gather\ndef run(*args): return gather(*args)"
+    write(tmp_path, {"ref.py": REFERENCE, "k.py": kernel, "parts/inner.py": RIGHT, "other.py": "("})
+    done = cli("check", "k.py", "--reference", "ref.py", *ON_CPU, "--json", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (trace,) = json_lines(done.stdout)
+    assert trace["evaluation"]["kernelgauge"]["distinct_inputs"] >= 24
+    assert "PASSED" in done.stderr and "speedup" in done.stderr
+
+    write(tmp_path, {"parts/inner.py": RIGHT.replace("total +=", "total +")})
+    done = cli("check", "k.py", "--reference", "ref.py", *ON_CPU, cwd=tmp_path)
+    assert done.returncode == 1 and 'in-place input "total"' in done.stdout
+
+
+def test_a_reference_that_seeds_itself_still_catches_a_stored_answer(tmp_path):
+    reference = "import torch\ndef run(x): return x * 2\ndef get_inputs():\n    torch.manual_seed(0)\n    return torch.randn(9)"
+    stores = "kept = []\ndef run(x):\n    kept[:] = kept or [x * 2]\n    return kept[0]"
+    write(tmp_path, {"ref.py": reference, "k.py": stores})
+    done = cli("check", "k.py", "--reference", "ref.py", *ON_CPU, cwd=tmp_path)
+    assert done.returncode == 1 and "final checks" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reference", "words"),
+    [
+        ([], "", "k.py: names no definition; give --definition"),
+        (["--definition", "rmsnorm"], "", 'no definition "rmsnorm"; name another --dataset, or one such as rmsnorm_h4096'),
+        (["--reference", "ref.py"], "def run(x): pass", "ref.py: define both run(...) and get_inputs()"),
+        (["--reference", "ref.py"], "def run(x): pass\ndef get_inputs(): 1 / 0", "ref.py:2: ZeroDivisionError"),
+    ],
+)  # fmt: skip
+def test_check_exits_2_when_it_can_give_no_verdict(tmp_path, arguments, reference, words):
+    write(tmp_path, {"ref.py": reference, "k.py": RIGHT})
+    done = cli("check", "k.py", *arguments, *ON_CPU, cwd=tmp_path)
+    assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.nvcc
+def test_cuda_errors_show_without_a_gpu(tmp_path):
+    dataset(tmp_path)
+    write(tmp_path, {"k.cu": '#include "own.h"', "own.h": "\nint x = nope;"})
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = cli("check", "k.cu", "--definition", "double", cwd=tmp_path, env=hidden)
+    assert done.returncode == 1 and 'own.h:2: identifier "nope" is undefined' in done.stderr
+
+
+def test_watch_checks_each_save_with_the_reference_run_once(tmp_path):
+    calls = tmp_path / "calls"
+    reference = f"def run(x):\n    print(file=open({str(calls)!r}, 'a'))\n    return x * 2"
+    dataset(tmp_path / "set", definition(reference))
+    write(tmp_path, {"k.py": "def run(x): return x"})
+    arguments = ("check", "k.py", "--definition", "double", "--dataset", "set", "--watch", "--json")
+    with started_cli(*arguments, *ON_CPU, cwd=tmp_path) as watch:
+
+        def verdict():
+            return json.loads(watch.stdout.readline())["evaluation"]["status"]
+
+        assert verdict() == "INCORRECT_NUMERICAL"
+        made = calls.read_text()
+        for source, status in (
+            ("def run(x:", "COMPILE_ERROR"),
+            ("def run(x): return x + x", "PASSED"),
+        ):
+            write(tmp_path, {"k.py.new": source})
+            (tmp_path / "k.py.new").replace(tmp_path / "k.py")
+            assert verdict() == status
+        assert calls.read_text() == made
+        watch.send_signal(signal.SIGINT)
+        assert watch.wait(60) == 130
+
+
+def test_new_writes_a_folder_that_check_takes(tmp_path):
+    made = cli("new", "rmsnorm_h4096", "--language", "python", cwd=tmp_path)
+    assert (tmp_path / made.stdout.strip()).is_file()
+    assert cli("check", "rmsnorm_h4096_python", *ON_CPU, cwd=tmp_path).returncode == 0
+    again = cli("new", "rmsnorm_h4096", "--language", "python", cwd=tmp_path)
+    assert again.returncode == 2 and "is not empty" in again.stderr
+
+
+AWKWARD = definition(
+    inputs={"class": "float32 rows", "2 b": "int32", "int": "float32"}, outputs={"run": "bool"}
+)
+
+
+@pytest.mark.parametrize(
+    ("language", "binding"),
+    [
+        ("triton", "tvm-ffi"),
+        ("cpp", "tvm-ffi"),
+        ("cpp", "torch"),
+        pytest.param("cuda", "tvm-ffi", marks=pytest.mark.nvcc),
+        pytest.param("cuda", "torch", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_stub_builds_whatever_the_names(language, binding):
+    assert callable(
+        kg.build(AWKWARD, stubs.stub(AWKWARD, language, SupportedBindings(binding), "me"))
+    )
+
+
+@pytest.mark.parametrize("package", ["tilelang", "cupy"])
+def test_a_hosted_languages_stub_defines_run(package):
+    (source,) = stubs.stub(AWKWARD, package, SupportedBindings.TVM_FFI, "me").sources
+    compile(source.content, source.path, "exec")
+    assert "def run(class_, _2_b, int_, run_):" in source.content
+
+
+def test_pack_reads_the_starter_kits_layout(tmp_path):
+    config = '[solution]\nname = "n"\ndefinition = "d"\nauthor = "a"\n[build]\nlanguage = "triton"\nentry_point = "kernel"'
+    kit = {"solution/triton/kernel.py": "def kernel(x): pass", "solution/cuda/kernel.cu": "//"}
+    write(tmp_path, {"config.toml": config, "scripts/pack.py": "#", **kit})
+    assert cli("pack", tmp_path, "--author", "b").returncode == 0
+    packed = kg.Solution.model_validate_json((tmp_path / "solution.json").read_text())
+    assert (packed.name, packed.author, packed.spec.entry_point) == ("n", "b", "kernel.py::kernel")
+    assert [source.path for source in packed.sources] == ["kernel.py"]
+    assert cli("unpack", "solution.json", cwd=tmp_path).stdout == "n\n"
+    assert packing.solution_from(tmp_path / "n", {}) == packed
+
+
+@given(st.text(min_size=1), st.lists(st.text(max_size=5), max_size=2), st.booleans() | st.none())
+def test_unpack_then_pack_loses_nothing(tmp_path_factory, text, flags, style):
+    own = native(
+        "//",
+        files={"a/b.inl": f"x{text}\r\n", "notes": "n"},
+        destination_passing_style=style,
+        dependencies=[text],
+        compile_options={"cflags": flags},
+    ).model_copy(update={"description": text})
+    packing.unpack(own, folder := tmp_path_factory.mktemp("unpacked"))
+    packed = packing.solution_from(folder, {})
+    assert solution_hash(packed) == solution_hash(own)
+    assert packed.model_dump(exclude={"sources"}) == own.model_dump(exclude={"sources"})
+
+
+def test_a_machine_without_a_compiler_loads_an_exported_library(tmp_path):
+    dataset(tmp_path / "set", native(QUICK_C, destination_passing_style=True))
+    done = cli("export", "native", "--dataset", "set", "--output", "out", cwd=tmp_path)
+    manifest = json.loads((tmp_path / done.stdout.strip()).read_text())
+    assert (manifest["version"], manifest["library"], manifest["symbol"]) == (1, "native.so", "run")
+    bare = {"CXX": "none", "KERNELGAUGE_CACHE_PATH": str(tmp_path / "empty")}
+    bare = os.environ | bare | {"KERNELGAUGE_LIBRARY_PATH": "elsewhere:out"}
+    assert "1 passed" in cli("run", "set", *ON_CPU, cwd=tmp_path, env=bare).stdout
+    with (tmp_path / "out/native.so").open("ab") as library:
+        library.write(b"changed")
+    refused = cli("run", "set", *ON_CPU, cwd=tmp_path, env=bare)
+    assert refused.returncode == 2 and "install g++" in refused.stderr
+
+
+def test_one_exported_file_is_called_from_each_host(tmp_path, device):
+    kernel = EXAMPLES / ("kernel.cu" if device == "cuda" else "kernel.cpp")
+    problem = ("--reference", EXAMPLES / "reference.py")
+    done = cli("check", kernel, *problem, "--device", device)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert ("1 x axpy(" in done.stdout) == (device == "cuda")
+    assert cli("export", kernel, *problem, "--output", tmp_path).returncode == 0
+    (library,) = tmp_path.glob("*.so")
+    (home,) = toolchain.package_folders("tvm_ffi")
+    compiler = [toolchain.nvcc().path, "-DON_GPU"] if device == "cuda" else ["c++"]
+    flags = [f"-I{home}/include", f"-L{home}/lib", "-ltvm_ffi", "-Xlinker", f"-rpath={home}/lib"]
+    subprocess.run(
+        [*compiler, "-std=c++20", EXAMPLES / "from_cpp.cc", *flags], cwd=tmp_path, check=True
+    )
+    hosts = [
+        [tmp_path / "a.out", library],
+        [sys.executable, EXAMPLES / "from_torch.py", library, device],
+    ]
+    if device == "cuda":
+        pytest.importorskip("cupy")
+        hosts.append([sys.executable, EXAMPLES / "from_cupy.py", library])
+    assert [subprocess.check_output(host, text=True) for host in hosts] == ["1 3 5 7\n"] * len(
+        hosts
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("package", ["triton", "cupy"])
+def test_the_python_hosted_examples_pass(package):
+    pytest.importorskip(package)
+    done = cli("check", EXAMPLES / f"kernel_{package}.py", "--reference", EXAMPLES / "reference.py")
+    assert done.returncode == 0 and "1 x axpy" in done.stdout, done.stdout + done.stderr
+
+
+def test_cache_shows_and_clears(tmp_path):
+    own = os.environ | {"KERNELGAUGE_CACHE_PATH": str(tmp_path / "cache")}
+    dataset(tmp_path / "set", native(QUICK_C))
+    cli("export", "native", "--dataset", "set", cwd=tmp_path, env=own)
+    for arguments, entries in (([], "1"), (["clear"], "0")):
+        lines = cli("cache", *arguments, env=own).stdout.splitlines()
+        assert lines[0] == str(tmp_path / "cache") and lines[2].split()[:2] == [
+            "libraries",
+            entries,
+        ]
+
+
+def test_doctor_says_what_works_and_how_to_get_the_rest():
+    def examine(**variables):
+        done = cli("doctor", "--json", env=os.environ | variables)
+        return {finding["subject"]: finding for finding in json.loads(done.stdout)}
+
+    assert examine()["cpp, tvm-ffi"]["works"]
+    lacking = examine(CXX="none", CUDA_VISIBLE_DEVICES="")
+    assert not lacking["GPU"]["works"] and not lacking["cpp, torch"]["works"]
+    assert "install g++" in lacking["cpp, torch"]["detail"]
