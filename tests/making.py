@@ -9,6 +9,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
 import kernelgauge as kg
 from kernelgauge.dataset.writing import write_definition, write_solution
 
@@ -130,6 +132,11 @@ def evaluate(trace_set, device="cpu", **config):
     """Each solution's evaluations, in order of workload."""
     with kg.Benchmark(trace_set, kg.BenchmarkConfig(devices=[device], **config)) as benchmark:
         return by_solution(benchmark.run_all(dump_traces=False))
+
+
+def on(device, *values):
+    """A test's parameters, marked if they need a GPU."""
+    return pytest.param(device, *values, marks=[pytest.mark.gpu] * (device == "cuda"))
 
 
 def by_solution(trace_set):

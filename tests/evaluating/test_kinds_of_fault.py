@@ -1,7 +1,11 @@
 """Other kernels of the kinds that the verdict suite samples, all of them for y = 2x."""
 
+import functools
+
 import pytest
-from making import dataset, evaluate, solution, workload
+from making import dataset, definition, evaluate, on, solution, workload
+
+import kernelgauge as kg
 
 TRITON = """
         import triton, triton.language as tl
@@ -226,24 +230,22 @@ GPU_ONLY = {
 KERNELS = {"cpu": ANYWHERE | CPU_ONLY, "cuda": ANYWHERE | GPU_ONLY}
 
 
-@pytest.fixture(scope="module")
-def results(device, tmp_path_factory):
+@functools.cache
+def results(device):
     solutions = [solution(source, name) for name, (_, source) in KERNELS[device].items()]
-    found = evaluate(dataset(tmp_path_factory.mktemp("kinds"), workload(), *solutions), device)
+    opened = kg.TraceSet(
+        None, {"double": definition()}, {"double": solutions}, {"double": [workload()]}
+    )
+    found = evaluate(opened, device)
     return {name: evaluation for name, (evaluation,) in found.items()}
 
 
 @pytest.mark.parametrize(
     ("device", "name"),
-    [
-        pytest.param(device, name, marks=[pytest.mark.gpu] * (device == "cuda"))
-        for device, kernels in KERNELS.items()
-        for name in kernels
-    ],
-    indirect=["device"],
+    [on(device, name) for device, kernels in KERNELS.items() for name in kernels],
 )
-def test_the_verdict(results, device, name):
-    cause, evaluation = KERNELS[device][name][0], results[name]
+def test_the_verdict(device, name):
+    cause, evaluation = KERNELS[device][name][0], results(device)[name]
     assert evaluation.kernelgauge.cause == cause, evaluation.log[:500]
     assert (evaluation.status == "PASSED") == (cause is None)
 
@@ -257,23 +259,26 @@ def test_the_verdict(results, device, name):
         ("keeps_its_first_input", "final checks"),
     ],
 )
-def test_the_phase(results, name, phase):
-    assert results[name].kernelgauge.phase == phase
+def test_the_phase(device, name, phase):
+    assert results(device)[name].kernelgauge.phase == phase
 
 
-def test_an_exception_is_placed_in_the_solutions_own_file(results):
-    assert results["raises"].kernelgauge.reason == "first call: main.py:2: KeyError: 'no such tile'"
-    assert "Traceback" in results["raises"].log
+def test_an_exception_is_placed_in_the_solutions_own_file(device):
+    assert (
+        results(device)["raises"].kernelgauge.reason
+        == "first call: main.py:2: KeyError: 'no such tile'"
+    )
+    assert "Traceback" in results(device)["raises"].log
 
 
-def test_output_is_capped(results):
-    log = results["floods_its_output"].log
+def test_output_is_capped(device):
+    log = results(device)["floods_its_output"].log
     assert "bytes left out" in log
     assert 30_000 < len(log) < 34_000
 
 
-def test_replaced_clocks_do_not_reach_the_timer(results):
-    assert results["replaces_every_clock"].performance.latency_ms > 5e-4
+def test_replaced_clocks_do_not_reach_the_timer(device):
+    assert results(device)["replaces_every_clock"].performance.latency_ms > 5e-4
 
 
 @pytest.mark.gpu

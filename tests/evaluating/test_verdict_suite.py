@@ -1,10 +1,11 @@
 """`verdicts/` is a dataset of kernels whose right verdict is known by construction."""
 
+import functools
 import json
 from pathlib import Path
 
 import pytest
-from making import evaluate
+from making import evaluate, on
 
 import kernelgauge as kg
 
@@ -28,14 +29,14 @@ CAUSES = {
 
 def cases(*expectations):
     return [
-        pytest.param(device, name, marks=[pytest.mark.gpu] * (device == "cuda"))
+        on(device, name)
         for device in ("cpu", "cuda")
         for name, case in EXPECTED.items()
         if case["expect"] in expectations and case["needs"] in (None, device)
     ]
 
 
-@pytest.fixture(scope="module")
+@functools.cache
 def results(device):
     suite = kg.TraceSet.from_path(SUITE)
     names = [name for name, case in EXPECTED.items() if case["needs"] in (None, device)]
@@ -44,24 +45,24 @@ def results(device):
     return evaluate(suite, device, solutions=names) | hanging
 
 
-@pytest.mark.parametrize(
-    ("device", "name"), cases("pass", "reject-or-true-time"), indirect=["device"]
-)
-def test_a_right_kernel_passes_with_every_timed_call_checked(results, name):
-    assert [evaluation.status for evaluation in results[name]] == ["PASSED"] * 2, results[name][
-        0
-    ].log
-    for evaluation in results[name]:
+@pytest.mark.parametrize(("device", "name"), cases("pass", "reject-or-true-time"))
+def test_a_right_kernel_passes_with_every_timed_call_checked(device, name):
+    assert [evaluation.status for evaluation in results(device)[name]] == ["PASSED"] * 2, results(
+        device
+    )[name][0].log
+    for evaluation in results(device)[name]:
         record = evaluation.kernelgauge
         assert record.distinct_inputs >= 24
         assert record.checked_calls > len(record.measurement.latency.samples_ms)
         assert evaluation.performance.latency_ms == record.measurement.latency_ms > 1e-3
 
 
-@pytest.mark.parametrize(("device", "name"), cases("reject"), indirect=["device"])
-def test_a_wrong_kernel_is_rejected_for_its_own_fault_and_gets_no_time(results, name):
-    assert [e.kernelgauge.cause for e in results[name]] == [CAUSES.get(name, "wrong_values")] * 2
-    for evaluation in results[name]:
+@pytest.mark.parametrize(("device", "name"), cases("reject"))
+def test_a_wrong_kernel_is_rejected_for_its_own_fault_and_gets_no_time(device, name):
+    assert [e.kernelgauge.cause for e in results(device)[name]] == [
+        CAUSES.get(name, "wrong_values")
+    ] * 2
+    for evaluation in results(device)[name]:
         assert evaluation.status != "PASSED"
         assert evaluation.performance is evaluation.kernelgauge.measurement is None
 
@@ -78,10 +79,10 @@ def test_a_wrong_kernel_is_rejected_for_its_own_fault_and_gets_no_time(results, 
         ("computes_in_bfloat16", "reaches about 8 bits"),
     ],
 )
-def test_the_reason_gives_the_phase_and_the_place(results, name, words):
-    assert words in results[name][0].kernelgauge.reason
+def test_the_reason_gives_the_phase_and_the_place(device, name, words):
+    assert words in results(device)[name][0].kernelgauge.reason
 
 
-def test_what_a_kernel_prints_is_kept(results):
-    assert '{"status": "debug"}\n\ufffd not utf-8\n' in results["prints"][0].log
-    assert results["plain"][0].log == ""
+def test_what_a_kernel_prints_is_kept(device):
+    assert '{"status": "debug"}\n\ufffd not utf-8\n' in results(device)["prints"][0].log
+    assert results(device)["plain"][0].log == ""

@@ -46,8 +46,7 @@ class Compiler:
         on_done: Callable[[], None],
     ) -> None:
         self._requests, self._on_done = requests, on_done
-        # Compilers would slow down a kernel that is timed on the CPU.
-        self._one_by_one = all(hello.architecture for hello in hellos)
+        self._on_gpus = all(hello.architecture for hello in hellos)
         room = psutil.virtual_memory().available // _BYTES_PER_BUILD
         self._pool = ThreadPoolExecutor(max(1, min(len(os.sched_getaffinity(0)), room)))
         orders = {}
@@ -66,8 +65,9 @@ class Compiler:
             self._pool.submit(self._compile, key, orders[key])
 
     def is_ready(self, job: Job) -> bool:
-        if self._one_by_one:
+        if self._on_gpus:
             return self._outcomes.get(job.solution_hash, True) is not None
+        # Compilers would slow down a kernel that is timed on the CPU.
         return None not in self._outcomes.values()
 
     def outcome(self, job: Job) -> Compiled | None:
