@@ -78,6 +78,16 @@ def test_a_torn_last_line_is_skipped_and_set_aside_by_the_next_append(tmp_path, 
     assert path.with_suffix(".jsonl.torn").exists() == (cut > 1)
 
 
+@pytest.mark.parametrize("ending", ["\r", "\r\n"])
+def test_other_line_ends_are_read_and_appended_to(tmp_path, ending):
+    opened = dataset(tmp_path)
+    opened.add_traces([result(rows=1), result(rows=2)])
+    path = tmp_path / RESULTS
+    path.write_bytes(path.read_bytes().strip().replace(b"\n", ending.encode()))
+    opened.add_traces([result(rows=3)])
+    assert stored(tmp_path) == ([1, 2, 3], [])
+
+
 def test_a_full_disk_leaves_the_file_as_it_was(tmp_path):
     opened = dataset(tmp_path)
     opened.add_traces([result(rows=1)])

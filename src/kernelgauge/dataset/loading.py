@@ -72,15 +72,14 @@ def _named(model: type[M], folder: Path, problems: list[str]) -> Iterator[tuple[
 
 def _lines(folder: Path, problems: list[str]) -> Iterator[tuple[str, Trace]]:
     for path, data in _files(folder, "*.jsonl", problems):
-        lines = data.split(b"\n")
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(data.splitlines(keepends=True), 1):
             if not line.strip():
                 continue
             place = f"{path}:{number}"
             try:
                 yield place, parse(Trace, line, place)
             except InputError as error:
-                torn = number == len(lines) and is_torn(line)
+                torn = not line.endswith((b"\n", b"\r")) and is_torn(line)
                 problems.append(
                     f"{place}: the last line is torn, as by a killed run, and was skipped; "
                     "run with --resume to redo it"

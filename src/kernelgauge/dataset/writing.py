@@ -86,7 +86,7 @@ def writing(root: Path, place: Path) -> Iterator[Path]:
 def is_torn(line: bytes) -> bool:
     """Whether a last line without a line end stops in mid-record."""
     try:
-        json.loads(line)
+        json.loads(line)  # reads a byte order mark too
     except (ValueError, RecursionError):
         return bool(line.strip())
     return False
@@ -99,7 +99,7 @@ def _mend_last_line(file: FileIO, path: Path) -> bytes:
         size = min(start, _SCAN_BYTES + len(tail))
         start = file.seek(start - size)
         tail = file.read(size) + tail
-    line = tail.rpartition(b"\n")[2]
+    line = tail.replace(b"\r", b"\n").rpartition(b"\n")[2]
     if not is_torn(line):
         return b"\n" if line else b""
     with path.with_name(f"{path.name}.torn").open("ab") as aside:
