@@ -158,6 +158,23 @@ def test_no_name_or_flag_reaches_a_shell(tmp_path, monkeypatch, suffix):
     assert not (tmp_path / "mark").exists()
 
 
+@pytest.mark.parametrize("path", ["k.cpp", pytest.param("k.cu", marks=pytest.mark.nvcc)])
+def test_a_header_outside_the_solution_is_watched_too(tmp_path, path):
+    flags = dict.fromkeys(("cflags", "cuda_cflags"), (f"-I{tmp_path}",))
+    own = native('#include "outer.h"\nconst char* word = WORD;', path=path, compile_options=flags)
+    for word in ("earlier", "more recent"):
+        (tmp_path / "outer.h").write_text(f'#define WORD "{word}"')
+        assert word.encode() in library(own).read_bytes()
+    assert library(own).stat().st_mtime_ns == library(own).stat().st_mtime_ns
+
+
+def test_a_declared_library_that_is_absent_is_the_machines_lack():
+    with pytest.raises(UnavailableError, match="Absent 2 was not found"):
+        library(native("#include <absent/all.h>", dependencies=["Absent 2"]))
+    with pytest.raises(UnavailableError, match="too old"):
+        raise error_from("g++: error: unrecognized command-line option '-std=c++20'")
+
+
 def test_builds_at_once_compile_once(tmp_path, monkeypatch):
     wrapper = tmp_path / "counting"
     wrapper.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\nsleep 0.2\nexec c++ "$@"')

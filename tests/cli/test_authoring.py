@@ -62,6 +62,7 @@ def test_a_reference_that_seeds_itself_still_catches_a_stored_answer(tmp_path):
         (["--definition", "rmsnorm"], "", 'no definition "rmsnorm"; name another --dataset, or one such as rmsnorm_h4096'),
         (["--reference", "ref.py"], "def run(x): pass", "ref.py: define both run(...) and get_inputs()"),
         (["--reference", "ref.py"], "def run(x): pass\ndef get_inputs(): 1 / 0", "ref.py:2: ZeroDivisionError"),
+        (["--reference", "ref.py"], "def run(x, a=1, b=0): pass\ndef get_inputs(): return {'x': 1, 'b': 5}", "without a gap"),
     ],
 )  # fmt: skip
 def test_check_exits_2_when_it_can_give_no_verdict(tmp_path, arguments, reference, words):
@@ -76,7 +77,42 @@ def test_cuda_errors_show_without_a_gpu(tmp_path):
     write(tmp_path, {"k.cu": '#include "own.h"', "own.h": "\nint x = nope;"})
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = cli("check", "k.cu", "--definition", "double", cwd=tmp_path, env=hidden)
-    assert done.returncode == 1 and 'own.h:2: identifier "nope" is undefined' in done.stderr
+    assert done.returncode == 1 and 'own.h:2: identifier "nope" is undefined' in done.stdout
+    write(tmp_path, {"own.h": "int x;"})
+    done = cli("check", "k.cu", "--definition", "double", cwd=tmp_path, env=hidden)
+    assert done.returncode == 2 and "it compiles, but CUDA needs a GPU" in done.stderr
+
+
+def test_a_folders_entry_point_is_never_guessed(tmp_path):
+    write(tmp_path, {"reference.py": "def run(x): pass", "solution.py": "def run(x): pass"})
+    with pytest.raises(ValueError, match=r"found: reference\.py::run, solution\.py::run"):
+        packing.solution_from(tmp_path, {"definition": "d"})
+    own = packing.solution_from(tmp_path, {"definition": "d"}, tmp_path / "reference.py")
+    assert own.spec.entry_point == "solution.py::run"
+
+
+def test_a_files_includes_are_followed_as_the_compiler_would(tmp_path):
+    write(
+        tmp_path,
+        {"k/k.c": '#include "sub/a.h"', "k/sub/a.h": '#include "b.h"', "k/b.h": "//", "up.h": "//"},
+    )
+    own = packing.solution_from(tmp_path / "k/k.c", {"definition": "d"})
+    assert [source.path for source in own.sources] == ["k.c", "sub/a.h", "b.h"]
+    write(tmp_path, {"k/b.h": '#include "../up.h"'})
+    with pytest.raises(ValueError, match="outside its folder"):
+        packing.solution_from(tmp_path / "k/k.c", {"definition": "d"})
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [('language = "cuda"', "solution/cuda: is missing"), ('compile_options = {c_flags = []}', "c_flags: is not a known key"), ("= 1", "is not valid TOML")],
+)  # fmt: skip
+def test_a_mistake_in_the_config_is_named(tmp_path, build, words):
+    write(
+        tmp_path, {"config.toml": f"[build]\n{build}", "solution/triton/k.py": "def run(x): pass"}
+    )
+    with pytest.raises(ValueError, match=words):
+        packing.solution_from(tmp_path, {"definition": "d"})
 
 
 def test_watch_checks_each_save_with_the_reference_run_once(tmp_path):
@@ -144,7 +180,7 @@ def test_pack_reads_the_starter_kits_layout(tmp_path):
     config = '[solution]\nname = "n"\ndefinition = "d"\nauthor = "a"\n[build]\nlanguage = "triton"\nentry_point = "kernel"'
     kit = {"solution/triton/kernel.py": "def kernel(x): pass", "solution/cuda/kernel.cu": "//"}
     write(tmp_path, {"config.toml": config, "scripts/pack.py": "#", **kit})
-    assert cli("pack", tmp_path, "--author", "b").returncode == 0
+    assert cli("pack", tmp_path, "--author", "b", "--output", tmp_path).returncode == 0
     packed = kg.Solution.model_validate_json((tmp_path / "solution.json").read_text())
     assert (packed.name, packed.author, packed.spec.entry_point) == ("n", "b", "kernel.py::kernel")
     assert [source.path for source in packed.sources] == ["kernel.py"]

@@ -125,7 +125,15 @@ def test_what_the_machine_lacks_is_a_skip(tmp_path, caplog):
         "lazy",
         dependencies=["absent-package", "absent_package"],
     )
-    found = evaluate(dataset(tmp_path, lazy, solution(name="gpu", language="triton"), solution()))
+    found = evaluate(
+        dataset(
+            tmp_path,
+            lazy,
+            solution(name="gpu", language="triton"),
+            solution("def run(x): return x.cuda()", "moves"),
+            solution(),
+        )
+    )
     assert list(found) == ["sum"]
     assert "pip install" in caplog.text and "triton needs a GPU" in caplog.text
 

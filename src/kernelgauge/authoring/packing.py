@@ -4,6 +4,7 @@ config.toml                 [solution] and [build]
 solution/<language>/...     the sources
 """
 
+import logging
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from pydantic import ValidationError
 
 from kernelgauge.authoring import sources
 from kernelgauge.errors import InputError, StorageError
-from kernelgauge.formats import Solution
+from kernelgauge.formats import BuildSpec, Solution
 from kernelgauge.formats.reading import explain, parse
 
 if sys.version_info >= (3, 11):
@@ -24,8 +25,12 @@ else:
 
 CONFIG = "config.toml"
 
+_log = logging.getLogger(__name__)
 
-def solution_from(path: Path, given: Mapping[str, str | None]) -> Solution:
+
+def solution_from(
+    path: Path, given: Mapping[str, str | None], reference: Path | None = None
+) -> Solution:
     """`given` may set name, definition, author and entry, and wins over what the files say."""
     about = {key: value for key, value in given.items() if value is not None}
     entry = about.pop("entry", None)
@@ -37,7 +42,9 @@ def solution_from(path: Path, given: Mapping[str, str | None]) -> Solution:
         root = _source_root(path, build)
         # An empty file, such as __init__.py, is not allowed in a solution.
         texts = {
-            f.relative_to(root).as_posix(): sources.read(f) or "\n" for f in _files(path, root)
+            f.relative_to(root).as_posix(): sources.read(f) or "\n"
+            for f in _files(path, root)
+            if f == path or not (reference and f.resolve() == reference.resolve())
         }
         if not texts:
             raise InputError(f"{root}: holds no source files; name the folder that has them")
@@ -92,14 +99,21 @@ def _config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     about, build = config.get("solution", {}), config.get("build", {})
     if not (isinstance(about, dict) and isinstance(build, dict)):
         raise InputError(f"{path / CONFIG}: needs the tables [solution] and [build]; add them")
+    for table, keys, model in (("solution", about, Solution), ("build", build, BuildSpec)):
+        for key in sorted(keys.keys() - model.model_fields.keys()):
+            _log.warning("%s: %s.%s is not a known key, and is ignored", path / CONFIG, table, key)
     return about, build
 
 
 def _source_root(path: Path, build: Mapping[str, Any]) -> Path:
     if not path.is_dir():
         return path.parent
-    kit = path / "solution" / str(build.get("language", "")).lower()
-    return kit if "language" in build and kit.is_dir() else path
+    if "language" not in build or not (path / "solution").is_dir():
+        return path
+    kit = path / "solution" / str(build["language"]).lower()
+    if not kit.is_dir():
+        raise InputError(f"{kit}: is missing; put the sources there, or fix language in {CONFIG}")
+    return kit
 
 
 def _files(path: Path, root: Path) -> list[Path]:

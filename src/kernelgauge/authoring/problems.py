@@ -1,17 +1,13 @@
 """Finds what a kernel is to be checked against: a dataset's definition, or a reference file."""
 
-import contextlib
 import difflib
 import os
 import tempfile
 from pathlib import Path
 
 from kernelgauge.authoring import sources
-from kernelgauge.building import architecture, needs
-from kernelgauge.building.compiling import TIME_LIMIT_S
-from kernelgauge.building.prebuilt import library_of
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.errors import InputError, UnavailableError
+from kernelgauge.errors import InputError
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.formats import Definition, Solution, Trace, Workload
 
@@ -69,10 +65,3 @@ class Problems:
                 words = str(error).removeprefix("reference.py:")
                 raise InputError(f"{reference}:{' ' * (not words[0].isdigit())}{words}") from None
         return self._derived[source]
-
-
-def compile_without_gpu(solution: Solution) -> None:
-    """Raise BuildError if a CUDA solution that can't run here would not even compile."""
-    if needs.is_compiled(solution) and architecture.local_architecture() is None:
-        with contextlib.suppress(UnavailableError):
-            library_of(solution, architecture.WITHOUT_GPU, TIME_LIMIT_S)

@@ -43,16 +43,23 @@ def files_with(file: Path) -> list[Path]:
     """A file, and those in or below its folder that it includes or imports, at any remove."""
     found = [file]
     for path in found:
-        for near in _neighbours(path):
-            own = Path(os.path.normpath(near))
-            if own.is_relative_to(file.parent) and ".." not in own.parts[len(file.parent.parts) :]:
+        for near in _neighbours(path, file.parent):
+            name = Path(os.path.relpath(near, file.parent))
+            if ".." not in name.parts:
+                own = file.parent / name
                 found += [own] * (own.is_file() and own not in found)
+            elif near.is_file() and path.suffix != ".py":
+                raise InputError(
+                    f"{path}: includes {near}, which is outside its folder; "
+                    "move that in, or name a folder that holds both"
+                )
     return found
 
 
-def _neighbours(path: Path) -> Iterator[Path]:
+def _neighbours(path: Path, root: Path) -> Iterator[Path]:
     if path.suffix != ".py":
-        yield from (path.parent / name for name in includes(read(path)))
+        names = [name for name in includes(read(path)) if not name.startswith("/")]
+        yield from (folder / name for name in names for folder in (path.parent, root))
         return
     try:
         nodes = list(ast.walk(ast.parse(read(path))))
@@ -87,9 +94,9 @@ def entry_point(sources: Mapping[str, str], language: str, named: str | None) ->
         for name in (_NATIVE_ENTRY.findall(text) if is_native else _python_functions(text, named))
     ]
     for fitting in ([e for e in found if e[1] == (named or "run")], [] if named else found):
-        if fitting and (len({name for _, name in fitting}) == 1):
+        if len(set(fitting)) == 1:
             return "::".join(fitting[0])
-    if len(sources) == 1 or (sources and not found):  # building it gives the better message
+    if len(sources) == 1 or not found:  # building it gives the better message
         code = [path for path in sources if path.endswith(SUFFIXES if is_native else ".py")]
         return f"{(code or list(sources))[0]}::{named or 'run'}"
     choices = ", ".join("::".join(entry) for entry in found) or "none"

@@ -31,14 +31,19 @@ def cache_root() -> Path:
     return user_cache_path("kernelgauge")
 
 
-def entry(kind: str, key: str, make: Callable[[Path], None]) -> Path:
+def entry(
+    kind: str,
+    key: str,
+    make: Callable[[Path], None],
+    is_fresh: Callable[[Path], bool] = Path.is_dir,
+) -> Path:
     """The folder for `key`. If there is none, one process has `make` fill it; the others wait."""
     folder = cache_root() / kind / key
-    if folder.is_dir():
+    if is_fresh(folder):
         return folder
     with writable(), _lock(folder):
-        if not folder.is_dir():
-            _remove_drafts(folder)  # of builds that were killed
+        if not is_fresh(folder):
+            _remove(folder)  # with the drafts of builds that were killed
             draft = Path(tempfile.mkdtemp(prefix=f"{key}.draft-", dir=folder.parent))
             try:
                 make(draft)
@@ -77,9 +82,7 @@ def clear() -> None:
             for folder in {path.with_suffix("") for path in _own(cache_root() / kind)}:
                 try:
                     with _lock(folder).acquire(blocking=False):
-                        if folder.is_dir():  # renamed first, so that no reader sees half of it
-                            folder.rename(f"{folder}.draft-cleared")
-                        _remove_drafts(folder)
+                        _remove(folder)
                 except Timeout:
                     continue
 
@@ -96,6 +99,8 @@ def _lock(folder: Path) -> FileLock:
     return FileLock(locks / folder.name)
 
 
-def _remove_drafts(folder: Path) -> None:
+def _remove(folder: Path) -> None:
+    if folder.is_dir():  # renamed first, so that no reader sees half of it
+        folder.rename(tempfile.mkdtemp(prefix=f"{folder.name}.draft-", dir=folder.parent))
     for draft in folder.parent.glob(f"{folder.name}.draft-*"):
         shutil.rmtree(draft, ignore_errors=True)

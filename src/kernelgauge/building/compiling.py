@@ -1,6 +1,7 @@
 """Runs a recipe's commands, without a shell and within a time limit, into the build cache."""
 
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelgauge.building import cache
+from kernelgauge.building import cache, needs, outside
 from kernelgauge.building.diagnostics import error_from
 from kernelgauge.building.recipe import (
     LIBRARY,
@@ -34,7 +35,8 @@ _AT_ONCE = 4
 
 def compiled(recipe: Recipe, limit_s: float = TIME_LIMIT_S) -> Path:
     """The library, from the cache if it is there."""
-    return cache.entry("libraries", recipe.key, lambda at: _make(recipe, at, limit_s)) / LIBRARY
+    make = functools.partial(_make, recipe, limit_s=limit_s)
+    return cache.entry("libraries", recipe.key, make, outside.is_unchanged) / LIBRARY
 
 
 def _make(recipe: Recipe, folder: Path, limit_s: float) -> None:
@@ -60,6 +62,10 @@ def _make(recipe: Recipe, folder: Path, limit_s: float) -> None:
         _run([[*recipe.link, *objects, *recipe.link_after]], folder, deadline)
     except subprocess.TimeoutExpired:
         raise BuildTimeout(f"did not compile within {limit_s:g} s") from None
+    except BuildError as error:
+        needs.blame_machine(error, recipe.solution)
+        raise
+    outside.record(folder, recipe.link_after)
     for name in objects:
         (folder / name).unlink(missing_ok=True)
 
@@ -73,7 +79,19 @@ def _commands(recipe: Recipe, folder: Path, objects: list[str], slim: bool) -> l
         flags = [f"-DTORCH_EXTENSION_NAME={module_name(recipe.solution)}", *[f"-I{_SLIM}"] * slim]
         if slim and unit.wants_header:
             flags += ["-include", str(_precompiled(recipe, unit))]
-        commands.append([*unit.command, *flags, "-c", file, "-o", objects[number]])
+        commands.append(
+            [
+                *unit.command,
+                *flags,
+                "-c",
+                file,
+                "-o",
+                objects[number],
+                "-MMD",
+                "-MF",
+                f"unit{number}.d",
+            ]
+        )
     return commands
 
 

@@ -16,6 +16,9 @@ _MACHINE_FAULTS = {
     ),
     r"Unsupported gpu architecture": "nvcc does not know the GPU ({}); install another toolkit",
     r"unsupported (GNU|clang) version": "nvcc refuses the compiler ({}); set CXX to an older one",
+    r"cannot execute 'cc1|unrecognized command.line option '-std=c\+\+(17|20)'": (
+        "the C++ compiler is incomplete or too old ({}); install g++ 10 or later, or set CXX"
+    ),
     r"No space left on device": "the disk is full ({}); free space",
     r"Killed signal terminated|virtual memory exhausted|died due to signal 9": (
         "the compiler ran out of memory ({}); free some"

@@ -1,5 +1,6 @@
 """Loads a compiled solution's entry point, through tvm-ffi or as a torch extension."""
 
+import contextlib
 import ctypes
 import importlib.util
 import inspect
@@ -32,9 +33,14 @@ def load(library: Path, solution: Solution) -> _Entry:
     for name in needs.libraries_of(solution):
         for file in filter(None, map(library_file, reversed(LIBRARIES[name].links))):
             ctypes.CDLL(str(file))
+    if needs.uses_cuda(solution):
+        with contextlib.suppress(OSError):  # one built with no driver at hand does not name it
+            ctypes.CDLL("libcuda.so.1", os.RTLD_GLOBAL)
     try:
         ctypes.CDLL(str(library), os.RTLD_NOW)  # or a missing function would crash a later call
     except OSError as error:
+        if re.search(r"undefined symbol: cu[A-Z]|libcuda\.so", str(error)):
+            raise UnavailableError(f"it needs a GPU's driver, or a newer one ({error})") from None
         if symbol := re.search(r"undefined symbol: (\w+)", str(error)):
             raise BuildError(
                 f"{demangled(symbol[1].encode())} is used but never defined; define it, "

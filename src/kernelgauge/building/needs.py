@@ -5,13 +5,18 @@ import importlib.util
 import os
 import re
 
-from kernelgauge.errors import UnavailableError
+from kernelgauge.errors import BuildError, UnavailableError
 from kernelgauge.formats import Solution, SupportedLanguages
 from kernelgauge.formats.solution import SupportedBindings
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTILINE)
 _LIBRARY_HEADERS = {"cublas": ("cublas",), "cudnn": ("cudnn",), "cutlass": ("cutlass/", "cute/")}
 _CUDA_HEADERS = ("cuda", "ATen/cuda/", "c10/cuda/")
+_NO_FILE = re.compile(r"(\S+): No such file|cannot find -l(\S+)")
+_NO_GPU = re.compile(
+    "not compiled with CUDA|requires CUDA support|No CUDA GPUs|no NVIDIA driver|0 active drivers"
+    "|cudaErrorNoDevice|cudaErrorInsufficientDriver"
+)
 _GPU_PACKAGES = {SupportedLanguages.TRITON: "triton", SupportedLanguages.TILELANG: "tilelang"}
 # Python-hosted kernel languages, by the name that they are imported under.
 HOSTED = {
@@ -86,6 +91,15 @@ def blame_machine(error: BaseException | None, solution: Solution) -> None:
         raise UnavailableError(f"the disk is full ({error}); free space") from None
     if isinstance(error, RuntimeError) and "Failed to find C compiler" in str(error):
         raise UnavailableError("Triton needs a C compiler; install gcc") from None
+    if isinstance(error, RuntimeError | AssertionError) and _NO_GPU.search(str(error)):
+        raise UnavailableError("it needs a GPU") from None
+    if isinstance(error, BuildError) and (lacking := _NO_FILE.search(str(error))):
+        for dependency in solution.spec.dependencies:
+            name = re.split(r"[^a-z0-9]", dependency.lower())[0]
+            if name and (lacking[1] or lacking[2]).lower().startswith(name):
+                raise UnavailableError(
+                    f"{dependency} was not found ({error}); install it"
+                ) from None
     # Only a known or declared package counts: any other may be made up.
     installs = HOSTED | {re.split(r"\W", d)[0].lower(): repr(d) for d in solution.spec.dependencies}
     missing = (error.name or "").lower() if isinstance(error, ModuleNotFoundError) else None

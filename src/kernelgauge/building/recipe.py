@@ -91,6 +91,11 @@ def recipe_for(solution: Solution, target: str) -> Recipe:
     on_torch, on_cuda = binding is SupportedBindings.TORCH, needs.uses_cuda(solution)
     standard, flags, links, version = (_torch if on_torch else _tvm_ffi)(on_cuda)
     versions = [compiler.version, version, *(os.environ.get(n, "") for n in _COMPILER_VARIABLES)]
+    if any("=native" in flag for flag in (*cflags, *cuda_cflags)):
+        features = re.search(
+            r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE
+        )
+        versions.append(features[0] if features else "")
     if on_cuda:
         cuda_flags, cuda_links, cuda_versions = _cuda(solution)
         flags, links, versions = flags + cuda_flags, links + cuda_links, versions + cuda_versions
@@ -193,7 +198,9 @@ def _cuda(solution: Solution) -> tuple[list[str], list[str], list[str]]:
     # Torch's own headers include those of the libraries that it comes with.
     folders += toolchain.wheel_headers()
     searched = [f for f in dict.fromkeys(folders) if f.is_dir() and f != Path("/usr/include")]
-    flags = [flag for folder in searched for flag in ("-isystem", str(folder))]
+    # Changes are noticed only in headers that are not the system's, and people edit CUTLASS.
+    edited = [folder for folder in searched if (folder / "cutlass").is_dir()]
+    flags = [flag for f in searched for flag in ("-I" if f in edited else "-isystem", str(f))]
     # The static runtime makes a library that needs only the driver.
     links += ["-lcudart_static", "-lcuda", "-ldl", "-lrt", "-lpthread"]
     return flags, _resolved(links), [f"{h.stat().st_size} {h.stat().st_mtime_ns}" for h in headers]

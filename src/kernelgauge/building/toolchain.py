@@ -107,18 +107,20 @@ def library_file(name: str) -> Path | None:
 
 @functools.cache
 def driver_link() -> list[str]:
-    """The flag for the driver's own API. Without a driver, a library can't run here anyway."""
+    """The library with the driver's own API: the driver, else the toolkit's stub of it."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return []
+        return [str(stub) for home in _toolkit() for stub in home.glob("lib*/stubs/libcuda.so")][:1]
     # The loader knows folders that the linker does not, as in containers.
     return re.findall(r"/\S*libcuda\.so\S*", Path("/proc/self/maps").read_text())[:1]
 
 
 @functools.cache
 def torch() -> Torch:
-    (folder,) = package_folders("torch")
+    folder = next(iter(package_folders("torch")), None)
+    if folder is None:
+        raise UnavailableError("torch is not installed; run: pip install torch")
     facts = runpy.run_path(str(folder / "version.py"))
     return Torch(folder, facts["__version__"], facts["git_version"], facts["cuda"])
 

@@ -1,6 +1,7 @@
 """`new`, `pack`, `unpack`, `export`, `cache` and `doctor`."""
 
 import json
+import signal
 import sys
 from argparse import Namespace
 from contextlib import closing
@@ -39,7 +40,8 @@ def pack(arguments: Namespace) -> None:
     given = {key: getattr(arguments, key) for key in ("name", "definition", "author", "entry")}
     solution = packing.solution_from(arguments.kernel, given)
     beside = arguments.kernel if arguments.kernel.is_dir() else arguments.kernel.parent
-    path = arguments.output or beside / "solution.json"
+    path = arguments.output or beside
+    path = path / "solution.json" if path.is_dir() else path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         replace(path, f"{solution.model_dump_json(indent=2)}\n".encode())
@@ -56,6 +58,8 @@ def unpack(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> int:
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, which ends the compilers too
+        signal.signal(number, signal.default_int_handler)
     reference, coordinator = arguments.reference, Coordinator(BenchmarkConfig())
     with (
         closing(coordinator),
@@ -66,7 +70,7 @@ def export(arguments: Namespace) -> int:
                 "definition": reference.stem if reference else arguments.definition,
                 "entry": arguments.entry,
             }
-            solution = packing.solution_from(Path(arguments.solution), given)
+            solution = packing.solution_from(Path(arguments.solution), given, reference)
         elif found := problems.dataset().get_solution(arguments.solution):
             solution = found
         else:

@@ -5,9 +5,9 @@ from contextlib import closing
 from pathlib import Path
 
 from kernelgauge.authoring import packing, watching
-from kernelgauge.authoring.problems import Problems, compile_without_gpu
+from kernelgauge.authoring.problems import Problems
 from kernelgauge.cli.console import Follower, complain, config_from
-from kernelgauge.errors import BuildError, InputError, KernelgaugeError
+from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.formats import Trace
 from kernelgauge.report.table import render_one
@@ -39,16 +39,11 @@ def _once(arguments: Namespace, coordinator: Coordinator, problems: Problems) ->
     follower, reference = Follower(arguments.json), arguments.reference
     definition = reference.stem if reference else arguments.definition
     given = {"definition": definition, "entry": arguments.entry}
-    solution = packing.solution_from(arguments.kernel, given)
+    solution = packing.solution_from(arguments.kernel, given, reference)
+    complain(f"checking {solution.spec.entry_point}", "dim")
     with follower.showing(render_one):
         dataset = problems.dataset_for(solution, reference)
-        coordinator.run(dataset, follower.finished, follower.planned)
+        coordinator.run(dataset, follower.finished, follower.planned, compile_anyway=True)
     traces = [result for result in follower.results if isinstance(result, Trace)]
-    if not traces:
-        try:
-            compile_without_gpu(solution)
-        except BuildError as error:
-            complain(f"rejected {solution.name}: build: {error}")
-            return 1
     follower.require_a_verdict(arguments.kernel)
     return int(not all(trace.is_successful() for trace in traces))

@@ -52,7 +52,11 @@ class Compiler:
         orders = {}
         for job in jobs:
             if job.solution_hash not in orders and needs.is_compiled(job.solution):
-                targets = {h.architecture or WITHOUT_GPU for h in hellos if _runs(job, h)}
+                targets = {
+                    h.architecture or WITHOUT_GPU
+                    for h in hellos
+                    if job.compile_anyway or _runs(job, h)
+                }
                 orders[job.solution_hash] = Compile(
                     solution=job.solution,
                     targets=sorted(targets),

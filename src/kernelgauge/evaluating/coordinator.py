@@ -28,12 +28,15 @@ class Coordinator:
         planned: Callable[[int, int], None] = lambda owed, resumed: None,
         save: bool = False,
         resume: bool = False,
+        compile_anyway: bool = False,
     ) -> None:
         config = self._config
         self._seed = self._seed if self._stay_warm else secrets.randbits(32)
         selected = select(dataset, config, self._seed if config.seed is None else config.seed)
         skips = [item for item in selected if isinstance(item, Skip)]
         jobs = [item for item in selected if isinstance(item, Job)]
+        for job in jobs:
+            job.compile_anyway = compile_anyway
         try:
             if jobs:
                 hellos = self._open().start(config.devices, jobs)

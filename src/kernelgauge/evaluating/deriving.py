@@ -61,11 +61,20 @@ def _derive(order: Derive, device: torch.device) -> Definition:
         if error.__cause__:
             raise
         raise InputError("define both run(...) and get_inputs() in it") from None
-    made, parameters = make({}, device), list(inspect.signature(run).parameters)
-    places = {name: place for place, name in enumerate(parameters)}
+    made, signature = make({}, device), inspect.signature(run)
+    by_position = [
+        name for name, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD
+    ][: len(made)]
+    takes_any = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+    rest = [name for name in made if name not in by_position]
+    if not made.keys() >= set(by_position) or (rest and not takes_any):
+        raise InputError(
+            f"get_inputs gives {', '.join(made)}, which can't be passed by position to "
+            f"run{signature}; give its first parameters, without a gap"
+        )
     inputs = {
-        name: value.to(device) if torch.is_tensor(value) else value
-        for name, value in sorted(made.items(), key=lambda item: places.get(item[0], len(places)))
+        name: made[name].to(device) if torch.is_tensor(made[name]) else made[name]
+        for name in [*by_position, *rest]
     }
     axes: dict[str, object] = {}
     specs = {name: _spec(name, value, axes) for name, value in inputs.items()}

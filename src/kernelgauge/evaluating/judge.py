@@ -80,7 +80,6 @@ class _Judge:
             return Report(spent=True, resend=True)  # the last reference would affect this one
         self._last_definition = job.definition_hash
         try:
-            check_device(job.solution, on_gpu=self._device.type == "cuda")
             if job.compiled and job.compiled.unavailable:
                 raise UnavailableError(job.compiled.unavailable)
             if job.compiled and job.compiled.failure:
@@ -88,6 +87,12 @@ class _Judge:
                 return Report(
                     evaluation=evaluation_of(job, self.hello.environment, None, rejection, log)
                 )
+            try:
+                check_device(job.solution, on_gpu=self._device.type == "cuda")
+            except UnavailableError as error:
+                raise UnavailableError(
+                    f"{'it compiles, but ' * bool(job.compiled)}{error}"
+                ) from None
             self._shelf.find(job)
             with device_lock(self._device.index):
                 self._channel.send(Report(stage="solution"))

@@ -65,6 +65,8 @@ class Job(Message):
     """Differs from run to run, so that no solution's process lasts into the next."""
     root: Path | None
     isolated: bool = False
+    compile_anyway: bool = False
+    """Find its compile errors even where it can't run."""
     compiled: Compiled | None = None
     expect_more: bool = False
     """Another run will follow this last job, so a process should be ready for it."""

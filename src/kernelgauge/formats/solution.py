@@ -52,6 +52,8 @@ class SourceFile(Model):
 class CompileOptions(Model):
     """Flags that follow the defaults: for the C++ compiler, for nvcc and for linking."""
 
+    model_config = ConfigDict(extra="forbid")  # a flag lost to a typo would change the binary
+
     cflags: list[str] = []
     cuda_cflags: list[str] = []
     ld_flags: list[str] = []
