@@ -31,9 +31,14 @@ _log = logging.getLogger(__name__)
 def solution_from(
     path: Path, given: Mapping[str, str | None], reference: Path | None = None
 ) -> Solution:
-    """`given` may set name, definition, author and entry, and wins over what the files say."""
+    """`given` may set name, definition, author and entry, and wins over what the files say.
+
+    A `reference` file stands for the definition, and is left out of a folder's sources.
+    """
     about = {key: value for key, value in given.items() if value is not None}
     entry = about.pop("entry", None)
+    if reference:
+        about["definition"] = reference.stem
     if path.suffix == ".json" and not path.is_dir():
         stored = parse(Solution, sources.read(path), str(path)).model_dump(mode="json")
         build, texts = stored.pop("spec"), {s["path"]: s["content"] for s in stored.pop("sources")}

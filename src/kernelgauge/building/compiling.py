@@ -47,18 +47,17 @@ def _make(recipe: Recipe, folder: Path, limit_s: float) -> None:
     (folder / _SLIM / TORCH_HEADER).parent.mkdir(parents=True)
     (folder / _SLIM / TORCH_HEADER).write_text(SLIM_HEADER)
     objects = [f"unit{number}.o" for number in range(len(recipe.units))]
-    can_slim = recipe.binding is SupportedBindings.TORCH
-    attempts = [_commands(recipe, folder, objects, slim) for slim in (True, False)[not can_slim :]]
+    on_torch = recipe.binding is SupportedBindings.TORCH
+    commands = _commands(recipe, folder, objects, slim=on_torch)
     deadline = time.monotonic() + limit_s  # the shared header is not on this solution's time
     try:
-        for commands in attempts:
-            try:
-                for start in range(0, len(commands), _AT_ONCE):
-                    _run(commands[start : start + _AT_ONCE], folder, deadline)
-                break
-            except BuildError:  # only torch's own header decides that a source is wrong
-                if commands is attempts[-1]:
-                    raise
+        try:
+            _run_all(commands, folder, deadline)
+        except BuildError:
+            if not on_torch:
+                raise
+            # Only torch's own header decides that a source is wrong.
+            _run_all(_commands(recipe, folder, objects, slim=False), folder, deadline)
         _run([[*recipe.link, *objects, *recipe.link_after]], folder, deadline)
     except subprocess.TimeoutExpired:
         raise BuildTimeout(f"did not compile within {limit_s:g} s") from None
@@ -79,19 +78,8 @@ def _commands(recipe: Recipe, folder: Path, objects: list[str], slim: bool) -> l
         flags = [f"-DTORCH_EXTENSION_NAME={module_name(recipe.solution)}", *[f"-I{_SLIM}"] * slim]
         if slim and unit.wants_header:
             flags += ["-include", str(_precompiled(recipe, unit))]
-        commands.append(
-            [
-                *unit.command,
-                *flags,
-                "-c",
-                file,
-                "-o",
-                objects[number],
-                "-MMD",
-                "-MF",
-                f"unit{number}.d",
-            ]
-        )
+        files = ["-c", file, "-o", objects[number], "-MMD", "-MF", f"unit{number}.d"]
+        commands.append([*unit.command, *flags, *files])
     return commands
 
 
@@ -115,6 +103,11 @@ def _precompiled(recipe: Recipe, unit: Unit) -> Path:
             ) from None
 
     return cache.entry("headers", digest([unit.command, recipe.toolchain])[:32], make) / _HEADER
+
+
+def _run_all(commands: Sequence[Sequence[str]], folder: Path, deadline: float) -> None:
+    for start in range(0, len(commands), _AT_ONCE):
+        _run(commands[start : start + _AT_ONCE], folder, deadline)
 
 
 def _run(commands: Sequence[Sequence[str]], folder: Path, deadline: float) -> None:

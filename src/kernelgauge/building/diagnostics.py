@@ -45,11 +45,10 @@ def error_from(output: str) -> KernelgaugeError:
 
 def _place(lines: list[str], number: int) -> str:
     """The user's own file and line: the error's, or the one that included or instantiated it."""
-    for line in (
-        lines[number + 1 :] if not _OWN_PLACE.search("".join(lines[number : number + 1])) else ()
-    ):
-        if instance := _OWN_INSTANCE.search(line):
-            return f"{instance[2].strip()}:{instance[1]}: "
+    if lines and not _OWN_PLACE.search(lines[number]):
+        for line in lines[number + 1 :]:
+            if instance := _OWN_INSTANCE.search(line):
+                return f"{instance[2].strip()}:{instance[1]}: "
     for line in reversed(lines[: number + 1]):
         if place := _OWN_PLACE.search(line):
             return f"{place[1]}:{place[2]}: "

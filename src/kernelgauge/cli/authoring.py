@@ -66,10 +66,7 @@ def export(arguments: Namespace) -> int:
         closing(Problems(arguments.dataset, reference and coordinator)) as problems,
     ):
         if Path(arguments.solution).exists():
-            given = {
-                "definition": reference.stem if reference else arguments.definition,
-                "entry": arguments.entry,
-            }
+            given = {"definition": arguments.definition, "entry": arguments.entry}
             solution = packing.solution_from(Path(arguments.solution), given, reference)
         elif found := problems.dataset().get_solution(arguments.solution):
             solution = found

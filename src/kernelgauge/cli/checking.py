@@ -37,8 +37,7 @@ def check(arguments: Namespace) -> int:
 
 def _once(arguments: Namespace, coordinator: Coordinator, problems: Problems) -> int:
     follower, reference = Follower(arguments.json), arguments.reference
-    definition = reference.stem if reference else arguments.definition
-    given = {"definition": definition, "entry": arguments.entry}
+    given = {"definition": arguments.definition, "entry": arguments.entry}
     solution = packing.solution_from(arguments.kernel, given, reference)
     complain(f"checking {solution.spec.entry_point}", "dim")
     with follower.showing(render_one):

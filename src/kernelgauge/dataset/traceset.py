@@ -171,7 +171,7 @@ class TraceSet:
         self, solution_name: str, baseline_author: str = "baseline"
     ) -> SpeedupMetrics | None:
         solution = self.get_solution(solution_name)
-        return None if solution is None else self._score(solution, baseline_author)
+        return self._scores([solution] if solution else [], baseline_author).get(solution_name)
 
     def get_author_score(
         self,
@@ -252,25 +252,24 @@ class TraceSet:
             raise InputError("got both op_type and definition_name; give one of them")
         return [self.definitions[definition_name].name]
 
-    def _score(self, solution: Solution, baseline_author: str) -> SpeedupMetrics | None:
-        baseline = scores.baseline_among(self.solutions[solution.definition], baseline_author)
-        traces = self._current(solution.definition)
-        return scores.solution_score(solution.name, baseline.name, traces)
+    def _scores(self, chosen: list[Solution], baseline_author: str) -> dict[str, SpeedupMetrics]:
+        """The scores, by name, of those among one definition's solutions that have one."""
+        if not chosen:
+            return {}
+        name = chosen[0].definition
+        baseline = scores.baseline_among(self.solutions[name], baseline_author)
+        traces = self._current(name)
+        return {
+            solution.name: score
+            for solution in chosen
+            if (score := scores.solution_score(solution.name, baseline.name, traces))
+        }
 
     def _author_score(
         self, author: str, baseline_author: str, scope: list[str]
     ) -> SpeedupMetrics | None:
-        return scores.author_score(
-            {
-                name: {
-                    solution.name: score
-                    for solution in self.solutions.get(name, ())
-                    if solution.author == author
-                    and (score := self._score(solution, baseline_author))
-                }
-                for name in scope
-            }
-        )
+        own = {n: [s for s in self.solutions.get(n, ()) if s.author == author] for n in scope}
+        return scores.author_score({n: self._scores(own[n], baseline_author) for n in scope})
 
     def _ranking(self, baseline_author: str, scope: list[str]) -> list[tuple[str, SpeedupMetrics]]:
         authors = {solution.author for name in scope for solution in self.solutions.get(name, ())}

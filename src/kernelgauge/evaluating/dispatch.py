@@ -5,7 +5,6 @@ solution then goes through the whole group in one process: that is a stint.
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +17,7 @@ _GUARDS_BYTES = 1 << 18  # enough for the bands of a frame with many tensors
 
 @dataclass
 class _Group:
-    stints: deque[list[Job]]
+    stints: list[list[Job]]
     bytes: int
     judge: int | None = None
 
@@ -105,9 +104,9 @@ def _held_bytes(jobs: list[Job], budget_bytes: int) -> int:
     return case_bytes(frame_bytes, budget_bytes) if len(jobs) > 1 else 0
 
 
-def _stints(cases: list[list[Job]]) -> deque[list[Job]]:
+def _stints(cases: list[list[Job]]) -> list[list[Job]]:
     by_solution: dict[str, list[Job]] = {}
     for jobs in cases:
         for job in jobs:
             by_solution.setdefault(job.solution.name, []).append(job)
-    return deque(by_solution.values())
+    return list(by_solution.values())

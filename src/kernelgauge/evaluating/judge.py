@@ -93,7 +93,7 @@ class _Judge:
                 raise UnavailableError(
                     f"{'it compiles, but ' * bool(job.compiled)}{error}"
                 ) from None
-            self._shelf.find(job)
+            self._shelf.find(job)  # a workload known to be faulty needs no lock and no build
             with device_lock(self._device.index):
                 self._channel.send(Report(stage="solution"))
                 try:

@@ -161,7 +161,7 @@ class _Judge:
         except (Ended, TimeoutError) as error:
             fate = str(error) or f"did not finish within {limits[report.stage]:g} s"
             if report.stage != "reference":
-                last = self._process.take_output().strip().rpartition("\n")[2]
+                last = self._process.last_words()
                 return Report(skipped=f"the judge {fate}; run it again. {last}".strip(), spent=True)
             reason = f"reference: its process {fate}; fix the definition, or raise the timeout"
             report = Report(skipped=reason, spent=True)

@@ -129,6 +129,10 @@ class Child:
         self._drain()
         return self._output.take()
 
+    def last_words(self) -> str:
+        """The last line that it printed, which after a traceback is the error."""
+        return self.take_output().strip().rpartition("\n")[2]
+
     def has_ended(self) -> bool:
         return self._printed.closed or bool(select.select([self._lifeline], [], [], 0)[0])
 

@@ -32,7 +32,7 @@ class Remote:
             self._handle = self._handle or psutil.Process(self.process.receive(Ready, _START_S).pid)
         except (Ended, TimeoutError, psutil.Error) as error:
             self.process.close()
-            last = self.process.take_output().strip().rpartition("\n")[2]
+            last = self.process.last_words()
             raise UnavailableError(
                 f"a process for the solution did not start ({last or str(error) or 'timed out'}); "
                 "check that the device is free and not in an exclusive compute mode"

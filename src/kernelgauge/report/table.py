@@ -30,7 +30,7 @@ def render(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
         own.sort(key=lambda result: result.solution or "")
         traces = [result for result in own if isinstance(result, Trace)]
         hardware = {trace.evaluation.environment.hardware for trace in traces if trace.evaluation}
-        yield plain(" on ".join([name, *[", ".join(sorted(hardware))] * bool(hardware)]), "bold")
+        yield plain(f"{name} on {', '.join(sorted(hardware))}" if hardware else name, "bold")
         if traces:
             yield _table(traces)
         yield from _notes(own)
@@ -82,20 +82,7 @@ def _notes(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
     """Rejections, skips and warnings, a line each. What many workloads share is said once."""
     notes: dict[tuple[str, str, str], list[Workload]] = {}
     for result in results:
-        if isinstance(result, Skip):
-            found = [("skipped", result.reason)]
-        elif measurement := _measurement(result):
-            found = [("warning", warning) for warning in measurement.warnings]
-            record = result.evaluation.kernelgauge if result.evaluation else None
-            found += [
-                ("warning", f"in the reference's time, {warning}")
-                for warning in (record.reference.warnings if record and record.reference else ())
-                if warning not in measurement.warnings
-            ]
-        else:
-            record = result.evaluation.kernelgauge if result.evaluation else None
-            found = [("rejected", record.reason or "")] if record else []
-        for kind, words in found:
+        for kind, words in _remarks(result):
             notes.setdefault((result.solution or "", kind, words), []).append(result.workload)
     totals = Counter((solution, kind) for solution, kind, _ in notes)
     shown: Counter[tuple[str, str]] = Counter()
@@ -108,6 +95,20 @@ def _notes(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
         elif shown[solution, kind] == _REASONS_SHOWN + 1:
             more = totals[solution, kind] - _REASONS_SHOWN
             yield plain(f"  {kind} {solution}: {more} more; each is in its result", "dim")
+
+
+def _remarks(result: Trace | Skip) -> list[tuple[str, str]]:
+    if isinstance(result, Skip):
+        return [("skipped", result.reason)]
+    record = result.evaluation.kernelgauge if result.evaluation else None
+    if record is None:
+        return []
+    if record.measurement is None:
+        return [("rejected", record.reason or "")]
+    own = record.measurement.warnings
+    theirs = record.reference.warnings if record.reference else ()
+    added = [f"in the reference's time, {warning}" for warning in theirs if warning not in own]
+    return [("warning", warning) for warning in (*own, *added)]
 
 
 def _totals(results: Sequence[Trace | Skip]) -> Text:
