@@ -48,9 +48,15 @@ def test_every_public_name_loads_and_is_documented():
     assert [name for name in kg.__all__ if not (getattr(kg, name) and f"`{name}" in MANUAL)] == []
 
 
+def actions_of(command):
+    for action in command._actions:
+        yield action
+        for inner in action.choices.values() if isinstance(action.choices, dict) else ():
+            yield from actions_of(inner)
+
+
 def test_every_flag_is_documented():
-    commands = parser()._subparsers._group_actions[0].choices
-    actions = [action for command in commands.values() for action in command._actions]
+    actions = [action for action in actions_of(parser()) if action.dest != "version"]
     spellings = [a.option_strings for a in actions if a.option_strings and a.dest != "help"]
     assert [flags for flags in spellings if not any(flag in MANUAL for flag in flags)] == []
 

@@ -83,6 +83,11 @@ _HOMES = dict.fromkeys(__all__, "formats") | {
 }
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext kernelgauge` calls."""
+    import_module(f"{__name__}.notebook.magics").register(shell)
+
+
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

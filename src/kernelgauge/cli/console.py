@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from kernelgauge.cli.arguments import FLAGS
+from kernelgauge.cli.flags.common import FLAGS
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.plan import Skip

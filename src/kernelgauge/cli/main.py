@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         from kernelgauge.cli import console
 
         console.show_notices(getattr(arguments, "log_level", "INFO"))
-        command = getattr(import_module(f"kernelgauge.cli.{arguments.module}"), arguments.command)
+        module = import_module(f"kernelgauge.cli.{arguments.module}")
+        command = getattr(module, arguments.command.replace("-", "_"))
         try:
             return command(arguments) or 0
         except KernelgaugeError as error:

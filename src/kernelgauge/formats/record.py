@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import ConfigDict, field_validator
 
 from kernelgauge.formats.base import Model
+from kernelgauge.formats.limit import Limit
 from kernelgauge.formats.measurement import Cache, Clock, Measurement
 
 VERSION = 1
@@ -67,6 +68,7 @@ class Record(Model):
     measurement: Measurement | None = None
     reference: Measurement | None = None
     """The reference's measurement, without its samples."""
+    limit: Limit | None = None
 
     @field_validator("version")
     @classmethod

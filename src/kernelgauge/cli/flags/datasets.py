@@ -1,0 +1,7 @@
+"""`validate` and `convert`."""
+
+from kernelgauge.cli.flags.common import NewCommand
+
+
+def add_commands(command: NewCommand) -> None:
+    pass

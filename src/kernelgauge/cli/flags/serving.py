@@ -1,0 +1,7 @@
+"""`serve`, `mcp`, `profile` and `sanitize`."""
+
+from kernelgauge.cli.flags.common import NewCommand
+
+
+def add_commands(command: NewCommand) -> None:
+    pass
