@@ -21,7 +21,8 @@ class Contents:
     problems: list[str] = field(default_factory=list)
 
 
-def load(root: Path) -> Contents:
+def load(root: Path, results: bool = True) -> Contents:
+    """Without `results`, nothing in traces/ is opened."""
     contents = Contents()
     problems = contents.problems
     for _, definition in _named(Definition, root / "definitions", problems):
@@ -30,7 +31,7 @@ def load(root: Path) -> Contents:
         contents.solutions.setdefault(solution.definition, []).append(solution)
         if solution.definition not in contents.definitions:
             problems.append(_orphan(place, solution.definition))
-    for folder in ("workloads", "traces"):
+    for folder in ("workloads", "traces") if results else ("workloads",):
         for place, trace in _lines(root / folder, problems):
             if trace.is_workload_trace():
                 _add_workload(contents, place, trace)
