@@ -13,7 +13,7 @@ from platformdirs import user_cache_path
 
 from kernelgauge.errors import UnavailableError
 
-KINDS = ("libraries", "headers", "python")
+KINDS = ("libraries", "headers", "python", "blobs")
 
 
 @dataclass(frozen=True)

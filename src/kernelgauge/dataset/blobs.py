@@ -46,11 +46,13 @@ def workload_hash(root: Path | None, workload: Workload) -> str:
         if isinstance(source, ScalarInput):
             inputs.append([name, source.value])
         elif isinstance(source, SafetensorsInput):
-            path = blob_path(root, name, source)
-            status = path.stat()
-            content = _file_hash(path, status.st_size, status.st_ctime_ns)
-            inputs.append([name, source.tensor_key, content])
+            inputs.append([name, source.tensor_key, file_hash(blob_path(root, name, source))])
     return digest([sorted(workload.axes.items()), inputs])
+
+
+def file_hash(path: Path) -> str:
+    status = path.stat()
+    return _file_hash(path, status.st_size, status.st_ctime_ns)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -43,6 +43,9 @@ class BenchmarkConfig(EvalConfig):
     solutions: list[str] | None = None
     devices: list[str] | None = Field(default=None, min_length=1)
     """Such as `["cuda:0"]` or `["cpu"]`. The default is every GPU, or the CPU without one."""
+    executor: Literal["local", "ray"] = "local"
+    ray_address: str | None = None
+    """A Ray cluster's head, as HOST:PORT. Without it, the executor `ray` starts a local Ray."""
     timeout_seconds: float = Field(default=300, gt=0, le=1e6)
     profile_baseline: bool = True
     use_isolated_runner: bool = False

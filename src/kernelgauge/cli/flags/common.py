@@ -83,6 +83,12 @@ def add_timing(command: ArgumentParser) -> None:
     )
 
 
+def add_executor(command: ArgumentParser) -> None:
+    add = command.add_argument_group("where to run").add_argument
+    add("--executor", choices=["local", "ray"], help="this machine (default), or a Ray cluster")
+    add("--ray-address", metavar="HOST:PORT", help="the cluster's head (default: a local Ray)")
+
+
 def add_common(command: ArgumentParser) -> None:
     add = command.add_argument
     add(

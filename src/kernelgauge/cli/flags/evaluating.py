@@ -9,6 +9,7 @@ from kernelgauge.cli.flags.common import (
     add_checking,
     add_common,
     add_dataset,
+    add_executor,
     add_selection,
     add_timing,
 )
@@ -28,7 +29,7 @@ def _add_run(command: ArgumentParser) -> None:
     add = command.add_argument
     add("datasets", nargs="*", type=Path, metavar="DATASET", help="a dataset's folder")
     add("--local", type=Path, action="append", default=[], metavar="DATASET", help="the same")
-    for add_group in (add_selection, add_checking, add_timing, add_common):
+    for add_group in (add_selection, add_checking, add_timing, add_executor, add_common):
         add_group(command)
 
 
@@ -37,5 +38,6 @@ def _add_check(command: ArgumentParser) -> None:
     add("kernel", type=Path, metavar="KERNEL", help="a source file, a folder or solution JSON")
     add("--reference", type=Path, metavar="FILE", help="a Python file with run and get_inputs")
     add("--watch", action="store_true", help="check again on every save")
+    add("--remote", metavar="URL", help="have the server at this address evaluate it")
     for add_group in (add_source, add_dataset, add_checking, add_timing, add_common):
         add_group(command)
