@@ -1,10 +1,12 @@
 """Which rule an output is judged by, and its limits."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from kernelgauge.formats import Definition, DType, Settings
+from kernelgauge.formats.record import Precision
 
 UNIT_ROUNDOFF = {
     DType.FLOAT64: 2.0**-53,
@@ -44,20 +46,28 @@ class Tolerance:
 Rule = Scaled | Tolerance
 
 
+def roundoff_of(dtypes: Iterable[DType], precision: Precision | None) -> float:
+    """The unit roundoff of a task whose tensors have these types."""
+    return max([_ACCEPTED_ROUNDOFF[precision], *(UNIT_ROUNDOFF.get(d, 0.0) for d in dtypes)])
+
+
+def default_rule(roundoff: float, dtype: DType) -> Scaled:
+    rule = Scaled(element=max(8 * roundoff, 1e-4), l2=max(3 * roundoff, 2e-5))
+    if roundoff == UNIT_ROUNDOFF[DType.FLOAT64]:
+        rule = Scaled(element=1e-9, l2=2e-10)
+    if dtype in _FP8_ROUNDOFF:
+        # A value near a rounding boundary may land one step away, but few values do.
+        step = 2 * _FP8_ROUNDOFF[dtype]
+        rule = Scaled(max(rule.element, step), max(rule.l2, step / 4))
+    return rule
+
+
 def rule_for(definition: Definition, settings: Settings, dtype: DType) -> Rule:
     """The rule for this definition's outputs of one type."""
     specs = (definition.inputs | definition.outputs).values()
-    roundoffs = [UNIT_ROUNDOFF.get(spec.dtype, 0.0) for spec in specs if spec.shape is not None]
-    roundoff = max(*roundoffs, _ACCEPTED_ROUNDOFF[settings.precision], 0.0)
+    roundoff = roundoff_of([s.dtype for s in specs if s.shape is not None], settings.precision)
     if settings.rule == "default":
-        rule = Scaled(element=max(8 * roundoff, 1e-4), l2=max(3 * roundoff, 2e-5))
-        if roundoff == UNIT_ROUNDOFF[DType.FLOAT64]:
-            rule = Scaled(element=1e-9, l2=2e-10)
-        if dtype in _FP8_ROUNDOFF:
-            # A value near a rounding boundary may land one step away, but few values do.
-            step = 2 * _FP8_ROUNDOFF[dtype]
-            rule = Scaled(max(rule.element, step), max(rule.l2, step / 4))
-        return rule
+        return default_rule(roundoff, dtype)
     tolerance = Tolerance(settings.rule, atol=1e-2, rtol=1e-2, matched_ratio=1.0)
     if settings.rule == "sol":
         tolerance = dataclasses.replace(tolerance, matched_ratio=0.99)
