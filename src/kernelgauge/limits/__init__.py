@@ -1,0 +1,1 @@
+"""The speed of light: a reference's bytes and operations, against the device's measured peaks."""

@@ -1,0 +1,166 @@
+"""Counts the bytes and operations that a reference's result needs, by watching one call.
+
+Temporaries count for nothing, since a fused kernel has none. Nor does what the reference computes
+and then drops, such as a whole cache cast to float32 before a few of its pages are picked.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelgauge.checking.layout import bytes_of
+from kernelgauge.limits import operators
+from kernelgauge.limits.needs import SECTOR_BYTES, Buffer, View, count_set, sectors_of
+from kernelgauge.limits.operators import Call, Step, Uncountable, tensors_in
+
+_MOST_STEPS = 50_000
+_MOST_KEPT_BYTES = 1 << 31
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True)
+class Work:
+    reads: dict[int, int]
+    """Bytes, for each tensor argument by its position."""
+    sectors: dict[int, torch.Tensor]
+    """Which sectors those are, for the arguments that are read in part."""
+    written_bytes: int
+    flops: int
+
+    @property
+    def read_bytes(self) -> int:
+        return sum(self.reads.values())
+
+
+def count(
+    reference: Callable[..., Any], arguments: Sequence[Any], in_place: Sequence[int] = ()
+) -> Work:
+    """Raises Uncountable. The arguments at the positions `in_place` are results too."""
+    copies, tape = copies_of(arguments), _Tape()
+    inputs = {at: tape.view(copy) for at, copy in enumerate(copies) if torch.is_tensor(copy)}
+    with tape:
+        returned = reference(*copies)
+    given = {view.buffer for view in inputs.values()}
+    results = [tape.view(tensor) for tensor in tensors_in(returned)]
+    made = [view for view in results if view.buffer not in given]  # a view of an input is free
+    written_bytes = sum(view.distinct_bytes for view in dict.fromkeys(made))
+    for view in made:
+        view.add()
+    for at in in_place:
+        changed = _changed(arguments[at], copies[at])
+        inputs[at].add(changed.view(inputs[at].shape))
+        written_bytes += _bytes(sectors_of(changed, inputs[at].item_bytes), inputs[at].buffer)
+    del returned, copies
+    flops = sum(step() for step in reversed(tape.steps))
+    sectors = {
+        at: sectors_of(view.buffer.need, view.buffer.grain_bytes)
+        for at, view in inputs.items()
+        if isinstance(view.buffer.need, torch.Tensor)
+    }
+    reads = {at: view.buffer.size_bytes * (view.buffer.need is True) for at, view in inputs.items()}
+    reads |= {at: _bytes(own, inputs[at].buffer) for at, own in sectors.items()}
+    if written_bytes and inputs and not any(reads.values()):
+        raise Uncountable("the reference reads its inputs through none of torch's operators")
+    return Work(reads, sectors, written_bytes, round(flops))
+
+
+def copies_of(arguments: Sequence[Any]) -> list[Any]:
+    return [value.clone() if torch.is_tensor(value) else value for value in arguments]
+
+
+def _changed(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """By bits, so that a NaN equals itself."""
+    kind = _INTEGERS[before.itemsize]
+    return bytes_of(before).view(kind) != bytes_of(after).view(kind)
+
+
+def _bytes(sectors: torch.Tensor, buffer: Buffer) -> int:
+    return min(SECTOR_BYTES * count_set(sectors), buffer.size_bytes)
+
+
+class _Schema(NamedTuple):
+    name: str
+    parameters: list[str]
+    outs: list[str]
+    """The parameters that only take results."""
+    mutates: bool
+    is_composite: bool
+    is_view: bool
+
+
+@functools.cache
+def _schema(operator: Any) -> _Schema:
+    schema = operator._schema
+    name = schema.name.partition("::")[2]
+    return _Schema(
+        name if name.endswith("__") else name.removesuffix("_"),
+        [parameter.name for parameter in schema.arguments],
+        [parameter.name for parameter in schema.arguments if parameter.is_out],
+        schema.is_mutable,
+        operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd),
+        torch.Tag.inplace_view in operator.tags,
+    )
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.steps: list[Step] = []
+        self._buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
+        self._kept_bytes = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it imports it, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, _schema(func)
+        if schema.is_composite:  # `matmul` and the like arrive whole under inference mode
+            with self:
+                return func.decompose(*args, **kwargs)
+        returned = func(*args, **kwargs)
+        if func.is_view or schema.is_view:
+            return returned
+        arguments = dict(zip(schema.parameters, args, strict=False))
+        arguments |= {name: value for name, value in kwargs.items() if name not in schema.outs}
+        results = list(tensors_in(returned))
+        self._record(Call(func, schema.name, arguments, results, self.view, self._keep), schema)
+        return returned
+
+    def _record(self, call: Call, schema: _Schema) -> None:
+        sources = [self.view(tensor).buffer for tensor in call.inputs]
+        targets = [self.view(tensor).buffer for tensor in call.results]
+        if targets and not schema.mutates and all(target in sources for target in targets):
+            return  # a view that its schema does not admit to
+        if len(self.steps) >= _MOST_STEPS:
+            raise Uncountable(f"the reference calls more than {_MOST_STEPS:,} operators")
+        rule = operators.rule_for(call.operator, call.name)
+        self.steps.append(rule(call))
+        passes_masks = rule not in (operators.product, operators.attention, operators.constant)
+        if call.name in operators.MAKES_MASKS or (passes_masks and any(s.masked for s in sources)):
+            for target in targets:
+                target.masked = True
+
+    def view(self, tensor: torch.Tensor) -> View:
+        if tensor.layout is not torch.strided:
+            raise Uncountable("the reference uses sparse tensors")
+        storage, width = tensor.untyped_storage(), tensor.itemsize
+        buffer = self._buffers.get(storage)
+        if buffer is None:
+            is_mask = tensor.dtype is torch.bool
+            buffer = self._buffers[storage] = Buffer(0, width, tensor.device, is_mask)
+        buffer.size_bytes = max(buffer.size_bytes, storage.nbytes())
+        buffer.grain_bytes = min(buffer.grain_bytes, width)
+        offset = int(tensor.storage_offset())
+        return View(buffer, tuple(tensor.shape), tensor.stride(), offset, width)
+
+    def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._kept_bytes += tensor.nbytes
+        if self._kept_bytes > _MOST_KEPT_BYTES:
+            raise Uncountable("the reference's masks and indices are too large to follow")
+        return tensor

@@ -1,0 +1,104 @@
+"""A workload's speed of light, and each measured time held against it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from kernelgauge.building.builder import build_reference
+from kernelgauge.building.python import describe
+from kernelgauge.checking.layout import Layout
+from kernelgauge.formats import Cache, Clock, Definition, DType, Measurement, Settings
+from kernelgauge.formats.limit import Limit
+from kernelgauge.limits.counting import Work, count
+from kernelgauge.limits.operators import Uncountable
+from kernelgauge.limits.peaks import peaks_of
+from kernelgauge.limits.probing import bytes_that_matter
+from kernelgauge.limits.roofline import floor_ms, limit_of
+
+_ACCEPTED = {"fp16": DType.FLOAT16, "bf16": DType.BFLOAT16, "tf32": DType.FLOAT32}
+_RECOUNTS = 8
+_UNPROVEN = "the time is too short for the bytes counted, and not all of them provably matter"
+
+
+class SpeedOfLight:
+    """Does nothing until a solution has passed, so it has no part in any verdict. It counts once,
+    for all the solutions of the workload.
+    """
+
+    def __init__(
+        self,
+        definition: Definition,
+        settings: Settings,
+        layout: Layout,
+        scalars: Mapping[str, Any],
+        heads: torch.Tensor,
+    ) -> None:
+        """Each row of `heads` has the inputs of a timed call."""
+        self._definition, self._layout = definition, layout
+        self._scalars, self._heads = scalars, heads
+        self._in_place = [at for at, spec in enumerate(definition.inputs.values()) if spec.in_place]
+        self._dtypes = {span.dtype for span in layout.inputs}
+        if settings.precision:
+            self._dtypes.add(_ACCEPTED[settings.precision])
+        self._limits: dict[tuple[Clock, Cache], Limit] = {}
+
+    def reached_by(self, measurement: Measurement) -> Limit:
+        """Never raises: whatever goes wrong makes the limit unknown, with the reason."""
+        method = measurement.clock, measurement.cache
+        if method not in self._limits:
+            self._limits[method] = _or_unknown(lambda: self._limit(*method))
+        limit = self._limits[method]
+        return _or_unknown(lambda: self._held_against(limit, measurement))
+
+    def _limit(self, clock: Clock, cache: Cache) -> Limit:
+        return limit_of(self._work, self._dtypes, peaks_of(self._heads.device, clock), cache)
+
+    def _held_against(self, limit: Limit, measurement: Measurement) -> Limit:
+        if limit.time_ms is None:
+            return limit
+        latency_ms, device = measurement.latency_ms, self._heads.device
+        limit = limit.model_copy(update={"share": limit.time_ms / latency_ms})
+        peaks, cache = peaks_of(device, measurement.clock), measurement.cache
+        if latency_ms >= floor_ms(self._work.read_bytes, self._work.written_bytes, peaks, cache):
+            return limit
+        if latency_ms >= floor_ms(*self._proven, peaks, cache):
+            return Limit(note=_UNPROVEN)
+        return limit.model_copy(update={"implausible": True})
+
+    @functools.cached_property
+    def _work(self) -> Work:
+        return self._count(0)
+
+    @functools.cached_property
+    def _proven(self) -> tuple[float, int]:
+        """The bytes that every call must read and write. Random routing makes calls differ."""
+        sets = len(self._heads)
+        works = [self._work, *map(self._count, range(1, min(sets, _RECOUNTS)))]
+        least = min(range(len(works)), key=lambda index: works[index].read_bytes)
+        read_bytes = bytes_that_matter(
+            build_reference(self._definition),
+            self._arguments(least),
+            self._arguments((least + 1) % sets),
+            works[least],
+            self._in_place,
+        )
+        return read_bytes, min(work.written_bytes for work in works)
+
+    def _count(self, index: int) -> Work:
+        return count(build_reference(self._definition), self._arguments(index), self._in_place)
+
+    def _arguments(self, index: int) -> list[Any]:
+        tensors = {span.name: span.view(self._heads[index]) for span in self._layout.inputs}
+        values = {**self._scalars, **tensors}
+        return [values[name] for name in self._definition.inputs]
+
+
+def _or_unknown(find: Callable[[], Limit]) -> Limit:
+    try:
+        return find()
+    except Uncountable as reason:
+        return Limit(note=str(reason))
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - the reference runs in there
+        return Limit(note=f"estimating it failed: {describe(error)}")
