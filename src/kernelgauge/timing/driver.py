@@ -1,9 +1,11 @@
 """Checked calls into the CUDA driver, which any framework's kernels go through."""
 
 import functools
+import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -61,6 +63,17 @@ def current_stream(gpu: int) -> int:
 def attribute(gpu: int, name: str) -> int:
     key = getattr(cuda().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(check(cuda().cuDeviceGetAttribute(key, gpu)))
+
+
+def hardware_name(gpu: int | None) -> str:
+    """The model of a GPU, or with None that of the CPU."""
+    if gpu is not None:
+        return str(check(cuda().cuDeviceGetName(256, gpu)).partition(b"\0")[0].decode())
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
 def gpu_uuid(gpu: int) -> str:

@@ -33,10 +33,13 @@ class GpuSampler:
         clock: Clock | Literal["auto"],
         cache: Cache,
         now: Callable[[], int] = time.perf_counter_ns,
+        side_stream: int | None = None,
     ) -> None:
+        """`side_stream` is a framework's own, which no caller could join to the current one."""
         self._gpu, self._now, self._api = gpu, now, cuda()
         self._may_fall_back = clock == "auto"
         self._clock: Clock = "cupti" if clock == "auto" else clock
+        self._side = None if side_stream is None else self._api.CUstream(side_stream)
         self.cache = cache
         self.warnings: list[str] = []
         with on_gpu(gpu):
@@ -63,8 +66,9 @@ class GpuSampler:
         stream reads the last call's values, and is found wrong every time and not by chance.
         """
         api, tools, now, run = self._api, self._tools, self._now, call.run
-        evict = self._evict if clock else None
+        evict, side = self._evict if clock else None, self._side
         limit_ns = 0 if clock == "host" else call.gating.limit_ns()
+        call.reset()
         if evict:
             tools.release_persisting_lines()
         try:
@@ -78,9 +82,13 @@ class GpuSampler:
                 check(api.cuEventRecord(tools.events[0], stream))
             elif clock == "host":
                 check(api.cuCtxSynchronize())
+            if side is not None:
+                tools.join(side, stream)
             called_ns = now()
             result = run()
             returned_ns = now()
+            if side is not None:
+                tools.join(stream, side)
             if clock == "cupti":
                 tools.end(stream)
             elif clock == "events":

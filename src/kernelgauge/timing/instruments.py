@@ -46,6 +46,7 @@ class Instruments:
         self.begin = _Kernel(self._module, BEGIN)
         self.end = _Kernel(self._module, END)
         self.events = [check(api.cuEventCreate(0)) for _ in range(2)]
+        self._link = check(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self._full_ghz = attribute(gpu, "CLOCK_RATE") / 1e6
         self._keeps_lines = attribute(gpu, "MAX_PERSISTING_L2_CACHE_SIZE") > 0
 
@@ -73,6 +74,11 @@ class Instruments:
 
     def open_gate(self) -> None:
         self._board[_OPEN] = 1
+
+    def join(self, waiter: Any, stream: Any) -> None:
+        """Make one stream wait for what has been queued on another."""
+        check(cuda().cuEventRecord(self._link, stream))
+        check(cuda().cuStreamWaitEvent(waiter, self._link, 0))
 
     def gate_held(self) -> bool:
         """Whether the finished gate was opened by the host, and not by its time limit."""

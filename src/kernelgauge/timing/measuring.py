@@ -1,15 +1,19 @@
-"""`measure`, and the loop that it shares with `compare`."""
+"""`measure`, and the loop that it shares with `compare`, the pytest plugin and the magics."""
 
-import contextlib
+import dataclasses
 import functools
+import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from kernelgauge.errors import InputError, UnavailableError
 from kernelgauge.formats import Cache, Clock, Measurement
-from kernelgauge.timing.driver import active_gpu
+from kernelgauge.timing.frameworks import awaited, gpu_of, jax_stream
 from kernelgauge.timing.gpu import GpuSampler
 from kernelgauge.timing.locking import device_lock
 from kernelgauge.timing.sampling import Call, CpuSampler, Gating, Sample, Sampler
@@ -19,6 +23,32 @@ _FEWEST_ROUNDS = 3
 _FIRST_BATCH = 20
 _UNTRACED_ROUNDS = 9
 _MOST_ROUNDS = 2000
+
+repeating: ContextVar[bool] = ContextVar("repeating", default=False)
+"""Whether the running code was called by the timer's loop."""
+
+IsEnough = Callable[[list[list[Sample]]], bool]
+
+
+@dataclass(frozen=True)
+class Method:
+    """How to measure. A count that is None is left to the timer."""
+
+    clock: Clock | Literal["auto"] = "auto"
+    cache: Cache = "cold"
+    max_seconds: float = 0.5
+    samples: int | None = None
+    warm_ups: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value, choices in (
+            ("clock", self.clock, ("auto", *get_args(Clock))),
+            ("cache", self.cache, get_args(Cache)),
+        ):
+            if value not in choices:
+                raise InputError(f"{name} is {value!r}; choose one of {', '.join(choices)}")
+        if not self.max_seconds > 0:
+            raise InputError(f"max_seconds is {self.max_seconds}; give a time above zero")
 
 
 def measure(
@@ -33,10 +63,21 @@ def measure(
 
     The call is repeated until the median is known within 1% or `max_seconds` have passed.
     """
-    _, (measurement,) = sample_in_turn(
-        [fn], args, clock, cache, max_seconds, lambda series: is_settled(series[0])
-    )
+    return measure_call(call_of(fn, args), gpu_of(args), Method(clock, cache, max_seconds))
+
+
+def measure_call(call: Call, gpu: int | None, method: Method) -> Measurement:
+    _, (measurement,) = sample_in_turn([call], gpu, method, lambda series: is_settled(series[0]))
     return measurement
+
+
+def call_of(function: Callable[..., Any], args: Sequence[Any] = ()) -> Call:
+    if not callable(function):
+        raise InputError(
+            f"got a {type(function).__name__} to time; pass the function and its arguments, "
+            "as in measure(fn, x), and not its result"
+        )
+    return Call(functools.partial(function, *args), Gating())
 
 
 def sampler_for(gpu: int | None, clock: Clock | Literal["auto"], cache: Cache) -> Sampler:
@@ -49,84 +90,82 @@ def sampler_for(gpu: int | None, clock: Clock | Literal["auto"], cache: Cache) -
     return CpuSampler()
 
 
+@contextmanager
+def sampling_on(gpu: int | None, clock: Clock | Literal["auto"], cache: Cache) -> Iterator[Sampler]:
+    """A sampler for the code of this process, with its GPU held."""
+    with nullcontext() if gpu is None else device_lock(gpu):
+        if gpu is None:
+            yield sampler_for(None, clock, cache)
+        else:
+            yield GpuSampler(gpu, clock, cache, side_stream=jax_stream(gpu))
+
+
 def sample_in_turn(
-    functions: Sequence[Callable[..., Any]],
-    args: Sequence[Any],
-    clock: Clock | Literal["auto"],
-    cache: Cache,
-    max_seconds: float,
-    is_enough: Callable[[list[list[Sample]]], bool],
+    calls: Sequence[Call], gpu: int | None, method: Method, is_enough: IsEnough
 ) -> tuple[list[list[Sample]], list[Measurement]]:
-    """Sample each function once per round, in a new order each round."""
-    _check_arguments(functions, clock, cache, max_seconds)
-    calls = [Call(functools.partial(function, *args), Gating()) for function in functions]
-    gpu = _gpu_of(args)
-    if gpu is None:  # the first call may be what starts CUDA
-        for call in calls:
-            call.run()
-        gpu = active_gpu()
-    with contextlib.nullcontext() if gpu is None else device_lock(gpu):
-        sampler = sampler_for(gpu, clock, cache)
-        if gpu is not None:
-            sampler.run(calls, timed=False)
-        deadline = time.monotonic() + max_seconds
-        round_ns = sum(s.finished_ns - s.called_ns for s in sampler.run(calls, timed=False))
-        series: list[list[Sample]] = [[] for _ in calls]
-        shuffler = random.Random(0)
-        while rounds := _next_rounds(series, deadline - time.monotonic(), round_ns, is_enough):
-            order = [
-                i for _ in range(rounds) for i in shuffler.sample(range(len(calls)), len(calls))
-            ]
-            started_ns = time.monotonic_ns()
-            for index, sample in zip(order, sampler.run([calls[i] for i in order]), strict=True):
-                series[index].append(sample)
-            round_ns = (time.monotonic_ns() - started_ns) // rounds
-        untraced: list[Sample] = []
-        if series[0][-1].clock == "cupti":
-            rounds = min(_UNTRACED_ROUNDS, int(max_seconds * 1e9 / 4 / max(1, round_ns)))
-            untraced = sampler.run(calls * rounds, timed=False)
+    """Sample each call once per round, in a new order each round."""
+    warm_ups = 2 if method.warm_ups is None else method.warm_ups
+    token = repeating.set(True)
+    try:
+        if gpu is None and warm_ups:  # the first call may be what starts CUDA
+            CpuSampler().run(_on_host(calls), timed=False)
+            gpu = gpu_of(())
+            if gpu is None or method.warm_ups is not None:
+                warm_ups -= 1
+        with sampling_on(gpu, method.clock, method.cache) as sampler:
+            own = _on_host(calls) if gpu is None else calls
+            found = _sample(sampler, own, warm_ups, method, is_enough)
+    finally:
+        repeating.reset(token)
+    if gpu is None and (gpu := gpu_of(())) is not None:  # a timed call started it
+        return sample_in_turn(calls, gpu, method, is_enough)
+    return found
+
+
+def _on_host(calls: Sequence[Call]) -> list[Call]:
+    return [dataclasses.replace(call, run=awaited(call.run)) for call in calls]
+
+
+def _sample(
+    sampler: Sampler, calls: Sequence[Call], warm_ups: int, method: Method, is_enough: IsEnough
+) -> tuple[list[list[Sample]], list[Measurement]]:
+    untraced = sampler.run([*calls] * (warm_ups - 1), timed=False)
+    deadline = time.monotonic() + method.max_seconds
+    started_ns = time.monotonic_ns()
+    untraced += sampler.run(calls if warm_ups else [], timed=False)
+    round_ns = time.monotonic_ns() - started_ns if warm_ups else None
+    series: list[list[Sample]] = [[] for _ in calls]
+    shuffler = random.Random(0)
+    while rounds := _next_rounds(series, deadline, round_ns, method.samples, is_enough):
+        order = [i for _ in range(rounds) for i in shuffler.sample(range(len(calls)), len(calls))]
+        started_ns = time.monotonic_ns()
+        for index, sample in zip(order, sampler.run([calls[i] for i in order]), strict=True):
+            series[index].append(sample)
+        round_ns = (time.monotonic_ns() - started_ns) // rounds
+    counted = method.samples is not None  # then no call is added, and no slow start dropped
+    if series[0][-1].clock == "cupti" and not counted:
+        rounds = int(min(_UNTRACED_ROUNDS, method.max_seconds * 1e9 / 4 / max(1, round_ns or 0)))
+        untraced = sampler.run([*calls] * rounds, timed=False)
     return series, [
-        summarise(samples, sampler.cache, sampler.warnings, untraced[index :: len(calls)])
+        summarise(samples, sampler.cache, sampler.warnings, untraced[index :: len(calls)], counted)
         for index, samples in enumerate(series)
     ]
 
 
 def _next_rounds(
     series: list[list[Sample]],
-    seconds_left: float,
-    round_ns: int,
-    is_enough: Callable[[list[list[Sample]]], bool],
+    deadline: float,
+    round_ns: int | None,
+    wanted: int | None,
+    is_enough: IsEnough,
 ) -> int:
     """Batches double, because reading the clock costs about as much for few calls as for many."""
-    done = len(series[0])
-    if done >= _MOST_ROUNDS or (done and is_enough(series)):
+    if round_ns is None:
+        return 1
+    done, most = len(series[0]), wanted or _MOST_ROUNDS
+    if wanted is None and (done >= most or (done and is_enough(series))):
         return 0
-    affordable = int(min(seconds_left * 1e9 / max(1, round_ns), _MOST_ROUNDS - done))
-    owed = _FEWEST_ROUNDS - min(len(usable(samples)) for samples in series)
-    return max(0, owed, min(affordable, max(_FIRST_BATCH, done)))
-
-
-def _gpu_of(args: Sequence[Any]) -> int | None:
-    for argument in args:
-        if getattr(argument, "is_cuda", False) is True:
-            return int(argument.device.index)
-    return active_gpu()
-
-
-def _check_arguments(
-    functions: Sequence[object], clock: str, cache: str, max_seconds: float
-) -> None:
-    for function in functions:
-        if not callable(function):
-            raise InputError(
-                f"got a {type(function).__name__} to time; pass the function and its arguments, "
-                "as in measure(fn, x), and not its result"
-            )
-    for name, value, choices in (
-        ("clock", clock, ("auto", *get_args(Clock))),
-        ("cache", cache, get_args(Cache)),
-    ):
-        if value not in choices:
-            raise InputError(f"{name} is {value!r}; choose one of {', '.join(choices)}")
-    if not max_seconds > 0:
-        raise InputError(f"max_seconds is {max_seconds}; give a time above zero")
+    affordable = min((deadline - time.monotonic()) * 1e9 / max(1, round_ns), most - done)
+    fewest = _FEWEST_ROUNDS if wanted is None else 1
+    owed = fewest - min(len(usable(samples)) for samples in series)
+    return max(0, owed, math.floor(min(affordable, max(_FIRST_BATCH, done), _MOST_ROUNDS)))

@@ -8,8 +8,9 @@ from typing import Any, Literal
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Cache, Clock, Measurement
 from kernelgauge.formats.measurement import format_time
-from kernelgauge.timing.measuring import sample_in_turn
-from kernelgauge.timing.sampling import Sample
+from kernelgauge.timing.frameworks import gpu_of
+from kernelgauge.timing.measuring import Method, call_of, sample_in_turn
+from kernelgauge.timing.sampling import Call, Sample
 from kernelgauge.timing.series import ENOUGH, usable
 from kernelgauge.timing.statistics import median_interval
 
@@ -56,10 +57,13 @@ def compare(
     """Time each rival on `args`, interleaved so that drift hits all of them alike."""
     if not isinstance(rivals, Mapping) or len(rivals) < 2:
         raise InputError('compare needs two or more rivals, as in {"old": f, "new": g}')
+    calls = {name: call_of(function, args) for name, function in rivals.items()}
+    return compare_calls(calls, gpu_of(args), Method(clock, cache, max_seconds))
+
+
+def compare_calls(rivals: Mapping[str, Call], gpu: int | None, method: Method) -> Comparison:
     baseline, *others = rivals
-    series, measured = sample_in_turn(
-        list(rivals.values()), args, clock, cache, max_seconds, _all_known
-    )
+    series, measured = sample_in_turn(list(rivals.values()), gpu, method, _all_known)
     ratios = {name: _speedups(series[0], own) for name, own in zip(others, series[1:], strict=True)}
     measurements = dict(zip(rivals, measured, strict=True))
     base_ms = measurements[baseline].latency_ms

@@ -48,6 +48,8 @@ class Call:
     """Runs behind the gate and ahead of the eviction, untimed."""
     after: Callable[[Any], int | None] = lambda result: 0
     """Gets the result at once, untimed. Returns how many launches it made, if it knows."""
+    reset: Callable[[], None] = lambda: None
+    """Runs ahead of the gate, untimed, and so may take long or wait for the GPU."""
 
 
 @dataclass
@@ -97,6 +99,7 @@ class CpuSampler:
 
     def _sample(self, call: Call, clock: Clock | None) -> Sample:
         now, run = self._now, call.run
+        call.reset()
         call.before()
         called_ns = now()
         result = run()

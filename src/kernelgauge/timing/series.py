@@ -17,7 +17,7 @@ _THROTTLED = 0.75
 _KERNELS_LISTED = 32
 
 
-def usable(samples: Sequence[Sample]) -> list[Sample]:
+def usable(samples: Sequence[Sample], warmed_up: bool = False) -> list[Sample]:
     """The samples of one method, at full clocks where most were, after warming up."""
     timed = [sample for sample in samples if sample.clock]
     if not timed:
@@ -28,7 +28,7 @@ def usable(samples: Sequence[Sample]) -> list[Sample]:
     timed = gated if 2 * len(gated) > len(timed) else timed
     unthrottled = [sample for sample in timed if sample.clock_share >= _THROTTLED]
     timed = unthrottled if 2 * len(unthrottled) > len(timed) else timed
-    return timed[warm_up_length([sample.latency_ns for sample in timed]) :]
+    return timed if warmed_up else timed[warm_up_length([sample.latency_ns for sample in timed]) :]
 
 
 def is_settled(samples: Sequence[Sample]) -> bool:
@@ -41,9 +41,10 @@ def summarise(
     cache: Cache,
     warnings: Sequence[str],
     untraced: Sequence[Sample] = (),
+    warmed_up: bool = False,
 ) -> Measurement:
     """Tracing slows each launch, so under CUPTI the host's time is that of `untraced` calls."""
-    kept = usable(samples)
+    kept = usable(samples, warmed_up)
     clock = kept[-1].clock if kept else None
     if clock is None:
         raise UnavailableError('no call could be timed; choose the clock "events" or "host"')

@@ -50,11 +50,15 @@ class Tracer:
         self._lent: dict[int, ctypes.Array[ctypes.c_char]] = {}
         self._free: list[ctypes.Array[ctypes.c_char]] = []
         self._activities: list[Activity] = []
+        self._recording = False
 
     @contextmanager
     def recording(self) -> Iterator[list[Activity]]:
         """The list is complete on exit, provided that the GPU is idle by then."""
+        if self._recording:  # a measurement inside a timed call; the outer one loses its records
+            self._stop()
         activities = self._activities = []
+        self._recording = True
         # Each time, because a profiler that ran in between has put in callbacks of its own.
         self._call("cuptiActivityRegisterCallbacks", *self._callbacks)
         try:
@@ -62,9 +66,13 @@ class Tracer:
                 self._call("cuptiActivityEnable", kind)
             yield activities
         finally:
-            for kind in _KINDS:
-                self._library.cuptiActivityDisable(kind)
-            self._library.cuptiActivityFlushAll(_FORCED_FLUSH)
+            self._stop()
+
+    def _stop(self) -> None:
+        for kind in _KINDS:
+            self._library.cuptiActivityDisable(kind)
+        self._library.cuptiActivityFlushAll(_FORCED_FLUSH)
+        self._recording = False
 
     def _call(self, function: str, *arguments: object) -> None:
         if status := self._library[function](*arguments):

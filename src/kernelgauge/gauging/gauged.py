@@ -1,0 +1,190 @@
+"""One gauged call, from the copy of its arguments to its verdict."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kernelgauge.errors import InputError, StorageError
+from kernelgauge.formats import Estimate, Measurement
+from kernelgauge.gauging import baseline, contexts, kinds
+from kernelgauge.gauging.arrays import Contents
+from kernelgauge.gauging.behavior import Observed, fingerprint, observe, sameness
+from kernelgauge.gauging.cells import Cell, global_generators
+from kernelgauge.gauging.options import Options
+from kernelgauge.gauging.records import GaugedCall, Verdict
+from kernelgauge.gauging.repeating import Made, Unrepeatable, repeat, timing_of
+from kernelgauge.gauging.snapshots import Snapshot
+from kernelgauge.gauging.speed import Pace, pace
+from kernelgauge.gauging.targets import Target
+from kernelgauge.gauging.trampolines import Args, Kwargs
+from kernelgauge.timing.driver import active_gpu
+from kernelgauge.timing.frameworks import finish, gpu_of
+from kernelgauge.timing.once import Once, measure_once
+
+__tracebackhide__ = True
+
+
+class Gauging:
+    """No fault of the plugin's reaches the test: it ends in the record's `fault`."""
+
+    def __init__(
+        self,
+        record: GaugedCall,
+        target: Target,
+        function: Callable[..., Any],
+        args: Args,
+        kwargs: Kwargs,
+        options: Options,
+        is_alone: bool,
+    ) -> None:
+        self.record, self.target = record, target
+        self.measurement: Measurement | None = None
+        self.error: str | None = None
+        """Why a baseline could not be read or written."""
+        self.overhead_ns = 0
+        """What gauging the calls inside this one took."""
+        self._function, self._options = function, options
+        self._again = functools.partial(function, *args, **kwargs)
+        self._arguments, self._defaulted = _named(function, args, kwargs)
+        self._before = self._generators = Snapshot()
+        self._gpu: int | None = None
+        self._hits = _cache_hits(function)
+        with self._contained():
+            finish()
+            self._before = Snapshot(self._arguments)
+            self._generators = Snapshot(dict(global_generators()))
+            # The timer makes a GPU the current one, which the function must not notice.
+            gpu = gpu_of(self._before.seen.values())
+            self._gpu = gpu if is_alone and active_gpu() in (gpu, None) else None
+
+    def signature(self) -> str:
+        """Equal for calls whose arguments have the same types, shapes and numbers."""
+        leaves = self._before.leaves.values()
+        return str([str(leaf) for leaf in leaves if isinstance(leaf, Contents)])
+
+    def make(self, run: Callable[[], Any]) -> Once:
+        self._once = once = Once(run)
+        if contexts.clocks_are_patched():
+            self.record.once = "the test has replaced the clock"
+        else:
+            with self._contained():
+                self.measurement = measure_once(once, self._gpu, self._options.method.clock)
+        if not once.called_ns:
+            once.make()
+        return once
+
+    @property
+    def own_ns(self) -> int:
+        return self._once.returned_ns - self._once.called_ns - self.overhead_ns
+
+    def conclude(self, old: GaugedCall | None) -> None:
+        record, options, observed = self.record, self._options, None
+        with self._contained():
+            if self.measurement and self.overhead_ns:
+                self.measurement = _on_host(self.measurement, self.own_ns)
+            if self.measurement:
+                record.timing = timing_of(self.measurement, self._gpu, None)
+            if record.fault is None:
+                observed = self._observe_and_repeat(old)
+                record.behavior = observed.behavior
+                for digest, array in observed.arrays.items() if options.save else ():
+                    baseline.write_array(options.save, digest, array.data.data)  # type: ignore[arg-type]
+        if record.fault and record.timing and record.timing.yardstick_ms is None:
+            record.once = record.once or "it could not be recorded"
+        if old is not None:
+            speed = _pace_of(old, record)
+            record.verdict = Verdict(
+                behavior="can't tell",
+                behavior_reason="it could not be recorded",
+                speed=speed.speed,
+                speed_reason=speed.reason,
+                ratio=speed.ratio,
+            )
+            if observed and old.behavior and options.compare:
+                load = functools.partial(baseline.read_array, options.compare)
+                with self._contained():
+                    record.verdict.behavior, record.verdict.behavior_reason = sameness(
+                        old.behavior, load, observed, options.precision
+                    )
+
+    def _observe_and_repeat(self, old: GaugedCall | None) -> Observed:
+        record, once, before = self.record, self._once, self._before
+        after = Snapshot(self._arguments)
+        returned = Snapshot({} if once.error else {"result": once.result})
+        observed = observe(before, after, returned, once.error)
+        drawn_from = [cell for cell in self._generators.cells if cell.has_changed()]
+        if once.error is not None:
+            record.once = f"it raised {type(once.error).__name__}"
+        elif _cache_hits(self._function) == self._hits is not None:
+            record.once = record.once or "a repeat returns the remembered result"
+        if record.once is None:
+            made = Made(
+                function=self._function,
+                run=self._again,
+                arguments=self._arguments,
+                result=once.result,
+                before=before,
+                drawn_from=drawn_from,
+                after=after,
+                returned=returned,
+                observed=observed,
+            )
+            try:
+                record.timing, self.measurement = repeat(
+                    made, self.target.package, self._options.method, old.timing if old else None
+                )
+            except Unrepeatable as reason:
+                record.once = kinds.exact(str(reason).partition("\n")[0]).text
+        if self._options.save or self._options.compare:
+            self._note_inputs(observed, drawn_from)
+        return observed
+
+    def _note_inputs(self, observed: Observed, drawn_from: list[Cell]) -> None:
+        """Defaults are the function's own: if they change, so has its behaviour."""
+        leaves = {p: leaf for p, leaf in self._before.leaves.items() if p not in self._defaulted}
+        leaves |= {cell.name: self._generators.leaves[cell.name] for cell in drawn_from}
+        observed.behavior.inputs = {path: fingerprint(leaf) for path, leaf in leaves.items()}
+        observed.behavior.arrays = tuple(p for p in leaves if isinstance(leaves[p], Contents))
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, StorageError) as error:
+            self.record.fault = self.error = str(error)
+        except Exception as error:  # noqa: BLE001  # reading the user's objects runs their code
+            fault = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self.record.fault = self.record.fault or fault
+
+
+def _named(function: Any, args: Args, kwargs: Kwargs) -> tuple[dict[str, Any], set[str]]:
+    """The arguments by name, and which of them have their default."""
+    try:
+        signature = inspect.signature(function)
+        bound = signature.bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):  # it has no signature, or refuses these arguments
+        return {f"args[{index}]": value for index, value in enumerate(args)} | kwargs, set()
+    defaulted = {name for name in bound if bound[name] is signature.parameters[name].default}
+    return dict(bound), defaulted
+
+
+def _cache_hits(function: Any) -> int | None:
+    """A call that `functools.cache` did not know would be timed as a look-up from then on."""
+    return function.cache_info().hits if type(function) is _CACHED else None
+
+
+_CACHED = type(functools.cache(int))
+
+
+def _on_host(measurement: Measurement, time_ns: int) -> Measurement:
+    time_ms = time_ns / 1e6
+    host = Estimate(median_ms=time_ms, low_ms=time_ms, high_ms=time_ms, samples_ms=(time_ms,))
+    return Measurement(device=None, host=host, clock="host", cache="warm", gated=False)
+
+
+def _pace_of(old: GaugedCall, new: GaugedCall) -> Pace:
+    if new.once or old.once or not (old.timing and new.timing):
+        return Pace("can't tell", reason="timed once" + ("" if new.once else " in the baseline"))
+    return pace(old.timing, new.timing)

@@ -1,0 +1,99 @@
+"""What kind of object something is, as far as copying and repeating go."""
+
+import array
+import datetime
+import enum
+import hashlib
+import numbers
+import pathlib
+import re
+import uuid
+from collections.abc import Iterator
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from kernelgauge.gauging.arrays import is_a
+from kernelgauge.gauging.records import Value
+
+FRAMEWORKS = frozenset({"numpy", "torch", "triton", "cupy", "cupy_backends", "jax", "jaxlib"})
+
+_ATOMS = (
+    *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum, re.Pattern),
+    *(datetime.date, datetime.time, datetime.timedelta, pathlib.PurePath, uuid.UUID),
+    *(np.generic, np.dtype),
+)
+_TORCH_ATOMS = ("dtype", "device", "layout", "memory_format")
+# Their objects hold caches and settings, which a second call leaves as the first one did.
+_HARMLESS = frozenset(
+    {"triton", "logging", "typing", "_thread", "weakref", "os", "__future__", "kernelgauge"}
+)
+_LONGEST_TEXT = 200
+
+
+def package_of(thing: object) -> str:
+    return str(type(thing).__module__).partition(".")[0]
+
+
+def is_atom(thing: object) -> bool:
+    return issubclass(type(thing), _ATOMS) or any(is_a(thing, "torch", n) for n in _TORCH_ATOMS)
+
+
+def is_harmless(thing: object) -> bool:
+    return package_of(thing) in _HARMLESS or type(thing) is object
+
+
+def is_used_up(thing: object) -> bool:
+    """Whether a call can leave a mark on it that shows nowhere or can't be undone."""
+    return (
+        issubclass(type(thing), Iterator | array.array)
+        or is_a(thing, "unittest.mock", "NonCallableMock")
+        or is_a(thing, "torch.autograd.function", "FunctionCtx")
+        or is_a(thing, "torch", "Tensor")
+        or is_a(thing, "numpy", "ndarray")
+        or is_a(thing, "jax", "Ref")
+        or is_a(thing, "cupy.random", "RandomState")
+        or is_a(thing, "cupy.random", "Generator")
+    )
+
+
+def is_plain(thing: object) -> bool:
+    """Whether all of an object's state is in its attributes."""
+    *classes, _ = type(thing).__mro__
+    return isinstance(thing, SimpleNamespace) or all(map(_is_written_in_python, classes))
+
+
+def _is_written_in_python(kind: type) -> bool:
+    own = vars(kind)
+    native = any(type(own.get(name)).__name__ in _NATIVE for name in ("__new__", "__init__"))
+    return not native and bool(kind.__flags__ & _HEAP_TYPE) and not kind.__flags__ & _IMMUTABLE
+
+
+_NATIVE = ("builtin_function_or_method", "wrapper_descriptor")
+_IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
+
+
+def slots_of(thing: object) -> list[str]:
+    classes = [kind for kind in type(thing).__mro__ if "__slots__" in vars(kind)]
+    return [n for c in classes for n, v in vars(c).items() if type(v) is MemberDescriptorType]
+
+
+def atom_value(atom: Any) -> Value:
+    if isinstance(atom, float | np.floating):
+        return Value(kind="float", text=repr(float(atom)), dtype=np.asarray(atom).dtype.name)
+    if type(atom) is int and atom.bit_length() > 4096:  # too long for repr
+        return exact(hex(atom))
+    return exact(repr(atom.item() if isinstance(atom, np.integer | np.bool_) else atom))
+
+
+def exact(text: str) -> Value:
+    data = text.encode(errors="backslashreplace")
+    if len(text) <= _LONGEST_TEXT:
+        return Value(kind="exact", text=data.decode())
+    short = data.decode()[: _LONGEST_TEXT - 3]
+    return Value(kind="exact", text=f"{short}...", digest=hashlib.sha256(data).hexdigest())
+
+
+def without_addresses(text: str) -> str:
+    return re.sub(r"0x[0-9a-f]{6,}", "0x...", text)

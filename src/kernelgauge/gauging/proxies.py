@@ -1,0 +1,95 @@
+"""Diverts a callable that has no Python code, by putting a stand-in wherever it is named."""
+
+import functools
+import gc
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from kernelgauge.gauging.kinds import is_plain
+from kernelgauge.gauging.trampolines import Diversion, Handler, call_through
+
+__tracebackhide__ = True
+
+
+class Proxy:
+    """Equal to what it stands for, and of its class as far as `isinstance` can tell."""
+
+    __slots__ = ("__weakref__", "_diversion")
+    _diversion: Diversion
+
+    def __init__(self, diversion: Diversion) -> None:
+        object.__setattr__(self, "_diversion", diversion)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._diversion.enter(args, kwargs)
+
+    def __getattribute__(self, name: str) -> Any:
+        diversion = object.__getattribute__(self, "_diversion")
+        if name == "_diversion":
+            return diversion
+        if name in ("__call__", "__reduce_ex__"):
+            return object.__getattribute__(self, name)
+        if name == "__wrapped__":  # which leads `inspect` to the signature
+            return getattr(diversion.original, name, diversion.original)
+        return getattr(diversion.original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._diversion.original, name, value)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and hasattr(type(self._diversion.original), "__get__")
+        return MethodType(self, instance) if binds else self
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or self._diversion.original == other
+
+    def __hash__(self) -> int:
+        return hash(self._diversion.original)
+
+    def __repr__(self) -> str:
+        return repr(self._diversion.original)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._diversion.original.__reduce_ex__(protocol)
+
+
+def stand_in(holder: object, name: str, original: Any, handler: Handler) -> Callable[[], None]:
+    """Replace `holder.name` and its aliases so far. Returns what ends the diversion."""
+    diversion = Diversion(object, handler)  # gets the original once its aliases are replaced
+    proxy = Proxy(diversion)
+    held = getattr(holder, "__dict__", {}).get(name)
+    setattr(holder, name, staticmethod(proxy) if isinstance(held, staticmethod) else proxy)
+    _rebind(original, proxy)
+    diversion.original = original
+    return functools.partial(setattr, diversion, "handler", call_through)
+
+
+def _rebind(old: Any, new: Any) -> None:
+    referrers = gc.get_referrers(old)
+    mappings = [each for each in referrers if type(each) is dict]
+    tuples = [each for each in referrers if type(each) is tuple]
+    for owner in gc.get_referrers(*mappings, *tuples):
+        if isinstance(owner, type):  # a class must hear of changes to its dictionary
+            _rebind_attributes(owner, old, new)
+        elif type(owner) is FunctionType and any(d is old for d in owner.__defaults__ or ()):
+            owner.__defaults__ = tuple(new if d is old else d for d in owner.__defaults__ or ())
+    for each in referrers:
+        if type(each) is dict:
+            each.update({key: new for key, value in each.items() if value is old})
+        elif type(each) is list:
+            each[:] = [new if value is old else value for value in each]
+        elif type(each) is CellType:
+            each.cell_contents = new
+        elif type(each) is functools.partial and each.func is old:
+            each.__setstate__((new, each.args, each.keywords, vars(each)))  # type: ignore[attr-defined]
+        elif is_plain(each) and hasattr(each, "__dict__"):
+            vars(each).update({key: new for key, value in vars(each).items() if value is old})
+
+
+def _rebind_attributes(owner: type, old: Any, new: Any) -> None:
+    for name in [name for name, value in vars(owner).items() if value is old]:
+        try:
+            setattr(owner, name, new)
+        except TypeError:  # a built-in class
+            continue

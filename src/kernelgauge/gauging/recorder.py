@@ -1,0 +1,143 @@
+"""Takes each gauged call: makes it for the test, records it, times it and judges it."""
+
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelgauge.formats import Measurement
+from kernelgauge.gauging import contexts
+from kernelgauge.gauging.gauged import Gauging
+from kernelgauge.gauging.options import Options
+from kernelgauge.gauging.records import Batch, GaugedCall, Run
+from kernelgauge.gauging.sites import as_if_from, caller_of, site_of
+from kernelgauge.gauging.targets import Target
+from kernelgauge.gauging.trampolines import Args, Kwargs
+from kernelgauge.timing.measuring import repeating
+
+__tracebackhide__ = True
+_MOST_REPEATED = 3
+_now_ns = time.perf_counter_ns
+
+
+@dataclass
+class Owner:
+    """A test, a shared fixture or a file being imported, and the calls that it has made."""
+
+    name: str
+    file: str = ""
+    no_repeats: str | None = None
+    thread: int = field(default_factory=threading.get_ident)
+    process: int = field(default_factory=os.getpid)
+    calls: Counter[tuple[str, ...]] = field(default_factory=Counter)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.running: list[Gauging] = []
+        """The gauged calls that this thread is inside of."""
+        self.is_ours = False
+        """The running code is the plugin's, or a repeat."""
+
+
+class Recorder:
+    def __init__(self, options: Options, baseline: Run | None) -> None:
+        self._options = options
+        self._baseline = {call.key: call for call in baseline.calls} if baseline else {}
+        self._thread, self._lock = _Thread(), threading.Lock()
+        self._is_repeating = False
+        self.owner = Owner("the session")
+        self.batch = Batch()
+
+    def take(self) -> Batch:
+        with self._lock:
+            taken, self.batch = self.batch, Batch()
+        return taken
+
+    def handle(self, target: Target, function: Callable[..., Any], a: Args, k: Kwargs) -> Any:
+        return self.gauge(target, function, a, k)[0]
+
+    def gauge(
+        self, target: Target, function: Callable[..., Any], args: Args, kwargs: Kwargs
+    ) -> tuple[Any, Measurement | None]:
+        """Returns or raises what the function does."""
+        thread, entered_ns = self._thread, _now_ns()
+        if self._is_part_of_another(target) or os.getpid() != self.owner.process:
+            return function(*args, **kwargs), None
+        caller = caller_of(sys._getframe())
+        run = as_if_from(caller, function, args, kwargs)
+        if contexts.is_being_traced((*args, *kwargs.values())):
+            with self._lock:
+                self.batch.passed_over[str(target)] = self.batch.passed_over.get(str(target), 0) + 1
+            return run(), None
+        with self._as_ours():
+            gauging = self._begin(target, function, args, kwargs, caller)
+        thread.running.append(gauging)
+        try:
+            once = gauging.make(run)
+        finally:
+            thread.running.pop()
+        if not isinstance(once.error, KeyboardInterrupt):
+            with self._as_ours(exclusively=gauging.record.once is None):
+                gauging.conclude(self._baseline.get(gauging.record.key))
+            with self._lock:
+                self.batch.calls.append(gauging.record)
+                self.batch.errors += [gauging.error] if gauging.error else []
+        if thread.running:
+            thread.running[-1].overhead_ns += _now_ns() - entered_ns - gauging.own_ns
+        if once.error is not None:
+            try:
+                raise once.error
+            finally:
+                once.error = None  # or its traceback would keep the arguments alive
+        return once.result, gauging.measurement
+
+    def _is_part_of_another(self, target: Target) -> bool:
+        """A recursive call, or one that a repeat or some other measurement makes."""
+        running = any(outer.target == target for outer in self._thread.running)
+        return running or self._thread.is_ours or self._is_repeating or repeating.get()
+
+    def _begin(
+        self, target: Target, function: Callable[..., Any], args: Args, kwargs: Kwargs, caller: Any
+    ) -> Gauging:
+        owner = self.owner
+        site = site_of(caller, owner.file, target.package, self._options.start)
+        record = GaugedCall(
+            target=str(target),
+            test=owner.name,
+            site=site.key,
+            order=self._count(str(target), site.key),
+            place=site.place,
+        )
+        is_alone = threading.get_ident() == owner.thread or contexts.is_in_backward()
+        gauging = Gauging(record, target, function, args, kwargs, self._options, is_alone)
+        if self._options.mode == "behavior":
+            record.once = "behavior mode"
+        elif not is_alone:
+            record.once = "it runs on a thread of the test's own"
+        elif self._count(str(target), site.key, gauging.signature()) > _MOST_REPEATED:
+            record.once = f"this line's first {_MOST_REPEATED} calls like it stand for the rest"
+        else:
+            record.once = owner.no_repeats or contexts.reason_not_to_repeat()
+        return gauging
+
+    def _count(self, *key: str) -> int:
+        with self._lock:
+            self.owner.calls[key] += 1
+            return self.owner.calls[key]
+
+    @contextmanager
+    def _as_ours(self, exclusively: bool = False) -> Iterator[None]:
+        """Repeats may hand work to other threads, whose calls are no calls of the test's."""
+        self._thread.is_ours = True
+        self._is_repeating |= exclusively
+        try:
+            yield
+        finally:
+            self._thread.is_ours = False
+            self._is_repeating &= not exclusively

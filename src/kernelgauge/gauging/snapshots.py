@@ -1,0 +1,179 @@
+"""All that can be reached from a call's arguments or result, at one moment."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from types import BuiltinMethodType, MappingProxyType, ModuleType
+from typing import Any
+
+import numpy as np
+import psutil
+
+from kernelgauge.gauging import cells, kinds
+from kernelgauge.gauging.arrays import Array, Contents, array_of, contents_of, is_a
+from kernelgauge.gauging.cells import ArrayCell, Cell
+from kernelgauge.gauging.records import Value
+
+_MOST_OBJECTS = 50_000
+_DEEPEST = 60
+_LONGEST_LISTED = 16
+_SHARE_OF_MEMORY = 1 / 8  # a call's arrays are held four times over
+_ADDRESSES = range(1 << 46, 1 << 47)
+
+Leaf = Value | Contents
+
+
+class Snapshot:
+    """`leaves` describe the objects, by path, and `cells` can put them back."""
+
+    def __init__(self, roots: Mapping[str, object] = MappingProxyType({})) -> None:
+        self.leaves: dict[str, Leaf] = {}
+        self.cells: list[Cell] = []
+        self.code: list[tuple[str, object]] = []
+        """The functions and classes met on the way, which have state of their own."""
+        self.obstacle: str | None = None
+        """The first thing met that can't be put back."""
+        self.unread: str | None = None
+        """The first thing met that holds data which could not be copied."""
+        self.seen: dict[int, object] = {}
+        self._arrays: dict[int, ArrayCell] = {}
+        self._open: set[int] = set()
+        self._bytes_left = psutil.virtual_memory().available * _SHARE_OF_MEMORY
+        for path, root in roots.items():
+            self.add(path, root)
+
+    def add(self, path: str, thing: Any) -> None:
+        if kinds.is_atom(thing):
+            self.leaves[path] = kinds.atom_value(thing)
+            if type(thing) is int and thing in _ADDRESSES:
+                self._obstruct(f"{path} may be an address in memory")
+        elif id(thing) in self._open:
+            self.leaves[path] = kinds.exact("a reference to what holds it")
+        elif len(self.leaves) > _MOST_OBJECTS or len(self._open) > _DEEPEST:
+            self._give_up(path, "part of too many objects to follow", holds_data=True)
+        else:
+            self._open.add(id(thing))
+            self._add_object(path, thing)
+            self._open.remove(id(thing))
+            self.seen[id(thing)] = thing
+
+    def keep(self, holder: object, cell: Cell) -> None:
+        if id(holder) not in self.seen:
+            self.cells.append(cell)
+
+    def enters(self, thing: object) -> bool:
+        """Whether to look at the attributes of a plain object."""
+        return True
+
+    def _add_object(self, path: str, thing: Any) -> None:
+        kind, name = type(thing), type(thing).__qualname__
+        if array := array_of(thing):
+            self._add_array(path, array)
+        elif generator := cells.generator_cell(path, thing):
+            self.keep(thing, generator)
+            self.leaves[path] = Value(
+                kind="exact", text=name, digest=kinds.exact(generator.saved[0] * 9).digest
+            )
+        elif issubclass(kind, dict | MappingProxyType):
+            self._add_mapping(path, thing)
+        elif issubclass(kind, list | tuple | deque | set | frozenset | bytearray):
+            self._add_collection(path, thing)
+        elif kinds.is_used_up(thing):
+            holds_data = is_a(thing, "torch", "Tensor") or is_a(thing, "numpy", "ndarray")
+            self._give_up(path, f"a {name}{' of an unusual kind' * holds_data}", holds_data)
+        elif issubclass(kind, type | ModuleType):
+            self._add_code(path, thing)
+        elif kinds.is_harmless(thing):
+            self.leaves[path] = kinds.exact(f"a {name}")
+        elif kinds.is_plain(thing) and self.enters(thing):
+            self.leaves[path] = kinds.exact(f"a {name}")
+            self.code.append((name, kind))
+            self._add_attributes(path, thing)
+        elif callable(thing):
+            self._add_code(path, thing)
+        elif kinds.package_of(thing) in kinds.FRAMEWORKS:
+            self.leaves[path] = Value(kind="opaque", text=f"a {name}")
+        else:
+            self._give_up(path, f"a {name}")
+
+    def _add_array(self, path: str, array: Array) -> None:
+        live = array.live
+        if id(live) not in self._arrays:
+            if array.size_bytes > self._bytes_left:
+                return self._give_up(path, "an array too large to copy", holds_data=True)
+            self._bytes_left -= array.size_bytes
+            self._arrays[id(live)] = ArrayCell(path, array)
+            self.cells.append(self._arrays[id(live)])
+        self.leaves[path] = self._arrays[id(live)].contents
+        if is_a(live, "torch", "Tensor"):
+            if not live.is_inference():
+                self.keep(live, cells.version_cell(path, live))
+            if live.is_leaf and live.requires_grad:
+                self.keep(live, cells.attribute_cell(f"{path}.grad", live, "grad"))
+                if live.grad is not None:
+                    self.add(f"{path}.grad", live.grad)
+        if not kinds.package_of(live).startswith("jax"):
+            self._add_attributes(path, live)
+        return None
+
+    def _add_mapping(self, path: str, mapping: Any) -> None:
+        if isinstance(mapping, dict):
+            self.keep(mapping, cells.container_cell(path, mapping))
+        self.leaves[path] = kinds.exact(f"a mapping of {len(mapping)}")
+        for index, (key, value) in enumerate(list(mapping.items())):
+            self.add(f"{path}[{_label(key) or f'key {index}'}]", value)
+
+    def _add_collection(self, path: str, collection: Any) -> None:
+        if not isinstance(collection, tuple | frozenset):
+            self.keep(collection, cells.container_cell(path, collection))
+        items = list(collection)
+        if isinstance(collection, set | frozenset):
+            items.sort(key=lambda item: _label(item) or "")
+        types = set(map(type, items))
+        if len(items) > _LONGEST_LISTED and types == {float}:
+            self.leaves[path] = contents_of(np.array(items))
+        elif len(items) > _LONGEST_LISTED and types <= {int, str, bytes, bool, type(None)}:
+            self.leaves[path] = kinds.exact(repr(items))
+        else:
+            self.leaves[path] = kinds.exact(f"a {type(collection).__name__} of {len(items)}")
+            names: Iterable[str] = (f"[{index}]" for index in range(len(items)))
+            if isinstance(fields := getattr(type(collection), "_fields", None), tuple):
+                names = (f".{field}" for field in fields)
+            for name, item in zip(names, items, strict=False):
+                self.add(path + name, item)
+
+    def _add_attributes(self, path: str, thing: object) -> None:
+        try:
+            attributes = object.__getattribute__(thing, "__dict__")
+        except AttributeError:
+            attributes = None
+        if attributes is not None:
+            self.keep(thing, cells.container_cell(path, attributes))
+            for name, value in list(attributes.items()):
+                self.add(f"{path}.{name}", value)
+        for name in kinds.slots_of(thing):
+            self.keep(thing, cell := cells.attribute_cell(f"{path}.{name}", thing, name))
+            if cell.saved[0] is not cells.ABSENT:
+                self.add(cell.name, cell.saved[0])
+
+    def _add_code(self, path: str, thing: Any) -> None:
+        name = getattr(thing, "__qualname__", None) or getattr(thing, "__name__", None)
+        self.leaves[path] = kinds.exact(str(name or type(thing).__qualname__))
+        self.code.append((path, thing))
+        if type(thing) is BuiltinMethodType and not isinstance(thing.__self__, ModuleType | None):
+            self.add(f"{path}.__self__", thing.__self__)
+
+    def _give_up(self, path: str, what: str, holds_data: bool = False) -> None:
+        self.leaves[path] = Value(kind="opaque", text=what)
+        if holds_data:
+            self.unread = self.unread or f"{path} is {what}, so changes to it are not seen"
+        self._obstruct(f"{path} is {what}, which can't be restored")
+
+    def _obstruct(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
+
+def _label(key: object) -> str | None:
+    """A key as text, if that text is the same in every run."""
+    if isinstance(key, tuple):
+        return repr(key) if all(map(_label, key)) else None
+    return kinds.atom_value(key).text if kinds.is_atom(key) else None

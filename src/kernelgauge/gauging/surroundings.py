@@ -1,0 +1,131 @@
+"""The state that a function can reach without its arguments: closures, globals and classes.
+
+It is found from the names in the code, through the user's own functions. State that compiled code
+keeps is out of sight.
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from kernelgauge.gauging import cells, kinds
+from kernelgauge.gauging.arrays import is_a
+from kernelgauge.gauging.sites import is_installed
+from kernelgauge.gauging.snapshots import Snapshot
+from kernelgauge.gauging.trampolines import Diversion
+
+
+class Surroundings(Snapshot):
+    def __init__(self, function: object, package: str, arguments: Snapshot) -> None:
+        super().__init__()
+        self._package = package
+        self._followed: set[tuple[int, str]] = set()
+        self.seen |= arguments.seen
+        self.code += [*arguments.code, ("the function", function)]
+        while self.code:
+            self._follow(*self.code.pop())
+
+    def add(self, path: str, thing: Any) -> None:
+        if id(thing) not in self.seen and not kinds.is_atom(thing):
+            super().add(path, thing)
+
+    def enters(self, thing: object) -> bool:
+        return (
+            kinds.package_of(thing) not in kinds.FRAMEWORKS
+            or is_a(thing, "torch.nn", "Module")
+            or is_a(thing, "torch.optim", "Optimizer")
+        )
+
+    def _follow(self, path: str, thing: Any) -> None:
+        kind = type(thing)
+        if not self._is_new(thing, ""):
+            return
+        if kind is FunctionType:
+            self._follow_function(thing)
+        elif issubclass(kind, type):
+            self._follow_class(thing)
+        elif kind is MethodType:
+            self.add(path, thing.__func__)
+            self.add(f"{path}.__self__", thing.__self__)
+        elif issubclass(kind, functools.partial):
+            self.add(path, (thing.func, thing.args, thing.keywords))
+        elif issubclass(kind, ModuleType):
+            return
+        elif hasattr(thing, "cache_info") and hasattr(thing, "__wrapped__"):
+            self.add(path, thing.__wrapped__)
+
+    def _follow_function(self, function: FunctionType) -> None:
+        code, name = function.__code__, function.__name__
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if self._is_new(cell, ""):
+                self._hold(cells.attribute_cell(variable, cell, "cell_contents"))
+        if not self._is_own(function.__globals__):
+            return
+        self.add(f"a default of {name}", (function.__defaults__, function.__kwdefaults__))
+        self.add(name, vars(function))
+        names = set(_names_in(code))
+        self._follow_names(function.__globals__, names, "", set())
+
+    def _follow_names(
+        self, namespace: dict[str, Any], names: set[str], prefix: str, entered: set[int]
+    ) -> None:
+        """The globals that these names may mean, and their attributes if they are modules."""
+        is_own = self._is_own(namespace)
+        for name in sorted(names & namespace.keys()):
+            found = namespace[name]
+            if type(found) is Diversion:
+                self.add(name, found.original)
+            elif issubclass(type(found), ModuleType):
+                if id(found) not in entered:
+                    entered.add(id(found))
+                    self._follow_names(vars(found), names, f"{prefix}{name}.", entered)
+            elif (is_own or self._is_patch(found)) and self._is_new(namespace, name):
+                self._hold(cells.entry_cell(prefix + name, namespace, name))
+
+    def _follow_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            module = sys.modules.get(base.__module__)
+            if module is None or not self._is_own(vars(module)):
+                continue
+            for name, found in list(vars(base).items()):
+                if isinstance(found, staticmethod | classmethod):
+                    found = found.__func__
+                elif isinstance(found, property):
+                    found = found.fget
+                if type(found) is FunctionType:
+                    self.add(name, found)
+                elif not name.startswith(("__", "_abc_")) and self._is_data(base, name, found):
+                    self._hold(cells.attribute_cell(f"{base.__name__}.{name}", base, name))
+
+    def _is_data(self, base: type, name: str, found: object) -> bool:
+        return not hasattr(type(found), "__get__") and self._is_new(base, name)
+
+    def _hold(self, cell: cells.Cell) -> None:
+        self.cells.append(cell)
+        self.add(cell.name, cell.saved[0])
+
+    def _is_patch(self, thing: Any) -> bool:
+        """Whether something in a library's module was put there by a test."""
+        if type(thing) is FunctionType:
+            return self._is_own(thing.__globals__)
+        return is_a(thing, "unittest.mock", "NonCallableMock")
+
+    def _is_own(self, namespace: dict[str, Any]) -> bool:
+        package = str(namespace.get("__name__")).partition(".")[0]
+        if package in kinds.FRAMEWORKS:
+            return False
+        return package == self._package or not is_installed(namespace.get("__file__") or "")
+
+    def _is_new(self, holder: object, name: str) -> bool:
+        is_new = (id(holder), name) not in self._followed
+        self._followed.add((id(holder), name))
+        return is_new
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

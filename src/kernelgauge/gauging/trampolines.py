@@ -1,0 +1,98 @@
+"""Diverts a Python function by replacing its code, which reaches every alias that it has."""
+
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FunctionType
+from typing import Any
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Handler = Callable[[Callable[..., Any], Args, Kwargs], Any]
+"""Gets the undiverted function and its arguments, and answers in its place."""
+
+__tracebackhide__ = True
+_numbers = itertools.count()
+_undiverted: dict[FunctionType, CodeType] = {}
+
+
+class Diversion:
+    def __init__(self, original: Callable[..., Any], handler: Handler) -> None:
+        self.original, self.handler = original, handler
+
+    def enter(self, args: Args, kwargs: Kwargs) -> Any:
+        # torch.compile reads this code, and must find nothing in it but the function.
+        if "torch" in sys.modules and _is_compiling():
+            return self.original(*args, **kwargs)
+        return self.handler(self.original, args, kwargs)
+
+
+def call_through(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    return function(*args, **kwargs)
+
+
+def _is_compiling() -> bool:
+    import torch
+
+    return hasattr(torch, "compiler") and torch.compiler.is_compiling()
+
+
+def divert(function: FunctionType, handler: Handler) -> Callable[[], None]:
+    """Send the function's calls to the handler. Returns what undoes that."""
+    code = function.__code__
+    original = FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    original.__kwdefaults__, original.__qualname__ = function.__kwdefaults__, function.__qualname__
+    name = f"__kernelgauge_{next(_numbers)}__"
+    function.__globals__[name] = Diversion(original, handler)
+    function.__code__ = _trampoline(code, name)
+    _undiverted.setdefault(function, code)
+
+    def undo() -> None:
+        function.__code__ = code
+        function.__globals__.pop(name, None)
+        _undiverted.pop(function, None)
+
+    return undo
+
+
+@contextmanager
+def undiverted() -> Iterator[None]:
+    """So that a function's time has no part of ours in it if it calls one that is gauged."""
+    trampolines = {function: function.__code__ for function in _undiverted}
+    for function, code in _undiverted.items():
+        function.__code__ = code
+    try:
+        yield
+    finally:
+        for function, code in trampolines.items():
+            function.__code__ = code
+
+
+def _trampoline(code: CodeType, diversion: str) -> CodeType:
+    """Code with the same parameters, free variables and place, so that `inspect` sees no change."""
+    names = iter(code.co_varnames)
+    positional = list(itertools.islice(names, code.co_argcount))
+    keywords = list(itertools.islice(names, code.co_kwonlyargcount))
+    star = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
+    stars = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    parameters = [*positional, *(star or ["*"] * bool(keywords)), *keywords, *stars]
+    if code.co_posonlyargcount:
+        parameters.insert(code.co_posonlyargcount, "/")
+    args = "".join(f"{name}, " for name in positional + star)
+    kwargs = ", ".join([f"{name!r}: {name}" for name in keywords] + stars)
+    free = ", ".join(code.co_freevars)
+    body = f"{f'nonlocal {free}; ' if free else ''}return {diversion}.enter(({args}), {{{kwargs}}})"
+    source = f"def outer({free}):\n def inner({', '.join(parameters)}): {body}"
+    made = _inner(_inner(compile(source, code.co_filename, "exec", dont_inherit=True)))
+    made = made.replace(co_name=code.co_name, co_firstlineno=code.co_firstlineno)
+    if sys.version_info >= (3, 11):
+        made = made.replace(co_qualname=code.co_qualname)
+    return made
+
+
+def _inner(code: CodeType) -> CodeType:
+    return next(constant for constant in code.co_consts if isinstance(constant, CodeType))

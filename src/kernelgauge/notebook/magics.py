@@ -1,0 +1,128 @@
+"""`%gpu_timeit`, `%%gpu_timeit` and `%%gpu_compare`."""
+
+import ast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import (
+    Magics,
+    cell_magic,
+    line_cell_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
+from IPython.display import display
+
+from kernelgauge.errors import InputError, KernelgaugeError
+from kernelgauge.formats import Measurement
+from kernelgauge.notebook.drawing import comparison_html, measurement_html
+from kernelgauge.notebook.flags import Request, parse_line
+from kernelgauge.notebook.statements import callable_of
+from kernelgauge.timing.frameworks import gpu_of
+from kernelgauge.timing.measuring import call_of, measure_call
+from kernelgauge.timing.rivals import Comparison, compare_calls
+from kernelgauge.timing.sampling import Call
+
+_TIMEIT_SECONDS, _COMPARE_SECONDS = 0.5, 2.0
+
+
+def register(shell: Any) -> None:
+    shell.register_magics(GpuMagics)
+
+
+@magics_class
+class GpuMagics(Magics):
+    shell: Any
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def gpu_timeit(
+        self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None
+    ) -> Measurement | None:
+        """Time a statement, or a cell, on the GPU and on the host.
+
+            %gpu_timeit [flags] statement
+            %%gpu_timeit [flags] [untimed setup]
+
+        -n, --n-repeat N   Make N timed calls. Default: until the median is known within 1%.
+        -w, --n-warmup N   Make N untimed calls first. Default: 2, or 10 with -n.
+        --max-duration S   Stop after S seconds. Default: 0.5, or no limit with -n.
+        --cache cold|warm  Whether the GPU's L2 is evicted before each call. Default: cold.
+        --clock NAME       auto, cupti, events or host.
+        -o                 Return the measurement.
+        -q                 Print nothing.
+        """
+        with _as_usage_error():
+            request = parse_line(line, _TIMEIT_SECONDS, self.shell.var_expand)
+            setup, timed = ("", request.code) if cell is None else (request.code, cell)
+            parsed = self._parse(timed)
+            if not parsed[0].body:
+                raise InputError("there is nothing to time; write, say, %gpu_timeit f(x)")
+            namespace = self._set_up(setup, local_ns)
+            gpu = _gpu_named_in([parsed[0]], namespace)
+            found = measure_call(call_of(callable_of(*parsed, namespace)), gpu, request.method)
+        _show(request, str(found), measurement_html(found))
+        return found if request.returns else None
+
+    @no_var_expand
+    @needs_local_scope
+    @cell_magic
+    def gpu_compare(
+        self, line: str, cell: str, local_ns: dict[str, Any] | None = None
+    ) -> Comparison | None:
+        """Time one statement per line, in turn, and compare each with the first.
+
+            %%gpu_compare [flags] [untimed setup]
+
+        The flags are those of %gpu_timeit, with 2 seconds by default. -o returns the comparison.
+        """
+        with _as_usage_error():
+            request = parse_line(line, _COMPARE_SECONDS, self.shell.var_expand)
+            lines = [(text.strip(), self._parse(text.strip())) for text in cell.splitlines()]
+            lines = [(text, parsed) for text, parsed in lines if parsed[0].body]
+            if len(lines) < 2:
+                raise InputError("write two or more statements to compare, one per line")
+            namespace = self._set_up(request.code, local_ns)
+            gpu = _gpu_named_in([tree for _, (tree, _) in lines], namespace)
+            rivals: dict[str, Call] = {}
+            for number, (text, parsed) in enumerate(lines, 1):
+                name = f"{text}  # {number}" if text in rivals else text
+                rivals[name] = call_of(callable_of(*parsed, dict(namespace)))
+            found = compare_calls(rivals, gpu, request.method)
+        _show(request, str(found), comparison_html(found))
+        return found if request.returns else None
+
+    def _parse(self, source: str) -> tuple[ast.Module, str]:
+        """The tree, and a file name under which tracebacks and Triton find the source."""
+        source = self.shell.transform_cell(source)
+        file = self.shell.compile.cache(source)
+        return self.shell.transform_ast(self.shell.compile.ast_parse(source, file)), file
+
+    def _set_up(self, setup: str, local_ns: dict[str, Any] | None) -> dict[str, Any]:
+        """A copy of the user's names, so that what the timed code assigns stays inside it."""
+        namespace = {**self.shell.user_global_ns, **self.shell.user_ns, **(local_ns or {})}
+        tree, file = self._parse(setup)
+        exec(compile(tree, file, "exec"), namespace)
+        return namespace
+
+
+def _gpu_named_in(trees: list[ast.Module], namespace: dict[str, Any]) -> int | None:
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    return gpu_of(namespace.get(node.id) for node in nodes if isinstance(node, ast.Name))
+
+
+def _show(request: Request, text: str, html: str) -> None:
+    if not request.is_quiet:
+        display({"text/plain": text, "text/html": html}, raw=True)  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except KernelgaugeError as error:
+        raise UsageError(str(error)) from None

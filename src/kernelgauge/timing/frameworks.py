@@ -1,0 +1,74 @@
+"""What the timer asks of whichever frameworks are imported. None is imported or started here."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from typing import Any
+
+from kernelgauge.timing.driver import active_gpu
+
+
+def gpu_of(args: Iterable[Any]) -> int | None:
+    """The GPU of the first array that is on one, else the one in use, else None."""
+    cupy, jax_gpus = sys.modules.get("cupy"), _jax_gpus()
+    for argument in args:
+        if getattr(argument, "is_cuda", False) is True:
+            return int(argument.device.index)
+        if cupy is not None and isinstance(argument, cupy.ndarray):
+            return int(argument.device.id)
+        if jax_gpus and isinstance(argument, sys.modules["jax"].Array):
+            devices = argument.sharding.device_set
+            if own := [gpu for gpu, device in jax_gpus.items() if device in devices]:
+                return int(own[0])
+    gpu = active_gpu()
+    # JAX leaves current the context of whichever GPU it touched last, or none.
+    torch = sys.modules.get("torch")
+    if jax_gpus and cupy is None and not (torch is not None and torch.cuda.is_initialized()):
+        return int(next(iter(jax_gpus)))
+    return gpu
+
+
+def jax_stream(gpu: int) -> int | None:
+    """The stream on which JAX computes, if it has started on this GPU and will tell."""
+    device = _jax_gpus().get(gpu)
+    return None if device is None else _compute_stream(device)
+
+
+def awaited(run: Callable[[], Any]) -> Callable[[], Any]:
+    """`run`, made to wait for its result: JAX returns before it has computed, on the CPU too."""
+    if "jax" not in sys.modules:
+        return run
+    wait = sys.modules["jax"].block_until_ready
+    return lambda: wait(run())
+
+
+def finish(result: object = None) -> None:
+    """Wait for all that the frameworks have under way, by their own means."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    elif cupy is not None and active_gpu() is not None:
+        cupy.cuda.Device().synchronize()
+    awaited(lambda: result)()
+
+
+def _jax_gpus() -> dict[int, Any]:
+    # Asking JAX for its devices would start them.
+    backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {})
+    devices = backends["cuda"].local_devices() if "cuda" in backends else []
+    return {device.local_hardware_id: device for device in devices}
+
+
+@functools.cache
+def _compute_stream(device: Any) -> int | None:
+    try:
+        callback = import_module("jax.experimental.buffer_callback").buffer_callback
+    except ImportError:  # before JAX 0.6.1
+        return None
+    jax, streams = sys.modules["jax"], []
+    nothing = jax.device_put(import_module("numpy").zeros(1, "int32"), device)
+    ask = callback(lambda context, *_: streams.append(context.stream), nothing)
+    with jax.disable_jit(False):
+        jax.block_until_ready(jax.jit(ask)(nothing))
+    return int(streams[0]) if streams else None
