@@ -137,6 +137,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--keep", type=Path, help="a new folder for the logs and reports")
     options = parser.parse_args()
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a process that started CUDA can't fork
     for name in options.preload:
         importlib.import_module(name)
     pool = multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1)

@@ -1,13 +1,18 @@
 """The arrays of NumPy, torch, CuPy and JAX, copied to the host's memory and written back."""
 
+import ctypes
 import functools
 import hashlib
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+_compare = ctypes.CDLL(None)["memcmp"]  # NumPy's comparison would allocate as much again
+_compare.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 @dataclass
@@ -26,12 +31,15 @@ class Contents:
         return f"{self.dtype}{list(self.shape)} on {self.device}"
 
     def equals(self, other: "Contents") -> bool:
-        return str(self) == str(other) and np.array_equal(self.data, other.data)
+        if self is other or str(self) != str(other):
+            return self is other
+        return not _compare(self.data.ctypes.data, other.data.ctypes.data, self.data.size)
 
     def differences(self, other: "Contents") -> NDArray[np.bool_]:
         """For each element, whether its bits differ. The two must be of one type and shape."""
-        unequal = (self.data != other.data).reshape(max(1, int(np.prod(self.shape))), -1)
-        return np.asarray(unequal.any(axis=1))
+        size = self.data.size // math.prod(self.shape)
+        element = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+        return np.asarray(self.data.view(element) != other.data.view(element))
 
 
 def contents_of(array: Any, device: str = "cpu") -> Contents:

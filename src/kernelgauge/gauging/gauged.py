@@ -111,7 +111,7 @@ class Gauging:
 
     def _observe_and_repeat(self, old: GaugedCall | None) -> Observed:
         record, once, before = self.record, self._once, self._before
-        after = Snapshot(self._arguments)
+        after = Snapshot(self._arguments, like=before)
         returned = Snapshot({} if once.error else {"result": once.result})
         observed = observe(before, after, returned, once.error)
         drawn_from = [cell for cell in self._generators.cells if cell.has_changed()]

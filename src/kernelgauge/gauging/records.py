@@ -50,6 +50,8 @@ class Timing(Model):
     hardware: str
     yardstick_ms: float | None = None
     """What a fixed piece of Python took between the samples: the host's pace at the time."""
+    unrest: float = 0
+    """By what share the second quickest of the call's measurements was slower than this one."""
 
 
 class Verdict(Model):

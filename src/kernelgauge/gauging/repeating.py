@@ -18,7 +18,7 @@ from kernelgauge.gauging.behavior import Observed, observe, sameness
 from kernelgauge.gauging.cells import Cell, global_generators
 from kernelgauge.gauging.records import Timing
 from kernelgauge.gauging.snapshots import Snapshot
-from kernelgauge.gauging.speed import pace
+from kernelgauge.gauging.speed import drift, plain_pace
 from kernelgauge.gauging.surroundings import Surroundings
 from kernelgauge.gauging.trampolines import undiverted
 from kernelgauge.timing.driver import hardware_name
@@ -27,8 +27,8 @@ from kernelgauge.timing.measuring import Method, measure_call
 from kernelgauge.timing.sampling import Call, Gating
 
 _ROUNDS = 3
-_SECOND_LOOKS = 6
-_PAUSE_S = 0.05
+_PAUSES_S = (0.02, 0.05, 0.1, 0.2, 0.2, 0.4)
+_BUSY = 1.1
 _LONGEST_SECOND_LOOKS_S = 5
 
 
@@ -60,7 +60,7 @@ def repeat(
     around = Surroundings(made.function, package, made.after)
     if around.obstacle:
         raise Unrepeatable(around.obstacle)
-    changed = [cell for cell in made.before.cells if cell.has_changed()]
+    changed = made.before.changed_cells(made.after)
     if lasting := next((cell for cell in changed if not cell.can_be_restored()), None):
         raise Unrepeatable(f"it changes more of {lasting.name} than its values")
 
@@ -98,7 +98,8 @@ def _try_once(
     finish(result)
     if lasting := next((cell for cell in around.cells if cell.has_changed()), None):
         raise Unrepeatable(f"each call changes {lasting.name}")
-    again = observe(made.before, Snapshot(made.arguments), Snapshot({"result": result}), None)
+    after = Snapshot(made.arguments, like=made.after)
+    again = observe(made.before, after, Snapshot({"result": result}, like=made.returned), None)
     first = made.observed
     verdict, reason = sameness(first.behavior, first.load, again, None)
     if verdict == "changed" and not cupy_generators:
@@ -113,26 +114,31 @@ def _try_once(
 def _best_timing(
     made: Made, reset: Callable[[], None], method: Method, baseline: Timing | None
 ) -> tuple[Timing, Measurement]:
-    """The quickest of a few measurements: a busy machine only ever adds time.
-
-    A call that then looks slower than its baseline gets more, with pauses between them.
-    """
+    """The quickest of a few measurements: a busy machine only ever adds time."""
     started = time.monotonic()
     found = [_timing(made, reset, method)]
-    while len(found) < _ROUNDS and time.monotonic() - started < _ROUNDS * method.max_seconds:
+    while len(found) < _ROUNDS and time.monotonic() - started < 2 * _ROUNDS * method.max_seconds:
         found.append(_timing(made, reset, method))
-    best = min(found, key=lambda each: max(each[1].latency_ms, each[1].host_ms))
+    found.sort(key=_eager_ms)
+    best = found[0]
+    best[0].unrest = _eager_ms(found[:2][-1]) / max(_eager_ms(best), 1e-9) - 1
+    if baseline is None:
+        return best
+    # A call that looks slower gets more chances, and a host that is busy some time to calm down.
     started = time.monotonic()
-    for _ in range(_SECOND_LOOKS):
-        if baseline is None or pace(baseline, best[0]).speed != "slower":
+    for pause_s in _PAUSES_S:
+        is_late = time.monotonic() - started > _LONGEST_SECOND_LOOKS_S
+        if is_late or plain_pace(baseline, best[0]).speed != "slower":
             break
-        if time.monotonic() - started > _LONGEST_SECOND_LOOKS_S:
-            break
-        time.sleep(_PAUSE_S)
+        time.sleep(pause_s if drift(baseline, best[0]) > _BUSY else _PAUSES_S[0])
         again = _timing(made, reset, method)
-        if pace(baseline, again[0]).speed != "slower" or again[1].latency_ms < best[1].latency_ms:
+        if plain_pace(baseline, again[0]).speed != "slower" or _eager_ms(again) < _eager_ms(best):
             best = again
     return best
+
+
+def _eager_ms(found: tuple[Timing, Measurement]) -> float:
+    return max(found[1].latency_ms, found[1].host_ms)
 
 
 def _timing(made: Made, reset: Callable[[], None], method: Method) -> tuple[Timing, Measurement]:

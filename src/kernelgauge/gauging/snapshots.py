@@ -1,5 +1,6 @@
 """All that can be reached from a call's arguments or result, at one moment."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterable, Mapping
 from types import BuiltinMethodType, MappingProxyType, ModuleType
@@ -25,7 +26,11 @@ Leaf = Value | Contents
 class Snapshot:
     """`leaves` describe the objects, by path, and `cells` can put them back."""
 
-    def __init__(self, roots: Mapping[str, object] = MappingProxyType({})) -> None:
+    def __init__(
+        self, roots: Mapping[str, object] = MappingProxyType({}), like: "Snapshot | None" = None
+    ) -> None:
+        """An array that holds what it did in `like` shares that copy, and its digest."""
+        self._earlier = like.leaves if like else {}
         self.leaves: dict[str, Leaf] = {}
         self.cells: list[Cell] = []
         self.code: list[tuple[str, object]] = []
@@ -56,6 +61,17 @@ class Snapshot:
             self._open.remove(id(thing))
             self.seen[id(thing)] = thing
 
+    def changed_cells(self, now: "Snapshot") -> list[Cell]:
+        """Those that have changed. `now` is a later snapshot, which spares reading arrays again."""
+
+        def has_changed(cell: Cell) -> bool:
+            later = now._arrays.get(id(cell.array.live)) if isinstance(cell, ArrayCell) else None
+            if later is None or not isinstance(cell, ArrayCell):
+                return cell.has_changed()
+            return not (cell.can_be_restored() and later.contents.equals(cell.contents))
+
+        return list(filter(has_changed, self.cells))
+
     def keep(self, holder: object, cell: Cell) -> None:
         if id(holder) not in self.seen:
             self.cells.append(cell)
@@ -70,9 +86,8 @@ class Snapshot:
             self._add_array(path, array)
         elif generator := cells.generator_cell(path, thing):
             self.keep(thing, generator)
-            self.leaves[path] = Value(
-                kind="exact", text=name, digest=kinds.exact(generator.saved[0] * 9).digest
-            )
+            digest = hashlib.sha256(generator.saved[0].encode()).hexdigest()
+            self.leaves[path] = Value(kind="exact", text=f"a {name}", digest=digest)
         elif issubclass(kind, dict | MappingProxyType):
             self._add_mapping(path, thing)
         elif issubclass(kind, list | tuple | deque | set | frozenset | bytearray):
@@ -101,8 +116,10 @@ class Snapshot:
             if array.size_bytes > self._bytes_left:
                 return self._give_up(path, "an array too large to copy", holds_data=True)
             self._bytes_left -= array.size_bytes
-            self._arrays[id(live)] = ArrayCell(path, array)
-            self.cells.append(self._arrays[id(live)])
+            cell = self._arrays[id(live)] = ArrayCell(path, array)
+            self.cells.append(cell)
+            if isinstance(earlier := self._earlier.get(path), Contents):
+                cell.contents = earlier if earlier.equals(cell.contents) else cell.contents
         self.leaves[path] = self._arrays[id(live)].contents
         if is_a(live, "torch", "Tensor"):
             if not live.is_inference():

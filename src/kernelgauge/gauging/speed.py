@@ -18,6 +18,8 @@ class Margin(NamedTuple):
 _DEVICE = Margin(0.03, 0.0002)
 _HOST = Margin(0.08, 0.0001)
 _LAUNCHES = Margin(0.15, 0.002)
+# A busy neighbour slows other code by more than it slows the yardstick.
+_DRIFT_EXPONENT = 1.5
 
 
 class Pace(NamedTuple):
@@ -27,25 +29,39 @@ class Pace(NamedTuple):
 
 
 def pace(old: Timing, new: Timing) -> Pace:
+    """The host's own change of pace can explain a difference, but never makes one."""
+    found = plain_pace(old, new)
+    excused = plain_pace(old, new, drift(old, new) ** _DRIFT_EXPONENT)
+    if excused.speed == "can't tell" != found.speed:
+        reason = f"the host itself ran {abs(drift(old, new) - 1):.0%} {found.speed}"
+        return found._replace(speed="can't tell", reason=reason)
+    return excused
+
+
+def drift(old: Timing, new: Timing) -> float:
+    """How much slower the host ran the yardstick."""
+    return new.yardstick_ms / old.yardstick_ms if new.yardstick_ms and old.yardstick_ms else 1
+
+
+def plain_pace(old: Timing, new: Timing, excuse: float = 1) -> Pace:
     """A GPU call is slower if its device time is, or else the side that limits it in eager code."""
     was, now = old.measurement, new.measurement
-    if old.hardware != new.hardware:
+    if old.hardware != new.hardware and bool(was.device) == bool(now.device):
         return Pace("can't tell", reason=f"the baseline ran on another machine: {old.hardware}")
-    drift = (new.yardstick_ms or 1) / (old.yardstick_ms or 1)
-    if was.device is None and now.device is None:
-        return _judged(was.host, now.host, _HOST, drift)
     if was.device and now.device and (was.clock, was.cache) != (now.clock, now.cache):
         return Pace("can't tell", reason=f"the baseline was timed otherwise: {was.method}")
-    if was.device and now.device and was.gated and now.gated:
+    margin = _LAUNCHES if was.device or now.device else _HOST
+    margin = margin._replace(share=margin.share + old.unrest)
+    eager = _judged(_limit(was), _limit(now), margin, excuse)
+    if not (was.device and now.device):
+        return eager
+    if was.gated and now.gated:
         found = _judged(was.device, now.device, _DEVICE, 1)
-    elif was.device and now.device:  # launch gaps make it as noisy as the host
-        found = _judged(was.device, now.device, _LAUNCHES, drift)
-    else:
-        return _judged(_limit(was), _limit(now), _LAUNCHES, drift)
-    if "host" in (was.limited_by, now.limited_by):
-        eager = _judged(_limit(was), _limit(now), _LAUNCHES, drift)
-        if eager.speed == "slower" != found.speed or eager.speed != found.speed == "can't tell":
-            return eager._replace(reason="on the host")
+    else:  # launch gaps make it as noisy as the host
+        found = _judged(was.device, now.device, margin, excuse)
+    overrules = eager.speed == "slower" != found.speed or eager.speed != found.speed == "can't tell"
+    if overrules and "host" in (was.limited_by, now.limited_by):
+        return eager._replace(reason="on the host")
     return found
 
 
@@ -53,12 +69,11 @@ def _limit(measurement: Measurement) -> Estimate:
     return measurement.latency if measurement.limited_by == "device" else measurement.host
 
 
-def _judged(was: Estimate, now: Estimate, margin: Margin, drift: float) -> Pace:
-    """`drift` is how much slower the host was. It can explain a difference, but never make one."""
+def _judged(was: Estimate, now: Estimate, margin: Margin, excuse: float) -> Pace:
     ratio = now.median_ms / max(was.median_ms, 1e-9)
-    if _exceeds(now.low_ms / max(1, drift), was.high_ms, margin):
+    if _exceeds(now.low_ms / max(1, excuse), was.high_ms, margin):
         return Pace("slower", ratio)
-    if _exceeds(was.low_ms * min(1, drift), now.high_ms, margin):
+    if _exceeds(was.low_ms * min(1, excuse), now.high_ms, margin):
         return Pace("faster", ratio)
     return Pace("can't tell", ratio)
 

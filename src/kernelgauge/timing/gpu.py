@@ -147,7 +147,8 @@ class GpuSampler:
             waits_ns.append(wait_ns)
         # These clocks can't see other streams. Work there shows as a wait for the whole GPU after
         # the caller's stream is idle; one long wait may be the host's scheduler, so all must be.
-        for gating in {id(call.gating) for call in calls}:
+        # JAX, which has the side stream, keeps the GPU waiting for its callbacks after every call.
+        for gating in {id(call.gating) for call in calls if self._side is None}:
             own = [i for i, call in enumerate(calls) if id(call.gating) == gating]
             if len(own) >= 5 and min(waits_ns[i] for i in own) > _LONGEST_IDLE_WAIT_NS:
                 for i in own:
