@@ -56,6 +56,8 @@ def test_a_folder_with_nothing_usable_is_an_error_and_an_empty_one_is_new(tmp_pa
     with pytest.raises(InputError, match="is not a folder"):
         kg.TraceSet.from_path(tmp_path / "typo")
     dataset(tmp_path / "inner")
+    assert kg.TraceSet.from_path(tmp_path).root == tmp_path / "inner"
+    dataset(tmp_path / "other")
     with pytest.raises(InputError, match="name the folder that holds definitions/"):
         kg.TraceSet.from_path(tmp_path)
 

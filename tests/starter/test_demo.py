@@ -13,7 +13,7 @@ from kernelgauge.errors import InputError
 from kernelgauge.starter.catalog import write_starter
 
 ROOT = Path(__file__).parents[2]
-OPERATORS = ["rmsnorm", "fused_add_rmsnorm", "silu_and_mul", "gemm", "gqa_paged_decode"]
+OPERATORS = ["rmsnorm", "fused_add_rmsnorm", "silu_and_mul", "gemm", "fp8_gemm", "gqa_paged_decode"]
 
 
 def check_verdicts(done, kinds, compiled):
@@ -39,14 +39,18 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         capture_output=True,
         text=True,
     )
-    check_verdicts(done, ["pytorch"], ["rmsnorm_cpp"])
+    check_verdicts(done, ["pytorch"], ["rmsnorm_cpp", "sampling_pytorch"])
     assert "skipped gemm_triton" in done.stderr
-    assert kg.TraceSet.from_path(tmp_path / "out").summary().passed == 10
+    assert kg.TraceSet.from_path(tmp_path / "out").summary().passed == 12
 
 
 @pytest.mark.gpu
 def test_the_demo_on_a_gpu():
-    check_verdicts(cli("demo", "--json"), ["pytorch", "triton"], ["rmsnorm_cuda", "gemm_cublas"])
+    check_verdicts(
+        cli("demo", "--json"),
+        ["pytorch", "triton"],
+        ["rmsnorm_cuda", "gemm_cublas", "sampling_pytorch"],
+    )
 
 
 def test_triton_is_interpreted_on_the_cpu(tmp_path):

@@ -14,9 +14,12 @@ import tomli_w
 from pydantic import ValidationError
 
 from kernelgauge.authoring import sources
+from kernelgauge.dataset.files import read_solution
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import BuildSpec, Solution
-from kernelgauge.formats.reading import explain, parse
+from kernelgauge.formats.reading import explain
+from kernelgauge.formats.solution import language_of
+from kernelgauge.formats.text import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -40,20 +43,20 @@ def solution_from(
     if reference:
         about["definition"] = reference.stem
     if path.suffix == ".json" and not path.is_dir():
-        stored = parse(Solution, sources.read(path), str(path)).model_dump(mode="json")
+        stored = read_solution(path).model_dump(mode="json")
         build, texts = stored.pop("spec"), {s["path"]: s["content"] for s in stored.pop("sources")}
     else:
         stored, build = _config(path)
         root = _source_root(path, build)
         # An empty file, such as __init__.py, is not allowed in a solution.
         texts = {
-            f.relative_to(root).as_posix(): sources.read(f) or "\n"
+            f.relative_to(root).as_posix(): read_text(f) or "\n"
             for f in _files(path, root)
             if f == path or not (reference and f.resolve() == reference.resolve())
         }
         if not texts:
             raise InputError(f"{root}: holds no source files; name the folder that has them")
-    language = str(build.setdefault("language", sources.language_of(texts))).lower()
+    language = str(build.setdefault("language", language_of(texts))).lower()
     named = entry or build.get("entry_point")
     # In a single file's company, only that file has the entry point.
     own = {path.name: texts[path.name]} if path.name in texts and path.is_file() else texts
@@ -98,7 +101,7 @@ def _config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     if not (path / CONFIG).is_file():
         return {}, {}
     try:
-        config = tomllib.loads(sources.read(path / CONFIG))
+        config = tomllib.loads(read_text(path / CONFIG))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path / CONFIG}: is not valid TOML ({error}); fix the syntax") from None
     about, build = config.get("solution", {}), config.get("build", {})

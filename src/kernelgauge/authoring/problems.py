@@ -5,18 +5,19 @@ import os
 import tempfile
 from pathlib import Path
 
-from kernelgauge.authoring import sources
+from kernelgauge.dataset import kernelbench, sol
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.coordinator import Coordinator
-from kernelgauge.formats import Definition, Solution, Trace, Workload
+from kernelgauge.formats import Definition, Solution
+from kernelgauge.formats.text import read_text
 
 
 class Problems:
     """The dataset is the one named, else $FIB_DATASET_PATH, the current folder, or the starter."""
 
     def __init__(self, folder: Path | None, coordinator: Coordinator | None = None) -> None:
-        here = Path() if Path("definitions").is_dir() else None
+        here = Path() if Path("definitions").is_dir() or Path(sol.DEFINITION).is_file() else None
         self._folder = folder or os.environ.get("FIB_DATASET_PATH") or here
         self._coordinator = coordinator
         self._scratch = tempfile.TemporaryDirectory(prefix="kernelgauge-")
@@ -52,15 +53,17 @@ class Problems:
             root, workloads = stored.root, stored.workloads.get(name, [])
         else:
             definition, root = self._derive(name, reference), None
-            workloads = [Trace(definition=name, workload=Workload(uuid="get_inputs", axes={}))]
+            workloads = [kernelbench.workload_of(name)]
         return TraceSet(root, {name: definition}, {name: [solution]}, {name: workloads})
 
     def _derive(self, name: str, reference: Path) -> Definition:
         assert self._coordinator is not None, "deriving runs the reference"
-        source = sources.read(reference)
+        source = read_text(reference)
         if source not in self._derived:
             try:
-                self._derived = {source: self._coordinator.derive(name, source)}
+                is_problem = kernelbench.is_problem(source)
+                derive = kernelbench.definition_from if is_problem else self._coordinator.derive
+                self._derived = {source: derive(name, source)}
             except InputError as error:
                 words = str(error).removeprefix("reference.py:")
                 raise InputError(f"{reference}:{' ' * (not words[0].isdigit())}{words}") from None

@@ -4,25 +4,17 @@ import ast
 import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from kernelgauge.building.needs import includes
-from kernelgauge.building.recipe import SUFFIXES
+from kernelgauge.dataset.kernelbench import SOLUTION_CLASS, is_solution
 from kernelgauge.errors import InputError
+from kernelgauge.formats.solution import COMPILED_SUFFIXES
+from kernelgauge.formats.text import read_text
 
-_SOURCE_SUFFIXES = (*SUFFIXES, ".py", ".h", ".hpp", ".cuh", ".inl", ".inc")
+_SOURCE_SUFFIXES = (*COMPILED_SUFFIXES, ".py", ".h", ".hpp", ".cuh", ".inl", ".inc")
 _NATIVE_ENTRY = re.compile(r'(?:TVM_FFI_DLL_EXPORT_TYPED_FUNC\s*\(\s*|\.def\s*\(\s*")(\w+)')
 _PYTHON_ENTRY = re.compile(r"^(?:def (\w+)\s*\(|(\w+) *=)", re.MULTILINE)
-_PYTHON_IMPORT = r"^\s*(?:import|from) {}\b"
-
-
-def read(path: Path) -> str:
-    try:
-        return path.read_bytes().decode("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: can't be read ({error.strerror}); fix the path") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8; save it as that") from None
 
 
 def files_in(folder: Path, any_suffix: bool = False) -> list[Path]:
@@ -58,11 +50,11 @@ def files_with(file: Path) -> list[Path]:
 
 def _neighbours(path: Path, root: Path) -> Iterator[Path]:
     if path.suffix != ".py":
-        names = [name for name in includes(read(path)) if not name.startswith("/")]
+        names = [name for name in includes(read_text(path)) if not name.startswith("/")]
         yield from (folder / name for name in names for folder in (path.parent, root))
         return
     try:
-        nodes = list(ast.walk(ast.parse(read(path))))
+        nodes = list(ast.walk(ast.parse(read_text(path))))
     except SyntaxError:  # building it says where
         return
     for node in nodes:
@@ -73,31 +65,27 @@ def _neighbours(path: Path, root: Path) -> Iterator[Path]:
                 yield from (Path(f"{stem}.py"), stem / "__init__.py")
 
 
-def language_of(sources: Mapping[str, str]) -> str:
-    suffixes = {PurePosixPath(path).suffix for path in sources}
-    if suffixes & set(SUFFIXES):
-        return "cuda" if ".cu" in suffixes else "cpp"
-    text = "\n".join(sources.values())
-    hosted = (n for n in ("tilelang", "triton") if re.search(_PYTHON_IMPORT.format(n), text, re.M))
-    return next(hosted, "python")
-
-
 def entry_point(sources: Mapping[str, str], language: str, named: str | None) -> str:
     """`file::symbol`, from either half or none: `run`, else the one function that it can be."""
     if named and "::" in named:
         return named
+    models = [path for path, text in sources.items() if path.endswith(".py") and is_solution(text)]
+    if len(models) == 1 and named in (None, SOLUTION_CLASS):
+        return f"{models[0]}::{SOLUTION_CLASS}"
     is_native = language in ("cuda", "cpp")
     found = [
         (path, name)
         for path, text in sources.items()
-        if path.endswith(SUFFIXES if is_native else ".py")
+        if path.endswith(COMPILED_SUFFIXES if is_native else ".py")
         for name in (_NATIVE_ENTRY.findall(text) if is_native else _python_functions(text, named))
     ]
     for fitting in ([e for e in found if e[1] == (named or "run")], [] if named else found):
         if len(set(fitting)) == 1:
             return "::".join(fitting[0])
     if len(sources) == 1 or not found:  # building it gives the better message
-        code = [path for path in sources if path.endswith(SUFFIXES if is_native else ".py")]
+        code = [
+            path for path in sources if path.endswith(COMPILED_SUFFIXES if is_native else ".py")
+        ]
         return f"{(code or list(sources))[0]}::{named or 'run'}"
     choices = ", ".join("::".join(entry) for entry in found) or "none"
     raise InputError(f"the entry point is not clear; name it with --entry (found: {choices})")

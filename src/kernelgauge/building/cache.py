@@ -13,7 +13,7 @@ from platformdirs import user_cache_path
 
 from kernelgauge.errors import UnavailableError
 
-KINDS = ("libraries", "headers", "python", "blobs")
+KINDS = ("libraries", "headers", "python", "blobs", "sizes", "extensions")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,23 @@ def entry(
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
     return folder
+
+
+@contextmanager
+def own_extensions(key: str) -> Iterator[None]:
+    """Give what this process builds with torch's `load_inline` a folder of its own.
+
+    Torch keeps builds by the name that their author chose, and waits for ever on the lock file of
+    one that was killed.
+    """
+    folder = cache_root() / "extensions" / key
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
+    with writable():
+        lock = _lock(folder).acquire()
+        for stale in folder.glob("*/lock"):
+            stale.unlink()
+    with lock:
+        yield
 
 
 @contextmanager

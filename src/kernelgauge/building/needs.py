@@ -103,6 +103,8 @@ def blame_machine(error: BaseException | None, solution: Solution) -> None:
     # Only a known or declared package counts: any other may be made up.
     installs = HOSTED | {re.split(r"\W", d)[0].lower(): repr(d) for d in solution.spec.dependencies}
     missing = (error.name or "").lower() if isinstance(error, ModuleNotFoundError) else None
+    if missing == "cuda.tile" and "cuda-tile" in solution.spec.dependencies:
+        installs[missing] = "cuda-tile"
     if missing in installs:
         raise UnavailableError(
             f"{missing} is not installed; run: pip install {installs[missing]}"

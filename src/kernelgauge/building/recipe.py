@@ -13,11 +13,15 @@ from kernelgauge.building import architecture, needs, toolchain
 from kernelgauge.errors import BuildError, UnavailableError
 from kernelgauge.formats import Solution
 from kernelgauge.formats.base import digest
-from kernelgauge.formats.solution import CompileOptions, SupportedBindings, solution_hash
+from kernelgauge.formats.solution import (
+    COMPILED_SUFFIXES,
+    CompileOptions,
+    SupportedBindings,
+    solution_hash,
+)
 
 LIBRARY = "library.so"
 SOURCES = "src"
-SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 TORCH_HEADER = "torch/extension.h"
 SLIM_HEADER = """\
 #pragma once
@@ -112,7 +116,7 @@ def recipe_for(solution: Solution, target: str) -> Recipe:
             command += ["--expt-relaxed-constexpr", *_TORCH_NVCC_FLAGS * on_torch]
             units.append(Unit(source.path, (*command, *flags, *target_flags, *cuda_cflags)))
             versions.append(nvcc.version)
-        elif suffix in SUFFIXES:
+        elif suffix in COMPILED_SUFFIXES:
             language = ["-x", "c"] if suffix == ".c" else [standard]
             command = [compiler.path, *language, "-O2", "-fPIC", *flags, *cflags]
             # A precompiled header comes first, and serves one set of flags.
@@ -121,7 +125,7 @@ def recipe_for(solution: Solution, target: str) -> Recipe:
             units.append(Unit(source.path, tuple(command), on_torch and fits))
     if not units:
         raise BuildError(
-            f"sources: none can be compiled; end a file's name in {', '.join(SUFFIXES)}"
+            f"sources: none can be compiled; end a file's name in {', '.join(COMPILED_SUFFIXES)}"
         )
     # -Bsymbolic keeps apart the like-named functions of two solutions in one process.
     link = (compiler.path, "-shared", "-Wl,-Bsymbolic", "-o", LIBRARY)

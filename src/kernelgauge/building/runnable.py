@@ -1,6 +1,6 @@
 """A built solution, callable in either style whichever it was written in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from kernelgauge.checking.guards import POISONS
 from kernelgauge.checking.layout import bytes_of
 from kernelgauge.errors import BuildError
 from kernelgauge.formats import Definition
+from kernelgauge.formats.definition import optional_outputs
 from kernelgauge.formats.dtypes import torch_dtype
 
 
@@ -17,16 +18,26 @@ class ReturnError(TypeError):
     """A value-returning call did not return one value per output."""
 
 
-def returned_values(result: Any, names: Sequence[str]) -> list[Any]:
-    """One value per output. No method of the result runs, so no work can hide in one."""
+def returned_values(
+    result: Any, names: Sequence[str], optional: Collection[str] = (), by_name: bool = True
+) -> list[Any]:
+    """One value per output, or None for an optional one that is left out.
+
+    No method of the result runs, so no work can hide in one.
+    """
     if issubclass(type(result), tuple):
         values = list(tuple.__iter__(result))
     elif issubclass(type(result), list):
         values = list(list.__iter__(result))
+    elif issubclass(type(result), dict):
+        named = {key: value for key, value in dict.items(result) if type(key) is str}
+        if not by_name or any(name not in named and name not in optional for name in names):
+            raise ReturnError(f"returned a dict; return {', '.join(names)} in that order")
+        return [named.get(name) for name in names]
     else:
         values = [] if result is None else [result]
-    if issubclass(type(result), dict):
-        raise ReturnError(f"returned a dict; return {', '.join(names)} in that order")
+    if optional and all(name in optional for name in names[len(values) :]):
+        values += [None] * (len(names) - len(values))
     if len(values) != len(names):
         raise ReturnError(
             f"returned {len(values) or 'no'} value{'s' * (len(values) != 1)} "
@@ -44,6 +55,7 @@ class Runnable:
         self._function, self._definition = function, definition
         self._takes_destinations = takes_destinations
         self._inputs, self._outputs = len(definition.inputs), tuple(definition.outputs)
+        self._optional = optional_outputs(definition)
 
     def __call__(self, *args: Any) -> Any:
         """Call in the style that the number of arguments implies."""
@@ -59,17 +71,21 @@ class Runnable:
             values = self._new_outputs(args)
             self._function(*args, *values)
         else:
-            values = returned_values(self._function(*args), self._outputs)
+            values = returned_values(self._function(*args), self._outputs, self._optional)
         return values[0] if len(values) == 1 else tuple(values) or None
 
     def call_destination_passing(self, *args: Any) -> None:
         self._check_count(args, [*self._definition.inputs, *self._outputs])
         inputs, destinations = args[: self._inputs], args[self._inputs :]
         if resolve(self, inputs, destinations)[1]:
+            for destination in destinations if self._definition.dialect == "sol" else ():
+                destination.zero_()
             self._function(*args)
             return
-        values = returned_values(self._function(*inputs), self._outputs)
+        values = returned_values(self._function(*inputs), self._outputs, self._optional)
         for name, destination, value in zip(self._outputs, destinations, values, strict=True):
+            if value is None and name in self._optional:
+                continue
             if not torch.is_tensor(value):
                 value = torch.tensor(value, dtype=destination.dtype)
             if (value.shape, value.dtype) != (destination.shape, destination.dtype):
@@ -87,8 +103,9 @@ class Runnable:
         definition = self._definition
         shapes = definition.get_output_shapes(definition.get_axes_values_from_inputs(inputs))
         device = next((value.device for value in inputs if torch.is_tensor(value)), None)
+        new = torch.zeros if definition.dialect == "sol" else torch.empty
         return [
-            torch.empty(shape or (), dtype=torch_dtype(spec.dtype), device=device)
+            new(shape or (), dtype=torch_dtype(spec.dtype), device=device)
             for shape, spec in zip(shapes, definition.outputs.values(), strict=True)
         ]
 

@@ -1,13 +1,14 @@
 """Checks an entry point's parameters against its definition, and reads its calling style."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from kernelgauge.errors import BuildError
 from kernelgauge.formats import BuildSpec, Definition
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 def signature_of(function: Callable[..., Any], symbol: str) -> inspect.Signature | None:
@@ -49,6 +50,33 @@ def takes_destinations(
     }
     wanted = ", or ".join(remedies.values()) if declared is None else remedies[declared]
     raise BuildError(f'{found} does not fit "{definition.name}"; write {wanted}')
+
+
+def by_keyword(
+    function: Callable[..., Any], names: Sequence[str], may_omit: Collection[str]
+) -> Callable[..., Any]:
+    """Older files took their inputs by name. Wraps a function that only fits when called so."""
+    signature = signature_of(function, "run")
+    parameters = [*signature.parameters.values()] if signature else []
+    kinds = {p.kind for p in parameters}
+    named = {p.name: p for p in parameters if p.kind in _NAMED}
+    passed = [n for n in names if n in named or inspect.Parameter.VAR_KEYWORD in kinds]
+    if (
+        kinds & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY}
+        or [p.name for p in parameters if p.kind in _POSITIONAL][: len(names)] == [*names]
+        or any(p.default is p.empty and p.name not in names for p in named.values())
+        or not (passed and {*names} - {*passed} <= {*may_omit})
+        or (len(passed) < len(names) and signature and _binds(signature, len(names)))
+    ):
+        return function
+    places = {name: names.index(name) for name in passed}
+
+    def call(*inputs: Any) -> Any:
+        return function(**{name: inputs[place] for name, place in places.items()})
+
+    positional = [inspect.Parameter(f"input{i}", _POSITIONAL[0]) for i in range(len(names))]
+    vars(call)["__signature__"] = inspect.Signature(positional)
+    return call
 
 
 def _binds(signature: inspect.Signature, count: int) -> bool:

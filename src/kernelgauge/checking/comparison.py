@@ -1,11 +1,11 @@
 """The one comparison. Tensors come stacked, a call per row, so that many calls cost one pass."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from kernelgauge.checking.rules import Rule, Scaled, Tolerance
+from kernelgauge.checking.rules import USUAL_SHARE, Rule, Scaled, Tolerance
 
 # A mask's value is at least this large, and this many times larger than any other.
 _LEAST_MASK, _MASK_GAP = 9e3, 64
@@ -23,13 +23,14 @@ class Errors:
     """The largest error as a share of `|expected| + rms`; infinite for an inexact integer."""
     l2: float = 0.0
     unmatched: float = 0.0
-    """The share of elements outside a Tolerance."""
+    """The share of elements outside a Tolerance, or outside the usual limit."""
     objection: str | None = None
     """What a Tolerance rejects whatever the share."""
 
     def within(self, rule: Rule) -> bool:
         if isinstance(rule, Scaled):
-            return self.element <= rule.element and self.l2 <= rule.l2
+            is_near = self.element <= rule.element and self.l2 <= rule.l2
+            return is_near and 1 - self.unmatched >= USUAL_SHARE
         return self.objection is None and 1 - self.unmatched >= rule.matched_ratio
 
 
@@ -57,7 +58,14 @@ def errors_of(
         elif not wanted.is_floating_point():
             errors += _exactly(got, wanted)
         else:
-            errors += _scaled(got, wanted, least_rms) or _scaled_with_care(got, wanted, least_rms)
+            scaled = _scaled(got, wanted, least_rms) or _scaled_with_care(got, wanted, least_rms)
+            if rule.usual is not None:
+                gaps, scale, _ = _gaps_and_scale(got, wanted, least_rms)
+                counts = (gaps > rule.usual * scale).flatten(1).sum(1).tolist()
+                scaled = [
+                    replace(e, unmatched=n / elements) for e, n in zip(scaled, counts, strict=True)
+                ]
+            errors += scaled
     return errors
 
 
@@ -66,7 +74,7 @@ def element_errors(
 ) -> torch.Tensor:
     """Each element's error as a multiple of its limit, so that above 1 is wrong."""
     if isinstance(rule, Tolerance):
-        got, wanted = found.float(), expected.float()
+        got, wanted = _as_floats(found, expected, rule)
         wrong = _outside(got, wanted, rule)
         if rule.name != "kernelbench":
             wrong |= ~got.isfinite()
@@ -173,7 +181,7 @@ def _exactly(found: torch.Tensor, expected: torch.Tensor) -> list[Errors]:
 
 
 def _by_tolerance(found: torch.Tensor, expected: torch.Tensor, rule: Tolerance) -> list[Errors]:
-    got, wanted = (tensor.reshape(len(tensor), -1).float() for tensor in (found, expected))
+    got, wanted = (t.reshape(len(t), -1) for t in _as_floats(found, expected, rule))
     gaps = (got - wanted).abs().masked_fill(got == wanted, 0)
     sizes = wanted.abs().clamp(min=rule.atol) if rule.name == "sol" else wanted.abs() + 1e-8
     objections = {}
@@ -182,6 +190,8 @@ def _by_tolerance(found: torch.Tensor, expected: torch.Tensor, rule: Tolerance) 
     if rule.name == "sol":
         objections["NaN and infinity"] |= ~wanted.isfinite().all(1)
         objections["an output of zeros only"] = ~got.any(1) & wanted.any(1)
+    if rule.cap is not None:
+        objections[f"an error above its cap of {rule.cap:g}"] = _largest(gaps) > rule.cap
     columns = [_largest(gaps), _largest(gaps / sizes), _outside(got, wanted, rule).sum(1)]
     rows = torch.stack([c.double() for c in (*columns, *objections.values())], dim=1).tolist()
     return [
@@ -193,6 +203,16 @@ def _by_tolerance(found: torch.Tensor, expected: torch.Tensor, rule: Tolerance) 
         )
         for absolute, relative, outside, *flags in rows
     ]
+
+
+def _as_floats(
+    found: torch.Tensor, expected: torch.Tensor, rule: Tolerance
+) -> tuple[torch.Tensor, torch.Tensor]:
+    got, wanted = found.float(), expected.float()
+    if not rule.allow_negative_inf:
+        return got, wanted
+    shared = got.isneginf() & wanted.isneginf()
+    return got.masked_fill(shared, 0), wanted.masked_fill(shared, 0)
 
 
 def _outside(got: torch.Tensor, wanted: torch.Tensor, rule: Tolerance) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 from kernelgauge.checking.comparison import Errors, element_errors
 from kernelgauge.checking.guards import holds_poison
 from kernelgauge.checking.layout import bytes_of
-from kernelgauge.checking.rules import Rule, Scaled, Tolerance
+from kernelgauge.checking.rules import USUAL_SHARE, Rule, Scaled, Tolerance
 
 _FLOAT32_BITS = 24
 _HINTS = ((10, "tf32"), (7, "bf16"))
@@ -27,7 +27,9 @@ def explain(
     if isinstance(rule, Tolerance):
         notes.append(_terms(rule, errors))
     elif expected.is_floating_point():
-        if not wrong:
+        if rule.usual is not None and 1 - errors.unmatched < USUAL_SHARE:
+            notes.append(f"{errors.unmatched:.1%} of values are off by more than {rule.usual:.0%}")
+        elif not wrong:
             notes.append(f"relative L2 error {errors.l2:.2g} is over the limit of {rule.l2:.2g}")
         if expected.dtype is torch.float32:
             notes += _precision_reached(errors, rule)

@@ -9,31 +9,42 @@ import torch
 
 from kernelgauge.checking.layout import Layout
 from kernelgauge.errors import InputError
-from kernelgauge.formats import Definition
+from kernelgauge.formats import Definition, RandomInput, ScalarInput, Workload
+from kernelgauge.formats.definition import sizes_of
 from kernelgauge.formats.dtypes import torch_dtype
 
-Make = Callable[[dict[str, int], torch.device], Mapping[str, Any]]
+Make = Callable[[dict[str, Any], torch.device], Mapping[str, Any]]
 
 
 def generate(
     make: Make,
     definition: Definition,
-    axes: Mapping[str, int],
+    workload: Workload,
     layout: Layout,
     generator: torch.Generator,
 ) -> dict[str, Any]:
-    """One call's inputs by name, with the global generators seeded from `generator`."""
+    """One call's inputs by name, with the global generators seeded from `generator`.
+
+    The generator sees the axes and the workload's scalars. What it leaves out stays random.
+    """
     device, subject = generator.device, f"reference: {definition.custom_inputs_entrypoint}"
     seed = int(torch.randint(1 << 31, (), device=device, generator=generator))
     for reseed in (torch.manual_seed, random.seed, numpy.random.seed):
         reseed(seed)
-    values = make({**axes, **definition.const_axes}, device)
-    if not isinstance(values, Mapping) or not definition.inputs.keys() <= values.keys():
+    sources = workload.inputs.items()
+    scalars = {name: source.value for name, source in sources if isinstance(source, ScalarInput)}
+    values = make(sizes_of(definition, workload.axes) | scalars, device)
+    owed = {name for name, source in sources if isinstance(source, RandomInput) and source.custom}
+    if not isinstance(values, Mapping) or not values or values.keys() - definition.inputs.keys():
+        owed = definition.inputs.keys() - scalars.keys()  # a misspelt name must not pass as random
+    if not isinstance(values, Mapping) or not owed <= values.keys():
         raise InputError(f"{subject} should return a dict with {', '.join(definition.inputs)}")
-    values = {name: values[name] for name in definition.inputs}
-    for span in layout.inputs:
-        tensor = values[span.name] = torch.as_tensor(values[span.name]).to(device)
-        if (tensor.shape, tensor.dtype) != (span.shape, torch_dtype(span.dtype)):
+    values = {name: values[name] for name in definition.inputs if name in values}
+    for span in (span for span in layout.inputs if span.name in values):
+        dtype, value = torch_dtype(span.dtype), values[span.name]
+        tensor = torch.as_tensor(value, dtype=dtype if isinstance(value, int | float) else None)
+        tensor = values[span.name] = tensor.detach().to(device).contiguous()
+        if (tensor.shape, tensor.dtype) != (span.shape, dtype):
             raise InputError(
                 f'{subject} gave "{span.name}" as {tensor.dtype} {list(tensor.shape)}; '
                 f"make it {span.dtype.value} {list(span.shape)} every time"

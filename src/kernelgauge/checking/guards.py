@@ -1,5 +1,7 @@
 """Guard bands and poison: written into frames before a call, and read after it."""
 
+from collections.abc import Collection
+
 import torch
 
 from kernelgauge.checking.layout import Layout, Span, bytes_of
@@ -12,7 +14,10 @@ POISONS = (0xFF, 0x5A)
 class Guards:
     """Random bytes, different in each band, so that copying one band over another shows too."""
 
-    def __init__(self, layout: Layout, generator: torch.Generator) -> None:
+    def __init__(
+        self, layout: Layout, generator: torch.Generator, zeroed: Collection[str] = ()
+    ) -> None:
+        self._zeroed = zeroed
         self._layout, device = layout, generator.device
         self._offsets = torch.cat([torch.arange(*band, device=device) for band in layout.guards()])
         self._pattern = torch.randint(
@@ -20,13 +25,14 @@ class Guards:
         )
 
     def write(self, frames: torch.Tensor, first_call: int) -> None:
-        """Lay the bands, and poison the outputs."""
+        """Lay the bands, and poison the outputs but those that a solution may expect zeroed."""
         at = 0
         for start, end in self._layout.guards():
             frames[:, start:end] = self._pattern[at : at + end - start]
             at += end - start
         for span in self._layout.outputs:
             poisons = (POISONS[0], 0) if span.dtype is DType.BOOL else POISONS  # true, and false
+            poisons = (0, 0) if span.name in self._zeroed else poisons
             for turn in range(min(2, len(frames))):
                 span.bytes_in(frames[turn::2]).fill_(poisons[(first_call + turn) % 2])
 
@@ -49,7 +55,7 @@ def differs(span: Span, sent: torch.Tensor, frames: torch.Tensor) -> torch.Tenso
     return (span.bytes_in(sent).view(word) != span.bytes_in(frames).view(word)).any(1)
 
 
-def holds_poison(element: torch.Tensor) -> bool:
-    """Whether one element of an output was never written."""
-    held = set(bytes_of(element).tolist())
-    return len(held) == 1 and held.pop() in POISONS
+def holds_poison(part: torch.Tensor) -> bool:
+    """Whether an output, or an element of one, was never written."""
+    data = bytes_of(part)
+    return bool(len(data)) and int(data[0]) in POISONS and bool((data == data[0]).all())

@@ -1,29 +1,30 @@
-"""A workload's inputs: random values, recorded tensors and scalars."""
+"""A workload's inputs: random values, index tables, recorded tensors and scalars."""
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from kernelgauge.checking.generated import Make, generate
-from kernelgauge.checking.layout import Layout, Span
+from kernelgauge.checking.layout import Layout, Span, bytes_of
+from kernelgauge.checking.tables import make_tables
+from kernelgauge.checking.values import fill_for, plain
 from kernelgauge.checking.variation import vary
 from kernelgauge.dataset.blobs import blob_path
 from kernelgauge.errors import InputError
-from kernelgauge.formats import Definition, DType, SafetensorsInput, ScalarInput, Workload
+from kernelgauge.formats import Definition, RandomInput, SafetensorsInput, ScalarInput, Workload
 from kernelgauge.formats.base import digest
-from kernelgauge.formats.dtypes import torch_dtype
+from kernelgauge.formats.definition import sizes_of
+from kernelgauge.formats.dtypes import is_integer, torch_dtype
+from kernelgauge.formats.roles import role_of
 
 Scalar = bool | int | float
 
-_INTEGER_RANGES = {torch.bool: (0, 2), torch.int8: (-128, 128), torch.uint8: (0, 256)}
-_WIDE_INTEGER_RANGE = (-1024, 1024)
-_FP8_RANGE = (-2.0, 2.0)
-
 
 def generator_for(device: torch.device, *key: object) -> torch.Generator:
-    return torch.Generator(device).manual_seed(int(digest(key)[:15], 16))
+    return torch.Generator(device).manual_seed(_seed(*key))
 
 
 class Inputs:
@@ -39,89 +40,121 @@ class Inputs:
         device: torch.device,
         make: Make | None = None,
     ) -> None:
-        self._definition, self._layout = definition, layout
-        self._generator = generator_for(device, seed, workload.uuid)
+        self._definition, self._layout, self._sources = definition, layout, workload.inputs
+        self._seed, self._generator = seed, generator_for(device, seed, workload.uuid)
         self._fixed: dict[str, torch.Tensor] = {}
         self.recorded: list[str] = []
         self.scalars: dict[str, Scalar] = {}
-        spans = {span.name: span for span in layout.inputs}
+        self._spans = {span.name: span for span in layout.inputs}
+        shapes = {span.name: span.shape for span in layout.inputs}
+        self._fills = {name: fill_for(definition, name, shapes) for name in definition.inputs}
         self._generate = make and functools.partial(
-            generate, make, definition, workload.axes, layout, self._generator
+            generate, make, definition, workload, layout, self._generator
         )
         # What a generator gives twice over is as good as recorded.
         first, second = (self._generate() if self._generate else {} for _ in range(2))
+        self._new_tables = functools.partial(
+            make_tables, definition, shapes, sizes_of(definition, workload.axes)
+        )
+        indices = [
+            name
+            for name, spec in definition.inputs.items()
+            if role_of(name) and is_integer(spec.dtype) and name not in first
+            if isinstance(self._sources.get(name), RandomInput | None)
+        ]
+        # Not from the run's seed: the work depends on them, and times must stay comparable.
+        tables = self._new_tables(indices, _seed(workload.uuid)) if indices else {}
+        self.tables = [name for name in tables if name in shapes and not self._spans[name].constant]
+        """The index inputs that are generated. They stay as they are while timing."""
         for name, spec in definition.inputs.items():
-            span = spans.get(name) or Span(name, 0, (), spec.dtype)
-            source = workload.inputs.get(name)
+            span, source = (
+                self._spans.get(name, Span(name, 0, (), spec.dtype)),
+                self._sources.get(name),
+            )
             if isinstance(source, SafetensorsInput):
-                value = _read(blob_path(root, name, source), source.tensor_key, span).to(device)
-            elif isinstance(source, ScalarInput) and name not in spans:
-                self.scalars[name] = source.value
-                continue
+                self._keep(
+                    span, _read(blob_path(root, name, source), source.tensor_key, span), True
+                )
             elif isinstance(source, ScalarInput):
-                value = torch.tensor(source.value, device=device).to(torch_dtype(spec.dtype))
-            elif name in first and name not in spans:
-                if first[name] != second[name]:
-                    raise InputError(f'reference: the scalar "{name}" is random; give it one value')
-                self.scalars[name] = first[name]
-                continue
+                self._keep(span, source.value)
+            elif name in tables:
+                self._keep(span, tables[name])
             elif name in first:
-                value = first[name].clone()
-                if not (span.constant or torch.equal(value, second[name])):
-                    continue
-            elif span.constant or name not in spans:
+                self._keep_if_steady(span, first[name], second[name])
+            elif span.constant or name not in shapes:
                 value = torch.empty(span.shape, dtype=torch_dtype(spec.dtype), device=device)
-                _randomise(name, value, generator_for(device, seed, name, span.shape))
-            else:
-                continue
-            if name not in spans:
-                self.scalars[name] = value.item()
-                continue
-            self._fixed[name] = value
-            if not (isinstance(source, ScalarInput) or span.constant):
-                self.recorded.append(name)
+                self._fills[name](value, generator_for(device, seed, name, span.shape))
+                self._keep(span, value)
 
     @property
     def change(self) -> bool:
         """Whether two fills differ."""
         return any(span.size and span.name not in self._fixed for span in self._layout.inputs)
 
+    @property
+    def is_stretched(self) -> bool:
+        """Whether any input has a scale or an offset."""
+        return any(map(self._stretch_of, self._spans))
+
+    def arguments(self, head: torch.Tensor) -> dict[str, Any]:
+        """One call's inputs by name, in order."""
+        values = {name: span.view(head) for name, span in self._spans.items()} | self.scalars
+        return {name: values[name] for name in self._definition.inputs}
+
     def fill(self, heads: torch.Tensor, boldly: bool | None = None) -> None:
         """New random values in each row, beside the recorded ones.
 
-        Unless `boldly` is None, those are varied: see `vary`.
+        Unless `boldly` is None, those are varied (see `vary`) and the tables are made anew.
         """
-        for span in self._layout.inputs:
-            if span.name in self._fixed:
-                span.view(heads).copy_(self._fixed[span.name])
+        for name, value in self._fixed.items():
+            self._spans[name].bytes_in(heads).copy_(bytes_of(value))
         random = [(s.name, s.view(heads)) for s in self._layout.inputs if s.name not in self._fixed]
         for row, head in enumerate(heads):
-            made = self._generate() if self._generate else None
+            made = self._generate() if self._generate else {}
             for name, values in random:
-                if made:
-                    values[row] = made[name]
+                if name in made:
+                    bytes_of(values[row]).copy_(bytes_of(made[name]))
                 else:
-                    _randomise(name, values[row], self._generator)
+                    self._fills[name](values[row], self._generator)
+                if (stretch := self._stretch_of(name)) and (
+                    name in made or self._fills[name] is plain
+                ):
+                    values[row].mul_(stretch.scale).add_(stretch.offset)
             if boldly is not None:
-                views = {s.name: s.view(head) for s in self._layout.inputs}
+                views = self.arguments(head)
                 recorded = {name: views[name] for name in self.recorded}
-                for name, value in vary(
-                    self._definition, recorded, self._generator, boldly
-                ).items():
+                changed = vary(self._definition, recorded, self._generator, boldly)
+                if self.tables:
+                    changed |= self._new_tables(self.tables, _seed(self._seed, row))
+                for name, value in changed.items():
                     views[name].copy_(value)
 
+    def _keep(self, span: Span, value: torch.Tensor | Scalar, may_vary: bool = False) -> None:
+        if span.name not in self._spans:
+            self.scalars[span.name] = value.item() if isinstance(value, torch.Tensor) else value
+            return
+        tensor = torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)
+        self._fixed[span.name] = tensor.to(self._generator.device, torch_dtype(span.dtype))
+        if may_vary and not span.constant:
+            self.recorded.append(span.name)
 
-def _randomise(name: str, tensor: torch.Tensor, generator: torch.Generator) -> None:
-    if not tensor.is_floating_point():
-        low, high = _INTEGER_RANGES.get(tensor.dtype, _WIDE_INTEGER_RANGE)
-        tensor.random_(low, high, generator=generator)
-    elif tensor.dtype is torch_dtype(DType.FLOAT4_E2M1):
-        raise InputError(f'inputs.{name}: float4 values can\'t be generated; use "safetensors"')
-    elif tensor.itemsize == 1:
-        normal = torch.randn(tensor.shape, device=tensor.device, generator=generator)
-        tensor.copy_(normal.clamp_(*_FP8_RANGE))
-    else:
-        tensor.normal_(generator=generator)
+    def _keep_if_steady(self, span: Span, first: Any, second: Any) -> None:
+        if span.name not in self._spans:
+            if first != second:
+                raise InputError(f'reference: the scalar "{span.name}" is random; fix its value')
+            self._keep(span, first)
+        elif span.constant or torch.equal(bytes_of(first), bytes_of(second)):
+            self._keep(span, span.typed(bytes_of(first).clone()), True)
+
+    def _stretch_of(self, name: str) -> RandomInput | None:
+        source, dtype = self._sources.get(name), torch_dtype(self._spans[name].dtype)
+        if not (isinstance(source, RandomInput) and dtype.is_floating_point and dtype.itemsize > 1):
+            return None
+        return source if (source.scale, source.offset) != (1, 0) else None
+
+
+def _seed(*key: object) -> int:
+    return int(digest(key)[:15], 16)
 
 
 def _read(path: Path, key: str, span: Span) -> torch.Tensor:
@@ -138,10 +171,12 @@ def _read(path: Path, key: str, span: Span) -> torch.Tensor:
         raise InputError(
             f"{field}.path: {path} is not a safetensors file ({error}); write it again"
         ) from None
+    if tensor.shape == (1,) and not span.shape:  # older writers stored a scalar so
+        tensor = tensor[0]
     if tensor.shape != span.shape or tensor.dtype != torch_dtype(span.dtype):
         found = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
         raise InputError(
             f'{field}: "{key}" in {path} is {found}, and the workload needs '
             f"{span.dtype.value} {list(span.shape)}; fix the axes or record it again"
         )
-    return tensor.clone()  # off the file's mapping
+    return span.typed(bytes_of(tensor).clone())  # off the file's mapping

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from kernelgauge.checking import fp4
 from kernelgauge.formats import Definition, DType
 from kernelgauge.formats.definition import shape_of
 from kernelgauge.formats.dtypes import ITEM_BYTES, torch_dtype
@@ -53,6 +54,13 @@ class Span:
 
     def view(self, frames: torch.Tensor) -> torch.Tensor:
         return self.typed(self.bytes_in(frames))
+
+    def numbers(self, data: torch.Tensor) -> torch.Tensor:
+        """As `typed`, in a type that torch computes with: FP4 unpacked, unsigned as int64."""
+        if self.dtype is DType.FLOAT4_E2M1:
+            return fp4.unpack(data.view(*data.shape[:-1], *(self.shape or (1,))))
+        is_rare = self.dtype in (DType.UINT16, DType.UINT32, DType.UINT64)
+        return self.typed(data).long() if is_rare else self.typed(data)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kernelgauge.formats import Definition, DType, Settings
+from kernelgauge.formats.dtypes import QUANTISED
 from kernelgauge.formats.record import Precision
 
 UNIT_ROUNDOFF = {
@@ -14,9 +15,16 @@ UNIT_ROUNDOFF = {
     DType.FLOAT16: 2.0**-11,
     DType.BFLOAT16: 2.0**-8,
 }
-_FP8_ROUNDOFF = {DType.FLOAT8_E4M3FN: 2.0**-4, DType.FLOAT8_E5M2: 2.0**-3}
-_ACCEPTED_ROUNDOFF = {None: 0.0, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
+_STEPS = {DType.FLOAT8_E4M3FN: 2.0**-3, DType.FLOAT8_E5M2: 2.0**-2, DType.FLOAT4_E2M1: 2.0**-1}
+_ACCEPTED_ROUNDOFF = {
+    None: 0.0,
+    "tf32": 2.0**-11,
+    "fp16": 2.0**-11,
+    "bf16": 2.0**-8,
+    "fp8": 2.0**-8,
+}
 
+USUAL_SHARE = 0.95
 MOST_WIDENING = 0.25
 """No error of the reference's own widens the limit on an element by more than this."""
 
@@ -27,10 +35,13 @@ class Scaled:
 
     element: float
     l2: float
+    usual: float | None = None
+    """A tighter limit for `USUAL_SHARE` of the elements. `element` then caps the rest."""
 
     def widened(self, element: float, l2: float) -> "Scaled":
         """Two results that are each this far from the truth can be twice as far apart."""
-        return Scaled(self.element + min(2 * element, MOST_WIDENING), self.l2 + 2 * l2)
+        wider = self.element + min(2 * element, MOST_WIDENING)
+        return Scaled(wider, self.l2 + 2 * l2, self.usual)
 
 
 @dataclass(frozen=True)
@@ -41,9 +52,15 @@ class Tolerance:
     atol: float
     rtol: float
     matched_ratio: float
+    cap: float | None = None
+    """The largest absolute error of any element."""
+    allow_negative_inf: bool = False
 
 
 Rule = Scaled | Tolerance
+
+_THROUGH_FP8 = Scaled(element=0.5, l2=0.07, usual=0.1)
+"""For a task that rounds an intermediate result to FP8."""
 
 
 def roundoff_of(dtypes: Iterable[DType], precision: Precision | None) -> float:
@@ -55,9 +72,8 @@ def default_rule(roundoff: float, dtype: DType) -> Scaled:
     rule = Scaled(element=max(8 * roundoff, 1e-4), l2=max(3 * roundoff, 2e-5))
     if roundoff == UNIT_ROUNDOFF[DType.FLOAT64]:
         rule = Scaled(element=1e-9, l2=2e-10)
-    if dtype in _FP8_ROUNDOFF:
+    if step := _STEPS.get(dtype):
         # A value near a rounding boundary may land one step away, but few values do.
-        step = 2 * _FP8_ROUNDOFF[dtype]
         rule = Scaled(max(rule.element, step), max(rule.l2, step / 4))
     return rule
 
@@ -67,6 +83,12 @@ def rule_for(definition: Definition, settings: Settings, dtype: DType) -> Rule:
     specs = (definition.inputs | definition.outputs).values()
     roundoff = roundoff_of([s.dtype for s in specs if s.shape is not None], settings.precision)
     if settings.rule == "default":
+        is_quantised = any(spec.dtype in QUANTISED for spec in definition.inputs.values())
+        is_experts = is_quantised and definition.op_type == "moe"
+        if settings.precision == "fp8" or is_experts or "moe_fp8_block_scale" in definition.name:
+            return _THROUGH_FP8
+        if is_quantised:  # tensor cores sum such products in fewer bits than float32 has
+            roundoff = max(roundoff, UNIT_ROUNDOFF[DType.BFLOAT16])
         return default_rule(roundoff, dtype)
     tolerance = Tolerance(settings.rule, atol=1e-2, rtol=1e-2, matched_ratio=1.0)
     if settings.rule == "sol":
@@ -80,4 +102,6 @@ def rule_for(definition: Definition, settings: Settings, dtype: DType) -> Rule:
         tolerance.atol if settings.atol is None else settings.atol,
         tolerance.rtol if settings.rtol is None else settings.rtol,
         settings.required_matched_ratio or tolerance.matched_ratio,
+        settings.max_error_cap,
+        settings.allow_negative_inf,
     )

@@ -1,14 +1,13 @@
 """Valid changes to recorded inputs, so that an answer or a plan kept from before goes stale."""
 
-import re
 from collections.abc import Mapping
 
 import torch
 
 from kernelgauge.formats import Definition
+from kernelgauge.formats.roles import role_of
 
-_PAGE_NUMBERS = re.compile(r"(kv|page|block)s?_(indices|index|ids|tables?)$")
-_OFFSETS = re.compile(r"indptr$|^cu_seqlens")
+_FEW_OPERATORS = (torch.float4_e2m1fn_x2, torch.uint16, torch.uint32, torch.uint64)
 
 
 def vary(
@@ -26,19 +25,19 @@ def vary(
     integers = {name: t for name, t in recorded.items() if not t.is_floating_point()}
     # Sequences can swap places only if no other integer input describes them one by one.
     can_reorder = all(
-        tensor.dim() == 1 and (_OFFSETS.search(name) or _PAGE_NUMBERS.search(name))
+        tensor.dim() == 1 and role_of(name) in ("offsets", "pages")
         for name, tensor in integers.items()
     )
     for name, tensor in recorded.items():
         axes = definition.inputs[name].shape or []
-        if not tensor.numel():
+        if not tensor.numel() or tensor.dtype in _FEW_OPERATORS:
             continue
         if name not in integers:
             has_batch = len(axes) > 1 and axes[0] in definition.var_axes and axes[0] not in axes[1:]
             changed[name] = _perturbed(tensor, has_batch, generator)
-        elif _OFFSETS.search(name) and can_reorder:
+        elif role_of(name) == "offsets" and can_reorder:
             changed[name] = tensor[0] + tensor[-1] - tensor.flip(0)
-        elif _PAGE_NUMBERS.search(name):
+        elif role_of(name) == "pages":
             changed[name] = _renumbered(tensor, generator)
         if boldly and tensor.dim() and tensor.itemsize > 1 and not _is_sorted(tensor):
             changed[name] = changed.get(name, tensor).roll(1, -1)

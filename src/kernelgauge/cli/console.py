@@ -63,8 +63,8 @@ def config_from(arguments: Namespace) -> BenchmarkConfig:
 class Follower:
     """Collects results under a progress bar, and with `as_json` prints each trace at once."""
 
-    def __init__(self, as_json: bool) -> None:
-        self._as_json = as_json
+    def __init__(self, as_json: bool, prints_traces: bool = True) -> None:
+        self._as_json, self._prints_traces = as_json, as_json and prints_traces
         self.results: list[Trace | Skip] = []
         self.resumed = 0
         self._progress = Progress(
@@ -97,7 +97,7 @@ class Follower:
     def finished(self, result: Trace | Skip) -> None:
         self.results.append(result)
         self._progress.advance(self._task)
-        if self._as_json and isinstance(result, Trace):
+        if self._prints_traces and isinstance(result, Trace):
             sys.stdout.buffer.write(f"{result.model_dump_json()}\n".encode())
             sys.stdout.buffer.flush()
 

@@ -6,11 +6,13 @@ from contextlib import closing
 from pathlib import Path
 
 from kernelgauge.cli.console import Follower, complain, config_from
+from kernelgauge.cli.stressing import stress
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import unknown_names
+from kernelgauge.formats import Trace
 from kernelgauge.report.table import render
 
 
@@ -24,11 +26,18 @@ def run(arguments: Namespace) -> None:
     flagged = {name: getattr(arguments, name) for name in ("definitions", "solutions", "constants")}
     if problems := unknown_names(BenchmarkConfig(**flagged), datasets):
         raise InputError("\n".join(problems))
+    save, resume, runs = arguments.save_results, arguments.resume, []
     with follower.showing(render), closing(Coordinator(config)) as coordinator:
         for dataset in datasets:
-            save, resume = arguments.save_results, arguments.resume
+            stored = [t for own in dataset.traces.values() for t in own] if resume else []
+            done = len(follower.results)
             coordinator.run(dataset, follower.finished, follower.planned, save, resume)
+            runs.append(
+                (dataset, stored + [r for r in follower.results[done:] if isinstance(r, Trace)])
+            )
     follower.require_a_verdict(", ".join(map(str, folders)))
+    if arguments.stress:
+        stress(runs, config, arguments.json, save)
 
 
 def demo(arguments: Namespace) -> None:

@@ -2,30 +2,78 @@
 
 import functools
 import hashlib
+import os
+from collections.abc import Collection
 from pathlib import Path
 
 from kernelgauge.dataset.writing import path_part, place_of, replace, writing
 from kernelgauge.errors import InputError
-from kernelgauge.formats import Definition, SafetensorsInput, ScalarInput, Workload
+from kernelgauge.formats import Definition, RandomInput, SafetensorsInput, ScalarInput, Workload
 from kernelgauge.formats.base import digest
+from kernelgauge.formats.dtypes import ITEM_BYTES, is_integer
+from kernelgauge.formats.roles import role_of
+from kernelgauge.formats.text import LFS_POINTER
 
-_LFS_POINTER = b"version https://git-lfs"
+_LEVELS_UP = 2
+
+
+def locate(root: Path | None, written: str) -> Path:
+    """Where a blob is. Other tools write its path from a folder above the root, or below it."""
+    root = root or Path()
+    parts = Path(written).parts
+    above = [root.joinpath(*[".."] * levels, written) for levels in range(_LEVELS_UP + 1)]
+    # What is left must still name a folder: a file's name alone may be another workload's.
+    below = [root.joinpath(*parts[skipped:]) for skipped in range(1, len(parts) - 1)]
+    return next(filter(os.path.isfile, [above[0], *below, *above[1:]]), above[0])
 
 
 def blob_path(root: Path | None, name: str, source: SafetensorsInput) -> Path:
     """The file of input `name`. Raises InputError if it is missing or only a pointer."""
-    path = (root or Path()) / source.path
+    path = locate(root, source.path)
+    remedy = "download the dataset's blobs, fix the path, or use --generate-inputs"
+    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for a name that is too long
+        raise InputError(f"inputs.{name}.path: the blob {path} is missing; {remedy}")
     try:
         with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"inputs.{name}.path: {path} can't be read ({getattr(error, 'strerror', error)}); "
-            "download the dataset's blobs or fix the path"
-        ) from None
-    if start == _LFS_POINTER:
+            start = file.read(len(LFS_POINTER))
+    except OSError as error:
+        words = f"{path} can't be read ({error.strerror})"
+        raise InputError(f"inputs.{name}.path: {words}; fix its permissions") from None
+    if start == LFS_POINTER:
         raise InputError(f'inputs.{name}.path: {path} is a Git LFS pointer; run "git lfs pull"')
     return path
+
+
+def missing_blobs(root: Path | None, workload: Workload) -> dict[str, InputError]:
+    """The recorded inputs whose files can't be read, and why."""
+    missing = {}
+    for name, source in workload.inputs.items():
+        try:
+            if isinstance(source, SafetensorsInput):
+                blob_path(root, name, source)
+        except InputError as error:
+            missing[name] = error
+    return missing
+
+
+def without_blobs(definition: Definition, workload: Workload, names: Collection[str]) -> Workload:
+    """The workload with these inputs generated, and with them the indices that must agree."""
+    if not names:
+        return workload
+    inputs = dict(workload.inputs)
+    for name, source in workload.inputs.items():
+        spec = definition.inputs[name]
+        is_known = (
+            role_of(name) or definition.custom_inputs_entrypoint or ITEM_BYTES[spec.dtype] == 1
+        )
+        if name in names and is_integer(spec.dtype) and not is_known:
+            raise InputError(
+                f"inputs.{name}: no valid values are known for this integer input; "
+                "use its blob, or give the definition a custom_inputs_entrypoint"
+            )
+        if name in names or (role_of(name) and isinstance(source, SafetensorsInput)):
+            inputs[name] = RandomInput()
+    return workload.model_copy(update={"inputs": inputs})
 
 
 def write_blob(root: Path, definition: Definition, uuid: str, data: bytes) -> str:
@@ -47,6 +95,8 @@ def workload_hash(root: Path | None, workload: Workload) -> str:
             inputs.append([name, source.value])
         elif isinstance(source, SafetensorsInput):
             inputs.append([name, source.tensor_key, file_hash(blob_path(root, name, source))])
+        elif (source.scale, source.offset) != (1, 0):
+            inputs.append([name, {"scale": source.scale, "offset": source.offset}])
     return digest([sorted(workload.axes.items()), inputs])
 
 

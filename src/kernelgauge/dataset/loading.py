@@ -1,97 +1,99 @@
 """Reads a dataset's folder. A bad file or line is reported, and the rest loads."""
 
-import codecs
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import contextlib
+import functools
+import gc
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from kernelgauge.dataset.writing import is_torn
+from kernelgauge.dataset import kernelbench, sol
+from kernelgauge.dataset.contents import Collector, Contents, Part
+from kernelgauge.dataset.files import files_in, read_solution, traces_in
+from kernelgauge.dataset.results import ResultReader
 from kernelgauge.errors import InputError
-from kernelgauge.formats import Definition, Solution, Trace
-from kernelgauge.formats.reading import M, parse
-from kernelgauge.formats.workload import check_fit
+from kernelgauge.formats import Definition
+from kernelgauge.formats.reading import parse
+from kernelgauge.formats.text import read_text
+
+_FOLDERS = ("definitions", "solutions", "workloads", "traces")
+_LISTS = (".jsonl", ".ndjson", ".json")
 
 
-@dataclass
-class Contents:
-    definitions: dict[str, Definition] = field(default_factory=dict)
-    solutions: dict[str, list[Solution]] = field(default_factory=dict)
-    workloads: dict[str, list[Trace]] = field(default_factory=dict)
-    traces: dict[str, list[Trace]] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-
-
-def load(root: Path, results: bool = True) -> Contents:
-    """Without `results`, nothing in traces/ is opened."""
-    contents = Contents()
-    problems = contents.problems
-    for _, definition in _named(Definition, root / "definitions", problems):
-        contents.definitions[definition.name] = definition
-    for place, solution in _named(Solution, root / "solutions", problems):
-        contents.solutions.setdefault(solution.definition, []).append(solution)
-        if solution.definition not in contents.definitions:
-            problems.append(_orphan(place, solution.definition))
-    for folder in ("workloads", "traces") if results else ("workloads",):
-        for place, trace in _lines(root / folder, problems):
-            if trace.is_workload_trace():
-                _add_workload(contents, place, trace)
-            else:
-                contents.traces.setdefault(trace.definition, []).append(trace)
-    return contents
-
-
-def _add_workload(contents: Contents, place: str, trace: Trace) -> None:
-    if trace.definition not in contents.definitions:
-        contents.problems.append(_orphan(place, trace.definition))
+def open_dataset(path: Path, results: bool = True, lazily: bool = True) -> tuple[Path, Contents]:
+    """The root and contents of a dataset, or of a single problem's file."""
+    if path.is_file() and path.suffix == ".py":
+        root, only = path.parent, path
+    elif path.is_dir() or (path.name == sol.DEFINITION and path.is_file()):
+        root, only = _top(path) if path.is_dir() else path.parent, None
     else:
-        try:
-            check_fit(contents.definitions[trace.definition], trace.workload)
-        except InputError as error:
-            contents.problems.append(f"{place}: workload.{error}")
-            return
-    contents.workloads.setdefault(trace.definition, []).append(trace)
+        raise InputError(f"{path}: is not a folder; name a dataset's top folder")
+    return root, load(root, results, lazily, only)
 
 
-def _orphan(place: str, definition: str) -> str:
-    return f'{place}: definition: "{definition}" is not in definitions/; add it or fix the name'
+def require_records(path: Path, contents: Contents) -> None:
+    """Raise InputError if nothing loaded, unless `path` is an empty folder: a new dataset."""
+    parts = (contents.definitions, contents.solutions, contents.workloads, contents.traces)
+    if not any(parts) and (path.is_file() or files_in(path, "")):
+        raise InputError(
+            "\n".join(contents.problems)
+            or f"{path}: holds no dataset; name the folder that holds definitions/, solutions/ and "
+            "workloads/, or one with SOL-ExecBench's or KernelBench's problems"
+        )
 
 
-def _named(model: type[M], folder: Path, problems: list[str]) -> Iterator[tuple[str, M]]:
-    places: dict[str, str] = {}
-    for place, data in _files(folder, "*.json", problems):
-        try:
-            record = parse(model, data, place)
-        except InputError as error:
-            problems.append(str(error))
-            continue
-        name = vars(record)["name"]
-        if places.setdefault(name, place) == place:
-            yield place, record
+def load(
+    root: Path, results: bool = True, lazily: bool = True, only: Path | None = None
+) -> Contents:
+    """Without `results`, nothing in traces/ is opened. `only` picks one KernelBench problem."""
+    collector, homes = Collector(), [root]
+    with _without_gc():
+        for path in [] if only else files_in(root / "definitions", ".json"):
+            with collector.noting("definition"):
+                collector.add_definition(parse(Definition, read_text(path), str(path)), path)
+        if not only:
+            homes += [folder for folder in sol.collect(root, collector) if folder != root]
+        kernelbench.collect(root, collector, only)
+        for path in [] if only else files_in(root / "solutions", ".json"):
+            with collector.noting("solution"):
+                collector.add_solution(read_solution(path), path)
+        lists: list[tuple[Part, Path]] = [] if only else [("workload", root / "workloads")]
+        if results:
+            lists += [("trace", home / "traces") for home in homes]
         else:
-            problems.append(f'{place}: name: "{name}" is taken by {places[name]}; rename one')
+            lists.append(("workload", root / "traces/workloads"))
+        quick = ResultReader() if lazily else None
+        for part, folder in lists:
+            for path in files_in(folder, *_LISTS):
+                owner = functools.partial(_owner, path, collector.contents.definitions)
+                own_reader = quick if part == "trace" else None
+                for place, trace in traces_in(path, collector, part, owner, own_reader):
+                    with collector.noting("workload"):
+                        collector.add_workload(trace, place)
+    return collector.contents
 
 
-def _lines(folder: Path, problems: list[str]) -> Iterator[tuple[str, Trace]]:
-    for path, data in _files(folder, "*.jsonl", problems):
-        for number, line in enumerate(data.splitlines(keepends=True), 1):
-            if not line.strip():
-                continue
-            place = f"{path}:{number}"
-            try:
-                yield place, parse(Trace, line, place)
-            except InputError as error:
-                torn = not line.endswith((b"\n", b"\r")) and is_torn(line)
-                problems.append(
-                    f"{place}: the last line is torn, as by a killed run, and was skipped; "
-                    "run with --resume to redo it"
-                    if torn
-                    else str(error)
-                )
+def _top(folder: Path) -> Path:
+    """The folder itself, unless its one dataset lies a level below, as in a repository."""
+    if any((folder / name).is_dir() for name in _FOLDERS):
+        return folder
+    inner = [found.parent for found in folder.glob("[!.]*/definitions/") if found.is_dir()]
+    return inner[0] if len(inner) == 1 else folder
 
 
-def _files(folder: Path, pattern: str, problems: list[str]) -> Iterator[tuple[str, bytes]]:
-    for path in sorted(folder.rglob(pattern)):
-        try:
-            yield str(path), path.read_bytes().removeprefix(codecs.BOM_UTF8)
-        except OSError as error:
-            problems.append(f"{path}: can't be read ({error.strerror}); fix or remove it")
+def _owner(path: Path, definitions: Collection[str]) -> str | None:
+    """The definition that a file or a folder above it is named after, else the only one."""
+    names = [path.stem, path.stem.rpartition(".")[0], *reversed(path.parent.parts)]
+    alone = next(iter(definitions)) if len(definitions) == 1 else None
+    return next((name for name in names if name in definitions), alone)
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """All that is made here is kept, so collecting would only make the time grow faster."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

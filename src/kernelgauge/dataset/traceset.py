@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import to_jsonable_python
 
 from kernelgauge.dataset import scores
-from kernelgauge.dataset.blobs import write_blob
-from kernelgauge.dataset.loading import load
+from kernelgauge.dataset.blobs import locate, write_blob
+from kernelgauge.dataset.loading import open_dataset, require_records
 from kernelgauge.dataset.scores import SpeedupMetrics, TraceSetSummary
 from kernelgauge.dataset.writing import append, path_part, place_of, writing
 from kernelgauge.errors import InputError
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import torch
 
 _log = logging.getLogger(__name__)
+_PROBLEMS_SHOWN = 20
 
 
 @dataclass
@@ -49,18 +50,15 @@ class TraceSet:
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str] | None = None) -> "TraceSet":
-        """Open a dataset; an empty folder is a new one. The default is $FIB_DATASET_PATH."""
-        root = Path(path) if path else _default_root()
-        if not root.is_dir():
-            raise InputError(f"{root}: is not a folder; name a dataset's top folder")
-        contents = vars(load(root))
-        problems = contents.pop("problems")
-        if not any(contents.values()) and any(root.glob("[!.]*/**/*.json*")):
-            remedy = "name the folder that holds definitions/, solutions/ and workloads/"
-            raise InputError("\n".join(problems) or f"{root}: is not a dataset; {remedy}")
-        for problem in problems:
+        """Open a dataset, by default $FIB_DATASET_PATH. An empty folder is a new one."""
+        named = Path(path) if path else _default_root()
+        root, contents = open_dataset(named)
+        require_records(named, contents)
+        for problem in contents.problems[:_PROBLEMS_SHOWN]:
             _log.warning("%s", problem)
-        return cls(root=root, problems=problems, **contents)
+        if (more := len(contents.problems) - _PROBLEMS_SHOWN) > 0:
+            _log.warning('%s: has %d more problems; "kernelgauge validate" lists them', root, more)
+        return cls(root=root, **vars(contents))
 
     @property
     def definitions_path(self) -> Path:
@@ -110,7 +108,7 @@ class TraceSet:
     def get_workload_blob_tensor(self, path_str: str) -> dict[str, "torch.Tensor"]:
         from safetensors.torch import load_file
 
-        path = self._root() / path_str
+        path = locate(self._root(), path_str)
         if not path.is_file():
             raise InputError(f"{path}: is no file; download the dataset's blobs or fix the path")
         return load_file(path)

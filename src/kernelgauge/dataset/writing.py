@@ -13,6 +13,7 @@ from filelock import FileLock
 from kernelgauge.errors import StorageError
 from kernelgauge.formats import Definition, Solution, Trace
 from kernelgauge.formats.base import digest
+from kernelgauge.formats.text import LFS_POINTER, wide_encoding
 
 _LONGEST_NAME = 150
 _SCAN_BYTES = 1 << 16
@@ -31,13 +32,21 @@ def place_of(definition: Definition) -> Path:
     return Path(path_part(definition.op_type), path_part(definition.name))
 
 
+def definition_file(definition: Definition) -> Path:
+    return Path(f"definitions/{place_of(definition)}.json")
+
+
+def solution_file(definition: Definition, solution: Solution) -> Path:
+    folder = Path("solutions", path_part(solution.author), place_of(definition))
+    return folder / f"{path_part(solution.name)}.json"
+
+
 def write_definition(root: Path, definition: Definition) -> None:
-    _write(root, Path(f"definitions/{place_of(definition)}.json"), definition)
+    _write(root, definition_file(definition), definition)
 
 
 def write_solution(root: Path, definition: Definition, solution: Solution) -> None:
-    folder = Path("solutions", path_part(solution.author), place_of(definition))
-    _write(root, folder / f"{path_part(solution.name)}.json", solution)
+    _write(root, solution_file(definition, solution), solution)
 
 
 def _write(root: Path, place: Path, record: Definition | Solution) -> None:
@@ -48,6 +57,7 @@ def _write(root: Path, place: Path, record: Definition | Solution) -> None:
 def replace(path: Path, data: bytes) -> None:
     """The file appears whole or not at all."""
     draft = path.with_name(f"{path.name}.part")
+    draft.unlink(missing_ok=True)  # a link there would be followed
     draft.write_bytes(data)
     draft.replace(path)
 
@@ -55,7 +65,7 @@ def replace(path: Path, data: bytes) -> None:
 def append(root: Path, place: Path, traces: Sequence[Trace]) -> None:
     """Add whole lines, flushed to the disk, or none at all."""
     data = "".join(f"{trace.model_dump_json()}\n" for trace in traces).encode()
-    with writing(root, place) as path, FileIO(path, "a+") as file:
+    with writing(root, place) as path, FileIO(_in_utf8(path), "a+") as file:
         separator = _mend_last_line(file, path)
         size = file.seek(0, os.SEEK_END)
         try:
@@ -72,14 +82,18 @@ def append(root: Path, place: Path, traces: Sequence[Trace]) -> None:
 def writing(root: Path, place: Path) -> Iterator[Path]:
     """Hold the dataset's lock, with the folder of `place` made."""
     path = root / place
+    lock = root / ".kernelgauge.lock"
     try:
+        for written in (path, path.with_name(f"{path.name}.torn"), lock):
+            if not Path(os.path.realpath(written)).is_relative_to(os.path.realpath(root)):
+                raise OSError(f"a link on the way to {written} leads out of the dataset")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / ".kernelgauge.lock"):
+        with FileLock(lock):
             yield path
     except OSError as error:
         raise StorageError(
             f"{path}: can't be written ({error.strerror or error}). What was stored before is "
-            "intact; free space or fix the permissions, then run again with --resume"
+            "intact; free space, or fix the permissions or the link, then run again with --resume"
         ) from error
 
 
@@ -90,6 +104,21 @@ def is_torn(line: bytes) -> bool:
     except (ValueError, RecursionError):
         return bool(line.strip())
     return False
+
+
+def _in_utf8(path: Path) -> Path:
+    """Save a file again that an editor has made UTF-16, so that new lines can follow."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        start = file.read(len(LFS_POINTER))
+    if start == LFS_POINTER:
+        raise StorageError('it is a Git LFS pointer; run "git lfs pull"')
+    if encoding := wide_encoding(start):
+        try:
+            replace(path, path.read_bytes().decode(encoding).encode())
+        except UnicodeError:
+            raise StorageError("it is not text; move it away") from None
+    return path
 
 
 def _mend_last_line(file: FileIO, path: Path) -> bytes:

@@ -14,6 +14,7 @@ from kernelgauge.checking.inputs import Scalar
 from kernelgauge.checking.layout import Layout, Span
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Definition
+from kernelgauge.formats.definition import optional_outputs
 from kernelgauge.formats.dtypes import torch_dtype
 from kernelgauge.timing.driver import check, cuda, current_stream
 from kernelgauge.timing.sampling import Call, Gating, Sample, Sampler
@@ -44,10 +45,13 @@ class Caller:
         device: torch.device,
         sampler: Sampler,
         trusted: bool = False,
+        may_return_dict: bool = True,
     ) -> None:
         self._definition, self._layout, self._scalars = definition, layout, scalars
         self._device, self._sampler, self._trusted = device, sampler, trusted
         self._names = [span.name for span in layout.outputs]
+        self._optional = set() if trusted else optional_outputs(definition)
+        self._may_return_dict = may_return_dict
         self._gating = Gating()
         self._frames: list[torch.Tensor] = []
         self.move()
@@ -125,18 +129,20 @@ class Caller:
 
     def _keep_returned(self, copy: _Copy, slot: int, result: object) -> int | None:
         try:
-            values = returned_values(result, self._names)
+            values = returned_values(result, self._names, self._optional, self._may_return_dict)
         except ReturnError as error:
             raise Rejection("wrong_return", str(error)) from None
         converted = False
         with _without_modes():
             for span, value in zip(self._layout.outputs, values, strict=True):
+                if value is None and span.name in self._optional:
+                    continue  # its poison stays, which tells the judge
                 tensor = self._dense(span, value)
                 converted |= tensor is not value
                 if span.size:
                     copy(slot + span.start, _Raw.data_ptr(tensor), span.size)
         copy(slot, self._address, self._layout.head)
-        return None if converted else len(values) + 1
+        return None if converted else sum(value is not None for value in values) + 1
 
     def _dense(self, span: Span, value: Any) -> Any:
         """A returned value as the bytes of its output, or a Rejection."""

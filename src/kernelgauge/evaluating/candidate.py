@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from kernelgauge.building.builder import build
+from kernelgauge.building.cache import own_extensions
 from kernelgauge.building.needs import blame_machine
 from kernelgauge.building.python import describe
 from kernelgauge.building.runnable import resolve
@@ -24,6 +25,7 @@ from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.devices import claim_device, is_broken, is_out_of_memory
 from kernelgauge.evaluating.messages import Build, Open, Order, Ready, Reply, Run, Share
 from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.formats.solution import solution_hash
 from kernelgauge.timing.locking import trust_callers_lock
 from kernelgauge.timing.measuring import sampler_for
 from kernelgauge.timing.sampling import Call, Gating
@@ -70,14 +72,22 @@ class _Candidate:
     def _build(self, order: Build) -> None:
         self._order, settings = order, order.settings
         self._sampler = sampler_for(self._device.index, settings.clock, settings.cache)
-        self._runnable = build(order.definition, order.solution)
+        with own_extensions(solution_hash(order.solution)[:32]):
+            self._runnable = build(order.definition, order.solution)
 
     def _open(self, order: Open) -> None:
         definition, self._caller = self._order.definition, None
         self._layout = lay_out(definition, order.axes, self._order.settings.constants)
+        # FlashInfer-Bench stopped taking dicts when it began to ask for the calling style.
+        is_older = self._order.solution.spec.destination_passing_style is None
         with self._own_memory():
             self._caller = Caller(
-                definition, self._layout, order.scalars, self._device, self._sampler
+                definition,
+                self._layout,
+                order.scalars,
+                self._device,
+                self._sampler,
+                may_return_dict=is_older or definition.dialect is not None,
             )
 
     def _run(self, order: Run) -> Reply:

@@ -1,18 +1,24 @@
 """A case: one workload's sets of input values, and the outputs expected for each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from kernelgauge.building.builder import build_reference
 from kernelgauge.checking.guards import Guards, differs
+from kernelgauge.checking.indexer import check_indexer, is_indexer
 from kernelgauge.checking.inputs import Inputs, generator_for
 from kernelgauge.checking.layout import Span, lay_out
 from kernelgauge.checking.rules import rule_for
-from kernelgauge.errors import InputError
+from kernelgauge.checking.sampling import Convention, is_sampler
 from kernelgauge.evaluating import schedule
 from kernelgauge.evaluating.messages import Job
-from kernelgauge.formats import DType, Measurement
+from kernelgauge.formats import Measurement
+from kernelgauge.formats.definition import optional_outputs, sizes_of
+
+Check = Callable[[dict[str, Any], dict[str, torch.Tensor], dict[str, torch.Tensor]], object]
+"""Takes one call's inputs, and its found and expected outputs. None and True accept."""
 
 
 class Case:
@@ -30,14 +36,21 @@ class Case:
         self.rules = {
             span: rule_for(definition, settings, span.dtype) for span in layout.outputs + in_place
         }
-        for span in self.rules:
-            if span.dtype is DType.FLOAT4_E2M1:
-                raise InputError(f'"{span.name}": float4 results can\'t be compared; unpack them')
         self.read_only = [span for span in layout.inputs if span not in in_place]
         own = definition.custom_inputs_entrypoint
         make = build_reference(definition, own) if own else None
         self.inputs = Inputs(definition, job.workload, layout, job.root, job.seed, device, make)
-        self.guards = Guards(layout, generator_for(device, job.seed, "guards"))
+        self.optional = optional_outputs(definition)
+        zeroed = definition.outputs.keys() - self.optional if definition.dialect == "sol" else ()
+        self.guards = Guards(layout, generator_for(device, job.seed, "guards"), zeroed)
+        self.generator = generator_for(device, job.seed, "tests")
+        self.sizes = sizes_of(definition, job.workload.axes)
+        self.check: Check | None = check_indexer if is_indexer(definition) else None
+        """Takes the place of the elementwise comparison."""
+        if own := definition.custom_check_entrypoint:
+            self.check = build_reference(definition, own)
+        self.is_sampler = not own and is_sampler(definition) and bool(layout.outputs[0].size)
+        self.conventions: list[Convention] = []
         self.sets = schedule.affordable_sets(layout.size, budget_bytes) if self.inputs.change else 1
         rows = self.sets + schedule.FINAL_SETS
         self.bytes = rows * layout.size
@@ -75,7 +88,14 @@ class Case:
             self.read_only = [s for s in self.read_only if not differs(s, sent, frames).any()]
 
     def expected(self, span: Span, sets: Sequence[int]) -> torch.Tensor:
-        return span.typed(_pick(self._expected[span], sets)[:, : span.size])
+        return span.numbers(_pick(self._expected[span], sets)[:, : span.size])
+
+    def outputs(self, index: int) -> dict[str, torch.Tensor]:
+        """A copy of what is expected for one set, in-place inputs included."""
+        return {span.name: self.expected(span, [index])[0].clone() for span in self.rules}
+
+    def arguments(self, index: int) -> dict[str, Any]:
+        return self.inputs.arguments(self.heads[index])
 
 
 def _is_range(sets: Sequence[int]) -> bool:

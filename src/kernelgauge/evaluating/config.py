@@ -1,5 +1,6 @@
 """BenchmarkConfig: FlashInfer-Bench's settings and YAML file, and a few more."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -9,11 +10,13 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from kernelgauge.errors import InputError
-from kernelgauge.formats import Cache, Clock, Definition, Settings
+from kernelgauge.formats import Cache, Clock, Definition, Settings, Workload
 from kernelgauge.formats.reading import explain
 from kernelgauge.formats.record import Precision, RuleName
 
+_log = logging.getLogger(__name__)
 _Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_TOLERANCES = {"atol", "rtol", "required_matched_ratio", "max_error_cap", "allow_negative_inf"}
 
 
 class EvalConfig(BaseModel):
@@ -28,6 +31,8 @@ class EvalConfig(BaseModel):
     rtol: _Tolerance | None = None
     atol: _Tolerance | None = None
     required_matched_ratio: float | None = Field(default=None, gt=0, le=1)
+    max_error_cap: _Tolerance | None = None
+    allow_negative_inf: bool | None = None
     rule: RuleName | None = None
     precision: Precision | None = None
     constants: list[str] | None = None
@@ -52,6 +57,8 @@ class BenchmarkConfig(EvalConfig):
     """A new process for each workload, and not only for each solution."""
     seed: int | None = None
     """The default is a new one for each run, so that no solution can know its inputs."""
+    generate_inputs: bool = False
+    """Make valid values for recorded inputs whose blobs are missing."""
     op_type_config: dict[str, EvalConfig] = {}
     definition_config: dict[str, EvalConfig] = {}
     # FlashInfer-Bench's keys that have no effect here.
@@ -82,20 +89,30 @@ class BenchmarkConfig(EvalConfig):
             raise InputError(f"{path}: is not valid YAML ({words}); fix the syntax") from None
         if not isinstance(data, dict | None):
             raise InputError(f'{path}: is not a mapping; write lines such as "iterations: 50"')
+        if data and "benchmark_reference" in data:  # SOL-ExecBench's config.json
+            data["profile_baseline"] = data.pop("benchmark_reference")
+        if data and data.pop("lock_clocks", False):
+            _log.warning("%s: lock_clocks has no effect; lock them with nvidia-smi", path)
         try:
             stored = cls.model_validate(data or {})
         except ValidationError as error:
             raise InputError(f"{path}: {explain(error)}") from None
         return cls(**{**stored.model_dump(exclude_unset=True), **overrides})
 
-    def resolve_eval_config(self, definition: Definition) -> Settings:
-        """The settings in force for one definition."""
+    def resolve_eval_config(
+        self, definition: Definition, workload: Workload | None = None
+    ) -> Settings:
+        """The settings in force. A workload's own limits yield only to the top level's."""
         by_type, by_name = self.op_type_config, self.definition_config
         merged: dict[str, Any] = {}
         for layer in (by_type.get(definition.op_type), by_name.get(definition.name), self):
             if layer is not None:
                 merged |= layer.model_dump(include=set(Settings.model_fields), exclude_none=True)
-        tolerances = sorted(merged.keys() & {"atol", "rtol", "required_matched_ratio"})
+        if workload and workload.tolerance and merged.setdefault("rule", "sol") == "sol":
+            own = workload.tolerance.model_dump(exclude_none=True)
+            own |= {"atol": own.pop("max_atol"), "rtol": own.pop("max_rtol")}
+            merged |= own | self.model_dump(include=_TOLERANCES, exclude_none=True)
+        tolerances = sorted(merged.keys() & _TOLERANCES)
         rule = merged.setdefault("rule", "flashinfer" if tolerances else "default")
         if tolerances and rule == "default":
             raise InputError(

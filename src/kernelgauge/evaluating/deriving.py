@@ -1,6 +1,10 @@
-"""Derives a definition from a file with `run` and `get_inputs`, by calling them once."""
+"""Derives a definition from a file with `run` and `get_inputs`, or a KernelBench problem,
+by calling them once."""
 
+import contextlib
 import inspect
+import socket
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +16,7 @@ from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.devices import claim_device
 from kernelgauge.evaluating.messages import Derive, Derived
 from kernelgauge.formats import Definition, DType
+from kernelgauge.formats.base import digest
 from kernelgauge.formats.dtypes import torch_dtype
 from kernelgauge.timing.locking import device_lock
 
@@ -50,6 +55,35 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     channel.send(derived)
 
 
+def serve_sizes(descriptor: int) -> None:
+    """Answers for one KernelBench problem after another, without touching a GPU."""
+    channel = Channel(socket.socket(fileno=descriptor))
+    while True:
+        order = channel.receive(Derive)
+        try:
+            derived = Derived(definition=_size(order))
+        except (InputError, BuildError) as error:
+            derived = Derived(problem=str(error))
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - the problem's own
+            derived = Derived(problem=python.describe(error))
+        channel.send(derived)
+
+
+def _size(order: Derive) -> Definition:
+    def on(device: torch.device) -> Definition:
+        key, sources = digest([order.source, device.type]), {"reference.py": order.source}
+        run, make = (python.load(sources, f"reference.py::{s}", key) for s in ("run", _GENERATOR))
+        try:
+            return _described(order, run, make({}, device))
+        finally:
+            run.__globals__["kernelgauge_models"].clear()
+
+    # Tensors without memory are enough, unless the model looks at their values.
+    with contextlib.suppress(Exception), torch.device("meta"):
+        return on(torch.device("meta"))
+    return on(torch.device("cpu"))
+
+
 def _derive(order: Derive, device: torch.device) -> Definition:
     sources = {"reference.py": order.source + _ADAPTER}
     try:
@@ -76,13 +110,17 @@ def _derive(order: Derive, device: torch.device) -> Definition:
         name: made[name].to(device) if torch.is_tensor(made[name]) else made[name]
         for name in [*by_position, *rest]
     }
+    return _described(Derive(name=order.name, source=sources["reference.py"]), run, inputs)
+
+
+def _described(order: Derive, run: Callable[..., Any], inputs: dict[str, Any]) -> Definition:
     axes: dict[str, object] = {}
     specs = {name: _spec(name, value, axes) for name, value in inputs.items()}
     tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
-    before = {name: _bits(tensor).clone() for name, tensor in tensors.items()}
+    before = {name: _state(tensor) for name, tensor in tensors.items()}
     result = run(*inputs.values())
     for name, tensor in tensors.items():
-        specs[name]["in_place"] = not torch.equal(_bits(tensor), before[name])
+        specs[name]["in_place"] = not torch.equal(_state(tensor), before[name])
     results = [] if result is None else result if isinstance(result, tuple | list) else [result]
     if not results and not any(spec.get("in_place") for spec in specs.values()):
         raise InputError("run returns nothing and changes no input; return its results")
@@ -96,7 +134,7 @@ def _derive(order: Derive, device: torch.device) -> Definition:
             "axes": axes,
             "inputs": specs,
             "outputs": outputs,
-            "reference": sources["reference.py"],
+            "reference": order.source,
             "custom_inputs_entrypoint": _GENERATOR,
         }
     )
@@ -114,5 +152,8 @@ def _spec(name: str, value: Any, axes: dict[str, object]) -> dict[str, object]:
     return {"shape": shape, "dtype": dtype}
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return bytes_of(tensor.detach().contiguous())
+def _state(tensor: torch.Tensor) -> torch.Tensor:
+    """Something that changes when the tensor does."""
+    if tensor.is_meta:
+        return torch.tensor(tensor._version, device="cpu")
+    return bytes_of(tensor.detach().contiguous()).clone()

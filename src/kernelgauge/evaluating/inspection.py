@@ -7,11 +7,13 @@ import torch
 
 from kernelgauge.checking.comparison import Errors, errors_of
 from kernelgauge.checking.explaining import explain, first_change
-from kernelgauge.checking.guards import differs
+from kernelgauge.checking.guards import differs, holds_poison
 from kernelgauge.checking.layout import Span
 from kernelgauge.checking.rules import Scaled, Tolerance
+from kernelgauge.checking.sampling import fault_in
 from kernelgauge.evaluating import reference
 from kernelgauge.evaluating.case import Case
+from kernelgauge.evaluating.operators import Draws, differs_by_ties, objection
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Correctness
 from kernelgauge.timing.sampling import Sample
@@ -30,6 +32,9 @@ class Inspector:
         self._case = case
         self._errors: list[Errors] = [Errors()]
         self.calls = 0
+        self.omitted: set[str] = set()
+        """The optional outputs that the first call left unwritten."""
+        self.draws = Draws(case)
 
     def correctness(self) -> Correctness:
         def largest(field: str) -> float:
@@ -39,6 +44,10 @@ class Inspector:
         extra = {"max_scaled_error": largest("element"), "max_l2_error": largest("l2")}
         if any(isinstance(rule, Tolerance) for rule in self._case.rules.values()):
             extra = {"matched_ratio": 1 - largest("unmatched")}
+        elif any(getattr(rule, "usual", None) for rule in self._case.rules.values()):
+            extra["matched_ratio"] = 1 - largest("unmatched")
+        if self._case.check or self._case.is_sampler:
+            extra = {"draws": self.draws.count} if self._case.is_sampler else {}
         return Correctness(
             max_absolute_error=largest("absolute"),
             max_relative_error=largest("relative"),
@@ -48,14 +57,44 @@ class Inspector:
     def inspect(self, frames: torch.Tensor, sent: torch.Tensor, sets: Sequence[int]) -> None:
         first_call, self.calls = self.calls + 1, self.calls + len(sets)
         self._check_memory(frames, sent, first_call)
-        for span, rule in self._case.rules.items():
-            found, expected = span.view(frames), self._case.expected(span, sets)
-            for row, errors in enumerate(
-                errors_of(found, expected, rule, self._case.least_rms[span])
-            ):
+        case = self._case
+        found = {span: span.numbers(span.bytes_in(frames)) for span in case.rules}
+        if first_call == 1:
+            optional = [span for span in case.layout.outputs if span.name in case.optional]
+            self.omitted = {s.name for s in optional if holds_poison(s.bytes_in(frames[0]))}
+            if len(self.omitted) == len(case.rules):  # something must be left to judge
+                self.omitted = set()
+        found = {span: tensor for span, tensor in found.items() if span.name not in self.omitted}
+        if case.is_sampler:
+            self.draws.add(sets, found[case.layout.outputs[0]])
+        elif case.check:
+            for row, index in enumerate(sets):
+                if fault := objection(case, index, _of_call(found, row)):
+                    raise Rejection("wrong_values", fault + _which(first_call + row))
+        else:
+            self._compare(found, sets, first_call)
+
+    def test_draws(self) -> None:
+        case = self._case
+        if fault := fault_in(self.draws.batches(), case.conventions, case.generator):
+            raise Rejection("wrong_values", f'output "{case.layout.outputs[0].name}"{fault}')
+
+    def _compare(
+        self, found: dict[Span, torch.Tensor], sets: Sequence[int], first_call: int
+    ) -> None:
+        case, tied = self._case, set[int]()
+        for span, got in found.items():
+            rule, expected = case.rules[span], case.expected(span, sets)
+            for row, errors in enumerate(errors_of(got, expected, rule, case.least_rms[span])):
+                is_right = errors.within(rule)
+                if row in tied or (
+                    not is_right and differs_by_ties(case, sets[row], _of_call(found, row))
+                ):
+                    tied.add(row)
+                    continue
                 self._errors.append(errors)
-                if not errors.within(rule):
-                    self._appeal(span, sets[row], found[row], expected[row], first_call + row)
+                if not is_right:
+                    self._appeal(span, sets[row], got[row], expected[row], first_call + row)
 
     def _check_memory(self, frames: torch.Tensor, sent: torch.Tensor, first_call: int) -> None:
         guards, read_only = self._case.guards, self._case.read_only
@@ -106,6 +145,10 @@ def check_clock(samples: Sequence[Sample], calls: int, ordered_ns: int, answered
         previous_ns = sample.finished_ns
     if not sound or previous_ns > answered_ns:
         raise Rejection("tampering", "its process reported times that the judge's clock rules out")
+
+
+def _of_call(found: dict[Span, torch.Tensor], row: int) -> dict[str, torch.Tensor]:
+    return {span.name: tensor[row] for span, tensor in found.items()}
 
 
 def _which(call: int) -> str:

@@ -5,18 +5,21 @@ import logging
 import secrets
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from kernelgauge.dataset.blobs import workload_hash
+from kernelgauge.dataset.blobs import missing_blobs, without_blobs, workload_hash
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.messages import Job
+from kernelgauge.evaluating.sizing import sized
 from kernelgauge.formats import Definition, Evaluation, EvaluationStatus, Solution, Workload
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.solution import solution_hash
 from kernelgauge.formats.workload import check_fit
 
 _log = logging.getLogger(__name__)
+_NO_REFERENCE = "reference: the definition has none; add Python source with a function run"
 
 
 @dataclass(frozen=True)
@@ -32,35 +35,42 @@ class Skip:
 def select(dataset: TraceSet, config: BenchmarkConfig, seed: int) -> list[Job | Skip]:
     for problem in unknown_names(config, [dataset]):
         _log.warning("%s", problem)
+    chosen = {
+        name: [s for s in own if config.solutions is None or s.name in config.solutions]
+        for name, own in dataset.solutions.items()
+        if config.definitions is None or name in config.definitions
+    }
+    wanted = [definition for name, definition in dataset.definitions.items() if chosen.get(name)]
     planned: list[Job | Skip] = []
-    for name, definition in dataset.definitions.items():
-        chosen = [
-            solution
-            for solution in dataset.solutions.get(name, ())
-            if config.solutions is None or solution.name in config.solutions
-        ]
-        if chosen and (config.definitions is None or name in config.definitions):
-            planned += _jobs(dataset, definition, chosen, config, seed)
+    for name, definition in sized(wanted, config.timeout_seconds).items():
+        workloads = [trace.workload for trace in dataset.workloads.get(name, ())]
+        if not workloads:
+            _log.warning('"%s" has solutions but no workloads; add some to workloads/', name)
+        if isinstance(definition, Definition) and definition.reference:
+            planned += _jobs(dataset.root, definition, workloads, chosen[name], config, seed)
+        else:
+            reason = _NO_REFERENCE if isinstance(definition, Definition) else str(definition)
+            planned += [Skip(name, w, s.name, reason) for w in workloads for s in chosen[name]]
     return planned
 
 
 def _jobs(
-    dataset: TraceSet,
+    root: Path | None,
     definition: Definition,
+    workloads: Sequence[Workload],
     solutions: Sequence[Solution],
     config: BenchmarkConfig,
     seed: int,
 ) -> Iterable[Job | Skip]:
-    settings, own_hash = config.resolve_eval_config(definition), definition_hash(definition)
-    run = secrets.token_hex(8)
+    own_hash, run = definition_hash(definition), secrets.token_hex(8)
     hashes = [solution_hash(solution) for solution in solutions]
-    if not dataset.workloads.get(definition.name):
-        _log.warning('"%s" has solutions but no workloads; add some to workloads/', definition.name)
-    for trace in dataset.workloads.get(definition.name, ()):
-        workload = trace.workload
+    for workload in workloads:
+        settings = config.resolve_eval_config(definition, workload)
         try:
             check_fit(definition, workload)
-            inputs_hash = workload_hash(dataset.root, workload)
+            if config.generate_inputs:
+                workload = without_blobs(definition, workload, missing_blobs(root, workload))
+            inputs_hash = workload_hash(root, workload)
         except InputError as error:
             yield from (Skip(definition.name, workload, s.name, str(error)) for s in solutions)
             continue
@@ -75,7 +85,7 @@ def _jobs(
                 solution_hash=sources_hash,
                 seed=seed,
                 run=run,
-                root=dataset.root and dataset.root.absolute(),
+                root=root and root.absolute(),
                 isolated=config.use_isolated_runner,
             )
 

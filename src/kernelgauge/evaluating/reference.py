@@ -1,5 +1,7 @@
 """Runs a case's reference, in the judge: the calls that give the expected outputs are timed."""
 
+import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,12 +11,14 @@ from kernelgauge.building.runnable import returned_values
 from kernelgauge.checking.comparison import errors_of, typical_rms
 from kernelgauge.checking.float64 import run_in_float64
 from kernelgauge.checking.layout import Span, bytes_of
+from kernelgauge.checking.sampling import likely_conventions
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating import schedule
 from kernelgauge.evaluating.calling import Caller
 from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.devices import is_broken
-from kernelgauge.formats import Measurement
+from kernelgauge.evaluating.operators import Draws, differs_by_ties, objection
+from kernelgauge.formats import DType, Measurement
 from kernelgauge.timing.measuring import sampler_for
 from kernelgauge.timing.sampling import Sample
 from kernelgauge.timing.series import FEWEST_UNTRACED, summarise, usable
@@ -23,6 +27,8 @@ _BUDGET_S = 5.0
 _FEWEST_SETS = 5
 _FEWEST_SAMPLES = 3
 _TIMED_CALLS = 18
+_SMALL_BYTES = 8192
+_REFERENCE_DRAWS, _DRAWING_S = 512, 1.0
 
 
 def complete(case: Case, slots: int) -> None:
@@ -31,17 +37,23 @@ def complete(case: Case, slots: int) -> None:
     call_ns = _first_calls(case, run)
     budget_s = min(_BUDGET_S, case.settings.timeout_seconds / 4)
     _timed_calls(case, run, affordable=int(budget_s * 1e9 / max(1, call_ns)))
-    case.least_rms = {s: typical_rms(case.expected(s, range(case.sets))) for s in case.rules}
+    for span in case.rules:
+        least = 1.0 if span.dtype is DType.FLOAT4_E2M1 else 0.0  # its steps stop shrinking there
+        is_small = span.size <= _SMALL_BYTES
+        rms = typical_rms(case.expected(span, range(case.sets))) if is_small else 0.0
+        case.least_rms[span] = max(least, rms)
+    _refuse_invalid_inputs(case)
+    if case.is_sampler:
+        _learn_conventions(case, run, call_ns)
     _final_calls(case, run)
 
 
 def exact_output(case: Case, span: Span, index: int) -> torch.Tensor | None:
     """One output for one set, computed in float64; None if the reference can't run that way."""
     definition = case.definition
-    values = {s.name: s.view(case.heads[index]) for s in case.layout.inputs} | case.inputs.scalars
     try:
         arguments, result = run_in_float64(
-            build_reference(definition), [values[name] for name in definition.inputs]
+            build_reference(definition), [*case.arguments(index).values()]
         )
         results = [*arguments, *returned_values(result, [*definition.outputs])]
         exact = results[[*definition.inputs, *definition.outputs].index(span.name)]
@@ -50,7 +62,7 @@ def exact_output(case: Case, span: Span, index: int) -> torch.Tensor | None:
         if is_broken(case.device):
             raise
         return None
-    return exact if exact.shape == span.shape else None
+    return exact if exact.shape == span.shape and span.dtype is not DType.FLOAT4_E2M1 else None
 
 
 class _Runs:
@@ -79,16 +91,19 @@ def _first_calls(case: Case, run: _Runs) -> int:
     """Two calls on set 0, which must agree. Returns what the second one cost."""
     case.inputs.fill(case.heads[:1])
     run([0])
-    first = {span: case.expected(span, [0]).clone() for span in case.rules}
+    first = case.outputs(0)
     (again,) = run([0])
-    for span, rule in case.rules.items():
+    if case.check and (fault := objection(case, 0, first)):
+        raise InputError(f"reference: fails its own check ({fault}); fix one of them")
+    for span, rule in {} if case.check or case.is_sampler else case.rules.items():
         second = case.expected(span, [0])
-        if not _same_bits(first[span], second):
-            (errors,) = errors_of(first[span], second, rule)
-            if not errors.within(rule):
+        if not _same_bits(first[span.name], second[0]):
+            (errors,) = errors_of(first[span.name][None], second, rule)
+            if not (errors.within(rule) or differs_by_ties(case, 0, first)):
                 raise InputError(
                     f'reference: gives two different "{span.name}" for the same inputs, so no '
-                    "comparison can judge a solution; make it deterministic"
+                    "comparison can judge a solution; make it deterministic, or give the "
+                    "definition a custom_check_entrypoint"
                 )
     return again.finished_ns - again.called_ns
 
@@ -113,10 +128,43 @@ def _timed_calls(case: Case, run: _Runs, affordable: int) -> None:
         )
 
 
+def _refuse_invalid_inputs(case: Case) -> None:
+    """Where the inputs are our own choice, a reference that breaks down shows that they are bad."""
+    if not (case.inputs.tables or case.inputs.is_stretched):
+        return
+    for span, index in itertools.product(case.rules, range(case.sets)):
+        expected = case.expected(span, [index]).float()
+        if (expected.isnan() | expected.isposinf()).any():
+            cause = "this scale and offset" if case.inputs.is_stretched else "these axes"
+            raise InputError(
+                f'reference: gives NaN or infinity in "{span.name}" on the inputs generated for '
+                f"{cause}, so they are not valid; change {cause}, or record the inputs"
+            )
+
+
+def _learn_conventions(case: Case, run: _Runs, call_ns: int) -> None:
+    (span,), sets = case.layout.outputs, range(case.sets)
+    draws, per_round = Draws(case), case.sets * math.prod(span.shape)
+    affordable = int(_DRAWING_S * 1e9 / max(1, call_ns * case.sets))
+    draws.add(sets, case.expected(span, sets))
+    for _ in range(max(1, min(_REFERENCE_DRAWS // per_round, affordable))):
+        run(sets)
+        draws.add(sets, case.expected(span, sets))
+    case.conventions = likely_conventions(draws.batches(), case.generator)
+    is_repeatable = all((drawn == drawn[0]).all() for _, drawn in draws.batches())
+    if not case.conventions and is_repeatable:  # such as a greedy choice
+        case.is_sampler = False
+    elif not case.conventions:
+        raise InputError(
+            "reference: its draws do not follow probs under top-k and top-p; "
+            "fix it, or give the definition a custom_check_entrypoint"
+        )
+
+
 def _final_calls(case: Case, run: _Runs) -> None:
     """Vary the recorded inputs as little as changes the answer, and only in ways that work."""
     heads = case.heads[case.sets : case.sets + schedule.FINAL_SETS]
-    for boldly in (False, True) if case.inputs.recorded else ():
+    for boldly in (False, True) if case.inputs.recorded or case.inputs.tables else ():
         case.inputs.fill(heads, boldly)
         try:
             run(case.final_sets)
@@ -126,11 +174,11 @@ def _final_calls(case: Case, run: _Runs) -> None:
             break
         if _turned_non_finite(case):
             break
-        if case.inputs.change or _answer_changed(case):
+        if case.inputs.change or case.is_sampler or _answer_changed(case):
             return
     case.inputs.fill(heads)
     run(case.final_sets)
-    case.has_one_answer = not case.inputs.change
+    case.has_one_answer = not (case.inputs.change or case.is_sampler)
 
 
 def _turned_non_finite(case: Case) -> bool:

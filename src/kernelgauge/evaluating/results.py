@@ -33,6 +33,7 @@ def evaluation_of(
         settings=job.settings,
         checked_calls=trial.inspector.calls if trial else 0,
         distinct_inputs=trial.distinct_inputs if trial else 0,
+        omitted_outputs=tuple(sorted(trial.inspector.omitted)) if trial else (),
     )
     status, performance = EvaluationStatus.PASSED, None
     if isinstance(outcome, Rejection):

@@ -24,6 +24,7 @@ _LARGE_FRAME_BYTES = 1 << 25
 _CHEAP_S = 0.005
 _SLOW_CALL_S = 0.1
 _CHEAP_CALLS = 128
+_FEWEST_DRAWS, _WANTED_DRAWS, _DRAWING_S = 1024, 8192, 1.0
 
 
 def affordable_sets(frame_bytes: int, budget_bytes: int) -> int:
@@ -58,6 +59,15 @@ def untimed_calls(made: int, call_s: float) -> int:
     """Calls after timing. They give the host's time untraced, and a rare fault more chances."""
     cheap = min(_CHEAP_CALLS - made, int(_CHEAP_S / call_s))
     return max(FEWEST_UNTRACED if call_s < _SLOW_CALL_S else 0, cheap)
+
+
+def drawing_calls(draws: int, per_call: int, call_s: float, spent_s: float, limit_s: float) -> int:
+    """The next batch of a sampler's calls. Their number never depends on what was drawn."""
+    wanted, budget_s = (
+        (_WANTED_DRAWS, _DRAWING_S) if draws >= _FEWEST_DRAWS else (_FEWEST_DRAWS, limit_s)
+    )
+    affordable = int((min(budget_s, limit_s / 4) - spent_s) / call_s)
+    return max(0, min(MOST_CALLS, -(-(wanted - draws) // per_call), affordable))
 
 
 def order(count: int, sets: int, history: Sequence[int], shuffler: random.Random) -> list[int]:

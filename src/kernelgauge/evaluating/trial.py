@@ -59,11 +59,16 @@ class Trial:
             untimed = self._untimed_calls()
             phase = "final checks"
             samples = self._final_checks() or samples
+            if case.is_sampler:
+                self._test_sampler()
         except Rejection as rejection:
             rejection.phase = phase
             raise
         warnings = [*self._reply.warnings, *[_ONE_ANSWER] * case.has_one_answer]
         warnings += [_CACHING] * (self._gain > _PLAIN)
+        warnings += [
+            f'it leaves out the optional output "{n}"' for n in sorted(self.inspector.omitted)
+        ]
         untimed = untimed if self._gain <= _SUSPECT else []
         return summarise(samples, self._reply.cache, warnings, untimed)
 
@@ -121,6 +126,19 @@ class Trial:
             self._gain = gain
             return samples[1:4:2]
         return []
+
+    def _test_sampler(self) -> None:
+        """A first look spares a plainly wrong sampler the calls that the second one needs."""
+        inspector = self.inspector
+        inspector.test_draws()
+        per_call, started = inspector.draws.count // inspector.calls, time.monotonic()
+        made, limit_s = inspector.calls, self._job.settings.timeout_seconds
+        while count := schedule.drawing_calls(
+            inspector.draws.count, per_call, self._call_s, time.monotonic() - started, limit_s
+        ):
+            self._call(self._next_sets(count), timed=False)
+        if inspector.calls > made:
+            inspector.test_draws()
 
     def _next_sets(self, count: int) -> list[int]:
         return schedule.order(count, self.case.sets, self._history, self._shuffler)

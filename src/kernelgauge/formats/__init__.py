@@ -1,6 +1,6 @@
 """The FlashInfer-Trace records, and what Kernelgauge adds to them. No torch."""
 
-from kernelgauge.formats.definition import AxisConst, AxisVar, Definition, TensorSpec
+from kernelgauge.formats.definition import AxisConst, AxisExpr, AxisVar, Definition, TensorSpec
 from kernelgauge.formats.dtypes import DType
 from kernelgauge.formats.measurement import Cache, Clock, Estimate, KernelTime, Measurement
 from kernelgauge.formats.record import Cause, Phase, Record, Settings
@@ -17,6 +17,7 @@ from kernelgauge.formats.workload import RandomInput, SafetensorsInput, ScalarIn
 
 __all__ = [
     "AxisConst",
+    "AxisExpr",
     "AxisVar",
     "BuildSpec",
     "Cache",

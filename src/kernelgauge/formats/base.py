@@ -16,6 +16,11 @@ class Model(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
 
+def unwritten(default: Any, **limits: Any) -> Any:
+    """A field of ours that is left out of files while it has its default."""
+    return Field(default=default, exclude_if=lambda value: value == default, **limits)
+
+
 def by_type(infer: Callable[[Mapping[str, Any]], str], choices: str) -> Discriminator:
     """Pick a union's member by its `type` key, or from its other keys: writers may omit the tag."""
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import NonNegativeInt, Tag, field_validator, model_validator
 
 from kernelgauge.errors import InputError
-from kernelgauge.formats.base import Model, Text, Texts, by_type, digest
+from kernelgauge.formats.base import Model, Text, Texts, by_type, digest, unwritten
 from kernelgauge.formats.dtypes import ITEM_BYTES, DType, torch_dtype
+from kernelgauge.formats.expressions import names_in_arithmetic, syntax_of, value_of
 
 if TYPE_CHECKING:
     import torch
@@ -27,9 +28,23 @@ class AxisVar(Model):
     description: str | None = None
 
 
+class AxisExpr(Model):
+    """Arithmetic on the other axes. Of the expression axes, it may name those before it."""
+
+    type: Literal["expr"] = "expr"
+    expression: Text
+    description: str | None = None
+
+
+def _infer_kind(axis: Mapping[str, Any]) -> str:
+    return "const" if "value" in axis else "expr" if "expression" in axis else "var"
+
+
 _Axis = Annotated[
-    Annotated[AxisConst, Tag("const")] | Annotated[AxisVar, Tag("var")],
-    by_type(lambda axis: "const" if "value" in axis else "var", '"const" or "var"'),
+    Annotated[AxisConst, Tag("const")]
+    | Annotated[AxisVar, Tag("var")]
+    | Annotated[AxisExpr, Tag("expr")],
+    by_type(_infer_kind, '"const", "var" or "expr"'),
 ]
 
 
@@ -43,6 +58,8 @@ class TensorSpec(Model):
     """This input is updated by the call, and is compared like an output."""
     constant: bool = False
     """This input keeps its values from call to call, so a solution may repack it once."""
+    optional: bool = unwritten(False)
+    """A solution may leave this output out. An input is always given."""
 
 
 class Definition(Model):
@@ -53,18 +70,22 @@ class Definition(Model):
     axes: dict[Text, _Axis]
     inputs: dict[Text, TensorSpec]
     outputs: dict[Text, TensorSpec]
-    reference: Text
+    reference: str
+    """Empty where a file has none, and then nothing can be checked against it."""
     tags: Texts = []
     description: str | None = None
     constraints: Texts = []
     custom_inputs_entrypoint: str | None = None
     """A function in `reference` that takes `(axes, device)` and returns the inputs by name."""
+    custom_check_entrypoint: str | None = unwritten(None)
+    """One that takes `(inputs, found, expected)`, each by name, in place of the comparison."""
+    dialect: Literal["sol", "kernelbench"] | None = unwritten(None)
+    """Whose conventions hold for inputs and solutions, if not FlashInfer-Bench's."""
 
     @field_validator("reference")
     @classmethod
     def _defines_run(cls, source: str) -> str:
-        body = _parse(source, "exec").body
-        if not any(isinstance(node, ast.FunctionDef) and node.name == "run" for node in body):
+        if source and "run" not in functions_in(source):
             raise ValueError('has no top-level "def run"; name its main function "run"')
         return source
 
@@ -72,8 +93,20 @@ class Definition(Model):
     @classmethod
     def _are_expressions(cls, constraints: list[str]) -> list[str]:
         for constraint in constraints:
-            _parse(constraint, "eval")
+            syntax_of(constraint)
         return constraints
+
+    @model_validator(mode="after")
+    def _expressions_resolve(self) -> "Definition":
+        known = self.axes.keys() - _expressions(self).keys()
+        for name, expression in _expressions(self).items():
+            try:
+                for unknown in sorted(names_in_arithmetic(expression) - known):
+                    raise InputError(f'"{unknown}" is not an axis before it; declare that first')
+            except InputError as error:
+                raise ValueError(f"axes.{name}.expression: {error}") from None
+            known.add(name)
+        return self
 
     @model_validator(mode="after")
     def _tensors_agree(self) -> "Definition":
@@ -163,13 +196,32 @@ class Definition(Model):
         return [shape_of(self, spec, var_values or {}) for spec in self.outputs.values()]
 
 
+def sizes_of(definition: Definition, axes: Mapping[str, int]) -> dict[str, int]:
+    """The variable axes given, the constant ones, and the expressions that follow from those."""
+    sizes = {**axes, **definition.const_axes}
+    for name, expression in _expressions(definition).items():
+        if not names_in_arithmetic(expression) <= sizes.keys():
+            continue
+        try:
+            size = value_of(expression, sizes)
+            if isinstance(size, complex) or not 0 <= size < math.inf or size != int(size):
+                raise InputError(f'"{expression}" is {size}; make it a whole number, 0 or more')
+        except InputError as error:
+            raise InputError(f"axes.{name}: {error}") from None
+        sizes[name] = int(size)
+    return sizes
+
+
 def shape_of(definition: Definition, spec: TensorSpec, axes: Mapping[str, int]) -> list[int] | None:
     if spec.shape is None:
         return None
-    sizes = {**axes, **definition.const_axes}
+    sizes = sizes_of(definition, axes)
     for axis in spec.shape:
         if axis not in sizes:
-            raise InputError(f'axes.{axis}: has no value, and "{definition.name}" needs one')
+            lacking = axis
+            while lacking in (expressions := _expressions(definition)):
+                lacking = min(names_in_arithmetic(expressions[lacking]) - sizes.keys())
+            raise InputError(f'axes.{lacking}: has no value, and "{definition.name}" needs one')
     return [sizes[axis] for axis in spec.shape]
 
 
@@ -181,21 +233,45 @@ def call_bytes(definition: Definition, axes: Mapping[str, int]) -> int:
     )
 
 
+def optional_outputs(definition: Definition) -> set[str]:
+    names = [name for name, spec in definition.outputs.items() if spec.optional]
+    if definition.name.startswith("dsa_sparse_attention"):  # as in FlashInfer-Bench
+        names += [*definition.outputs][1:]
+    return set(names)
+
+
 def definition_hash(definition: Definition) -> str:
     """Covers all that decides a verdict, and no name, tag or description. Results store it."""
+    if definition.dialect == "kernelbench":  # its source gives its tensors, when they are needed
+        return digest([definition.dialect, definition.reference])
     tensors = [
         [[name, s.shape, s.dtype.value, s.in_place, s.constant] for name, s in specs.items()]
         for specs in (definition.inputs, definition.outputs)
     ]
     axes = [sorted(definition.const_axes.items()), sorted(definition.var_axes)]
     generator = filter(None, [definition.custom_inputs_entrypoint])
-    return digest([axes, tensors, definition.reference, *generator])
+    rare = {
+        "expressions": _expressions(definition),
+        "optional": [name for name, spec in definition.outputs.items() if spec.optional],
+        "check": definition.custom_check_entrypoint,
+        "dialect": definition.dialect,
+    }
+    in_use = [{key: value} for key, value in rare.items() if value]
+    return digest([axes, tensors, definition.reference, *generator, *in_use])
 
 
-def _parse(source: str, mode: str) -> Any:
+def functions_in(source: str) -> dict[str, ast.FunctionDef]:
+    """The top-level functions of Python source."""
     try:
-        return ast.parse(source, mode=mode)
-    except SyntaxError as error:
-        raise ValueError(f"is not valid Python: {error.msg}; fix its line {error.lineno}") from None
+        body = ast.parse(source).body
+    except (SyntaxError, ValueError) as error:
+        words, line = getattr(error, "msg", error), getattr(error, "lineno", None) or 1
+        raise InputError(f"is not valid Python: {words}; fix its line {line}") from None
     except (RecursionError, MemoryError):
-        raise ValueError("is nested too deeply for Python; simplify it") from None
+        raise InputError("is nested too deeply for Python; simplify it") from None
+    return {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+
+
+def _expressions(definition: Definition) -> dict[str, str]:
+    axes = definition.axes.items()
+    return {name: axis.expression for name, axis in axes if isinstance(axis, AxisExpr)}

@@ -20,6 +20,9 @@ class DType(str, Enum):
     INT32 = "int32"
     INT16 = "int16"
     INT8 = "int8"
+    UINT64 = "uint64"
+    UINT32 = "uint32"
+    UINT16 = "uint16"
     UINT8 = "uint8"
     BOOL = "bool"
 
@@ -36,9 +39,18 @@ ITEM_BYTES = {
     DType.INT32: 4,
     DType.INT16: 2,
     DType.INT8: 1,
+    DType.UINT64: 8,
+    DType.UINT32: 4,
+    DType.UINT16: 2,
     DType.UINT8: 1,
     DType.BOOL: 1,
 }
+
+QUANTISED = (DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2, DType.FLOAT4_E2M1)
+
+
+def is_integer(dtype: DType) -> bool:
+    return "int" in dtype.value
 
 
 def torch_dtype(dtype: DType) -> "torch.dtype":

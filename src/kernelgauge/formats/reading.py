@@ -1,25 +1,50 @@
 """Text in, record out, or an error that gives the place, the field and the remedy."""
 
 import json
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, from_json
 
 from kernelgauge.errors import InputError
+from kernelgauge.formats import Definition, Solution, Trace, Workload, spellings
 
 M = TypeVar("M", bound=BaseModel)
 
 _FAULTS_SHOWN = 3
-_UNION_TAGS = {"const", "var", "random", "scalar", "safetensors"}
+_UNION_TAGS = {"const", "var", "expr", "random", "scalar", "safetensors"}
+_SPELLINGS: dict[type, Any] = {
+    Definition: spellings.definition,
+    Solution: spellings.solution,
+    Trace: spellings.trace,
+    Workload: spellings.workload,
+}
 
 
 def parse(model: type[M], text: str | bytes, place: str) -> M:
     """Read one JSON record. `place` is the file, with the line if it holds many records."""
+    return record_of(model, data_of(text, place), place)
+
+
+def data_of(text: str | bytes, place: str) -> Any:
     try:
-        return model.model_validate_json(text)
+        return from_json(text)
+    except (ValueError, TypeError) as error:  # the latter for text that is not Unicode
+        if "recursion limit" in str(error):
+            raise InputError(f"{place}: is nested more than 200 levels deep; flatten it") from None
+        raise InputError(f"{place}: is not valid JSON: {error}; fix the syntax there") from None
+
+
+def record_of(model: type[M], data: Any, place: str) -> M:
+    """A record from JSON data, in any spelling whose meaning is clear."""
+    try:
+        if not isinstance(data, dict):
+            raise InputError(f"is not a {model.__name__.lower()}; write an object, in braces")
+        return model.model_validate(_SPELLINGS.get(model, dict)(data))
     except ValidationError as error:
         raise InputError(f"{place}: {explain(error)}") from None
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def explain(error: ValidationError) -> str:

@@ -4,14 +4,14 @@ from typing import Literal
 
 from pydantic import ConfigDict, field_validator
 
-from kernelgauge.formats.base import Model
+from kernelgauge.formats.base import Model, unwritten
 from kernelgauge.formats.limit import Limit
 from kernelgauge.formats.measurement import Cache, Clock, Measurement
 
 VERSION = 1
 
 RuleName = Literal["default", "flashinfer", "sol", "kernelbench"]
-Precision = Literal["tf32", "fp16", "bf16"]
+Precision = Literal["tf32", "fp16", "bf16", "fp8"]
 Phase = Literal["build", "first call", "timing", "final checks"]
 Cause = Literal[
     "build_error",
@@ -41,6 +41,8 @@ class Settings(Model):
     atol: float | None = None
     rtol: float | None = None
     required_matched_ratio: float | None = None
+    max_error_cap: float | None = unwritten(None)
+    allow_negative_inf: bool = unwritten(False)
     precision: Precision | None = None
     constants: tuple[str, ...] = ()
     clock: Clock | Literal["auto"] = "auto"
@@ -65,6 +67,8 @@ class Record(Model):
     settings: Settings
     checked_calls: int = 0
     distinct_inputs: int = 0
+    omitted_outputs: tuple[str, ...] = unwritten(())
+    """The optional outputs that the solution does not compute."""
     measurement: Measurement | None = None
     reference: Measurement | None = None
     """The reference's measurement, without its samples."""

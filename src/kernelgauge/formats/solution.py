@@ -1,6 +1,8 @@
 """A Solution: source files that implement a definition, and how to call them."""
 
 import hashlib
+import re
+from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,6 +19,8 @@ from pydantic import (
 from kernelgauge.formats.base import Model, Text, Texts, digest
 
 _LONGEST_FILE_NAME = 255
+COMPILED_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
+_PYTHON_IMPORT = r"^\s*(?:import|from) {}\b"
 
 
 class SupportedLanguages(str, Enum):
@@ -139,6 +143,15 @@ class Solution(Model):
 
     def __hash__(self) -> int:
         return hash(self.hash())
+
+
+def language_of(sources: Mapping[str, str]) -> str:
+    suffixes = {PurePosixPath(path).suffix for path in sources}
+    if suffixes & set(COMPILED_SUFFIXES):
+        return "cuda" if ".cu" in suffixes else "cpp"
+    text = "\n".join(sources.values())
+    hosted = (n for n in ("tilelang", "triton") if re.search(_PYTHON_IMPORT.format(n), text, re.M))
+    return next(hosted, "python")
 
 
 def solution_hash(solution: Solution) -> str:

@@ -3,15 +3,22 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, Tag, field_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, Tag, field_validator
 
 from kernelgauge.errors import InputError
-from kernelgauge.formats.base import Model, Text, by_type
-from kernelgauge.formats.definition import Definition, call_bytes
+from kernelgauge.formats.base import Model, Text, by_type, unwritten
+from kernelgauge.formats.definition import Definition, call_bytes, sizes_of
+
+_MOST_BYTES = 1 << 40
 
 
 class RandomInput(Model):
     type: Literal["random"] = "random"
+    custom: bool = unwritten(False)
+    """It must come from the definition's own generator."""
+    scale: float = unwritten(1.0, allow_inf_nan=False)
+    offset: float = unwritten(0.0, allow_inf_nan=False)
+    """Floats are multiplied by `scale`, and then `offset` is added."""
 
 
 class ScalarInput(Model):
@@ -47,11 +54,24 @@ _Input = Annotated[
 ]
 
 
+class WorkloadTolerance(Model):
+    """A workload's own limits, under SOL-ExecBench's rule."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    max_atol: float = Field(default=0.01, ge=0)
+    max_rtol: float = Field(default=0.01, ge=0)
+    required_matched_ratio: float = Field(default=0.99, gt=0, le=1)
+    max_error_cap: float | None = Field(default=None, ge=0)
+    allow_negative_inf: bool = False
+
+
 class Workload(Model):
     axes: dict[str, NonNegativeInt]
     inputs: dict[str, _Input] = {}
     """An input that is left out is random."""
     uuid: Text
+    tolerance: WorkloadTolerance | None = unwritten(None)
 
     def model_post_init(self, context: Any, /) -> None:
         self.model_fields_set.add("inputs")  # FlashInfer-Bench requires the key
@@ -59,8 +79,9 @@ class Workload(Model):
 
 def check_fit(definition: Definition, workload: Workload) -> None:
     """Raise InputError unless the workload describes a call of this definition."""
-    call_bytes(definition, workload.axes)
-    for axis, size in definition.const_axes.items():
+    if call_bytes(definition, workload.axes) > _MOST_BYTES:
+        raise InputError("axes: one call's tensors take more than the limit of 1 TiB; lower them")
+    for axis, size in sizes_of(definition, workload.axes).items():
         if workload.axes.get(axis, size) != size:
             raise InputError(f'axes.{axis}: "{definition.name}" fixes it at {size}; drop it here')
     for name, source in workload.inputs.items():
@@ -71,3 +92,7 @@ def check_fit(definition: Definition, workload: Workload) -> None:
             )
         if isinstance(source, ScalarInput) and definition.inputs[name].shape:
             raise InputError(f'inputs.{name}: is a tensor; make it "random" or "safetensors"')
+        if getattr(source, "custom", False) and not definition.custom_inputs_entrypoint:
+            raise InputError(
+                f'inputs.{name}: is custom; give "{definition.name}" a custom_inputs_entrypoint'
+            )

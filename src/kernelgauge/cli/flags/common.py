@@ -41,10 +41,16 @@ def add_checking(command: ArgumentParser) -> None:
         choices=["default", "flashinfer", "sol", "kernelbench"],
         help="how outputs are compared; a tolerance alone selects flashinfer",
     )
-    add("--precision", choices=["tf32", "fp16", "bf16"], help="accept this precision for float32")
+    add(
+        "--precision",
+        choices=["tf32", "fp16", "bf16", "fp8"],
+        help="accept work done in this precision",
+    )
     add("--atol", type=float, help="absolute tolerance")
     add("--rtol", type=float, help="relative tolerance")
     add("--required-matched-ratio", type=float, metavar="SHARE", help="of elements in tolerance")
+    add("--max-error-cap", type=float, metavar="ERROR", help="the most that any element may be off")
+    add_generating(command)
     add(
         "--constant",
         dest="constants",
@@ -61,6 +67,15 @@ def add_checking(command: ArgumentParser) -> None:
         help="for each build, and for each solution on each workload (default: 300)",
     )
     add("--seed", type=int, help="repeat the inputs of an earlier run")
+
+
+def add_generating(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--generate-inputs",
+        action="store_true",
+        default=None,
+        help="make valid page tables and other inputs where a workload's blobs are missing",
+    )
 
 
 def add_timing(command: ArgumentParser) -> None:
@@ -89,9 +104,8 @@ def add_executor(command: ArgumentParser) -> None:
     add("--ray-address", metavar="HOST:PORT", help="the cluster's head (default: a local Ray)")
 
 
-def add_common(command: ArgumentParser) -> None:
-    add = command.add_argument
-    add(
+def add_device(command: ArgumentParser) -> None:
+    command.add_argument(
         "--device",
         dest="devices",
         type=lambda listed: [device.strip() for device in listed.split(",")],
@@ -99,6 +113,11 @@ def add_common(command: ArgumentParser) -> None:
         metavar="DEVICES",
         help="cpu, cuda or a list such as cuda:0,cuda:2 (default: every GPU, else the CPU)",
     )
+
+
+def add_common(command: ArgumentParser) -> None:
+    add_device(command)
+    add = command.add_argument
     add("--clock", choices=["auto", "cupti", "events", "host"], help="default: the best there is")
     add("--json", action="store_true", help="print one trace per line, and nothing else, on stdout")
     add_log_level(command)

@@ -29,6 +29,7 @@ def _add_run(command: ArgumentParser) -> None:
     add = command.add_argument
     add("datasets", nargs="*", type=Path, metavar="DATASET", help="a dataset's folder")
     add("--local", type=Path, action="append", default=[], metavar="DATASET", help="the same")
+    add("--stress", action="store_true", help="then try other scales, offsets and nearby sizes")
     for add_group in (add_selection, add_checking, add_timing, add_executor, add_common):
         add_group(command)
 

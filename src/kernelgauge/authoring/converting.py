@@ -1,0 +1,214 @@
+"""Writes a dataset of any dialect or age as today's FlashInfer-Trace."""
+
+import ast
+import logging
+import re
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from kernelgauge.building import needs
+from kernelgauge.building.models import with_function
+from kernelgauge.dataset.blobs import blob_path, file_hash, workload_hash, write_blob
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.dataset.writing import (
+    append,
+    path_part,
+    place_of,
+    write_definition,
+    write_solution,
+)
+from kernelgauge.errors import InputError
+from kernelgauge.evaluating.sizing import sized
+from kernelgauge.formats import (
+    AxisConst,
+    AxisExpr,
+    AxisVar,
+    Definition,
+    DType,
+    RandomInput,
+    SafetensorsInput,
+    Solution,
+    Trace,
+    Workload,
+)
+from kernelgauge.formats.definition import definition_hash, functions_in, sizes_of
+from kernelgauge.formats.solution import SupportedBindings, solution_hash
+
+_log = logging.getLogger(__name__)
+_NOT_THERE = {DType.FLOAT64, DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64}
+_SIZING_LIMIT_S = 300
+_POSITIONAL = """
+
+kernelgauge_older = {symbol}
+
+
+def {symbol}(*inputs):
+    result = kernelgauge_older({arguments})
+    return tuple(result[name] for name in {outputs!r}) if isinstance(result, dict) else result
+"""
+
+
+def convert(dataset: TraceSet, output: Path) -> list[str]:
+    """Write into a new or empty folder, and return the definitions written. Warns of the rest."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{output}: is not empty; name a new folder")
+    written, unlike = [], []
+    for name, definition in sized(dataset.definitions.values(), _SIZING_LIMIT_S).items():
+        why = definition if isinstance(definition, InputError) else _obstacle(definition)
+        if why or isinstance(definition, InputError):
+            _log.warning('left out "%s": %s', name, why)
+            continue
+        _Conversion(dataset, definition, output).write()
+        written.append(name)
+        tolerances = (trace.workload.tolerance for trace in dataset.workloads.get(name, ()))
+        if definition.dialect or definition.custom_inputs_entrypoint or any(tolerances):
+            unlike.append(name)
+    if unlike:
+        _log.warning(
+            "%d definitions, such as %s, have inputs or tolerances of their own. Kernelgauge keeps "
+            "to those; FlashInfer-Bench will use its random inputs and its tolerance",
+            *(len(unlike), unlike[0]),
+        )
+    return written
+
+
+def _obstacle(definition: Definition) -> str | None:
+    dtypes = {spec.dtype for spec in (definition.inputs | definition.outputs).values()}
+    if lacking := sorted(dtype.value for dtype in dtypes & _NOT_THERE):
+        return f"FlashInfer-Trace has no {lacking[0]}; use the source dataset as it is"
+    return None if definition.reference else "it has no reference; add one"
+
+
+class _Conversion:
+    """Of one definition, with its solutions, workloads, blobs and results."""
+
+    def __init__(self, dataset: TraceSet, definition: Definition, output: Path) -> None:
+        self._dataset, self._old, self._output = dataset, definition, output
+        self._new = _without_expressions(definition)
+        self._new.reference = _positional(definition.reference, "run", definition)
+        self._hashes = {definition_hash(definition): definition_hash(self._new)}
+        """New hashes for old ones, so that results stay current."""
+        self._blobs: dict[str, str] = {}
+
+    def write(self) -> None:
+        dataset, name, place = self._dataset, self._old.name, f"{place_of(self._new)}.jsonl"
+        write_definition(self._output, self._new)
+        authors: dict[str | None, str] = {}
+        for solution in dataset.solutions.get(name, ()):
+            explicit = _explicit(with_function(solution, self._old), self._old)
+            self._hashes[solution_hash(solution)] = solution_hash(explicit)
+            authors[solution.name] = solution.author
+            write_solution(self._output, self._new, explicit)
+        files: dict[Path, list[Trace]] = {}
+        for trace in dataset.workloads.get(name, ()):
+            files.setdefault(Path("workloads", place), []).append(self._trace(trace))
+        for trace in dataset.traces.get(name, ()):
+            author = path_part(authors.get(trace.solution, "unknown"))
+            files.setdefault(Path("traces", author, place), []).append(self._trace(trace))
+        for path, traces in files.items():
+            append(self._output, path, traces)
+
+    def _trace(self, trace: Trace) -> Trace:
+        trace = trace.model_copy(deep=True)
+        old, trace.workload = trace.workload, self._workload(trace.workload)
+        if record := trace.evaluation and trace.evaluation.kernelgauge:
+            for key in ("definition_hash", "solution_hash"):
+                setattr(record, key, self._hashes.get(getattr(record, key), getattr(record, key)))
+            try:
+                if record.workload_hash == workload_hash(self._dataset.root, old):
+                    record.workload_hash = workload_hash(self._output, trace.workload)
+            except InputError:  # its blob is missing, so it can't be run again either
+                pass
+        return trace
+
+    def _workload(self, workload: Workload) -> Workload:
+        inputs = dict.fromkeys(self._old.inputs, RandomInput()) | workload.inputs
+        for name, source in inputs.items():
+            if isinstance(source, SafetensorsInput):
+                inputs[name] = source.model_copy(update={"path": self._blob(name, source)})
+        sizes = sizes_of(self._old, workload.axes)
+        axes = workload.axes | {axis: sizes[axis] for axis in self._new.var_axes if axis in sizes}
+        return workload.model_copy(update={"axes": axes, "inputs": inputs})
+
+    def _blob(self, name: str, source: SafetensorsInput) -> str:
+        """Its copy's path. One that is missing, or is no safetensors file, keeps its own."""
+        try:
+            path = blob_path(self._dataset.root, name, source)
+            with safe_open(path, framework="numpy"):
+                content = file_hash(path)
+        except (InputError, SafetensorError):
+            return source.path
+        if content not in self._blobs:
+            self._blobs[content] = write_blob(
+                self._output, self._new, content[:32], path.read_bytes()
+            )
+        return self._blobs[content]
+
+
+def _without_expressions(definition: Definition) -> Definition:
+    """An expression of constants is a constant. Any other is an axis that each workload gives."""
+    plain, known = definition.model_copy(deep=True), sizes_of(definition, {})
+    for name, axis in definition.axes.items():
+        if isinstance(axis, AxisExpr) and name in known:
+            plain.axes[name] = AxisConst(value=known[name], description=axis.description)
+        elif isinstance(axis, AxisExpr):
+            plain.axes[name] = AxisVar(description=axis.description)
+            plain.constraints.append(f"{name} == {axis.expression}")
+    return plain
+
+
+def _explicit(solution: Solution, definition: Definition) -> Solution:
+    """With its binding and calling style written down, since FlashInfer-Bench infers neither."""
+    solution, symbol = solution.model_copy(deep=True), solution.get_entry_symbol()
+    spec, entry = solution.spec, solution.get_entry_source()
+    if needs.is_compiled(solution):
+        spec.binding = needs.binding_of(solution)
+    if spec.destination_passing_style is not None or entry is None:
+        return solution
+    if needs.is_compiled(solution):
+        text = "\n".join(source.content for source in solution.sources)
+        bound = re.search(rf'\.def\s*\(\s*"{re.escape(symbol)}"\s*,\s*&?(\w+)', text)
+        if spec.binding is SupportedBindings.TVM_FFI:
+            spec.destination_passing_style = True
+        elif bound:
+            spec.destination_passing_style = bool(re.search(rf"\bvoid\s+{bound[1]}\s*\(", text))
+    elif function := _function(entry.content, symbol):
+        count = len(function.args.posonlyargs + function.args.args)
+        required = count - len(function.args.defaults)
+        if definition.outputs and required == len(definition.inputs) + len(definition.outputs):
+            spec.destination_passing_style = True
+        elif required <= len(definition.inputs) and _returns_something(function):
+            entry.content = _positional(entry.content, symbol, definition)
+            spec.destination_passing_style = False
+    if spec.destination_passing_style is None:
+        _log.warning(
+            '"%s": its calling style is not plain; set destination_passing_style', solution.name
+        )
+    return solution
+
+
+def _positional(source: str, symbol: str, definition: Definition) -> str:
+    """Source whose function took keywords or returned a dict, with one that does neither."""
+    function, inputs = _function(source, symbol), list(definition.inputs)
+    if function is None or definition.dialect == "kernelbench":
+        return source
+    named = [argument.arg for argument in function.args.args + function.args.kwonlyargs]
+    by_name = bool(named) and set(named) <= set(inputs) and not function.args.vararg
+    by_name &= [argument.arg for argument in function.args.args] != inputs
+    if not (by_name or any(isinstance(node, ast.Dict) for node in ast.walk(function))):
+        return source
+    keywords = ", ".join(f"{name}=inputs[{inputs.index(name)}]" for name in named if name in inputs)
+    arguments, outputs = keywords if by_name else "*inputs", list(definition.outputs)
+    return source + _POSITIONAL.format(symbol=symbol, arguments=arguments, outputs=outputs)
+
+
+def _function(source: str, symbol: str) -> ast.FunctionDef | None:
+    try:
+        return functions_in(source).get(symbol)
+    except InputError:  # a solution that does not parse stays as it is
+        return None
+
+
+def _returns_something(function: ast.FunctionDef) -> bool:
+    return any(isinstance(node, ast.Return) and node.value for node in ast.walk(function))

@@ -1,0 +1,43 @@
+"""Turns a KernelBench solution, which is a class, into an ordinary one."""
+
+from importlib.resources import files
+
+from kernelgauge.dataset.kernelbench import SOLUTION_CLASS
+from kernelgauge.errors import BuildError
+from kernelgauge.formats import Definition, Solution, SourceFile
+
+_ENTRY = """import importlib
+
+from . import kernelgauge_problem, kernelgauge_weights
+
+module = importlib.import_module({module!r}, __package__)
+run = kernelgauge_weights.as_function(module.{name}, kernelgauge_problem)
+"""
+
+
+def with_function(solution: Solution, definition: Definition) -> Solution:
+    """The solution as it is, unless its entry point is a KernelBench problem's `ModelNew`."""
+    if solution.get_entry_symbol() != SOLUTION_CLASS:
+        return solution
+    if definition.dialect != "kernelbench":
+        raise BuildError(
+            f"spec.entry_point: {SOLUTION_CLASS} solves a KernelBench problem, which "
+            f'"{definition.name}" is not; name a function'
+        )
+    entry = solution.get_entry_path()
+    # No import can name a file such as kernel.v2.py.
+    renamed = entry.with_name(entry.stem.replace(".", "_") + entry.suffix)
+    module = "." + ".".join(renamed.with_suffix("").parts)
+    texts = {str(renamed) if s.path == str(entry) else s.path: s.content for s in solution.sources}
+    texts |= {
+        "kernelgauge_problem.py": definition.reference,
+        "kernelgauge_weights.py": (files(__package__) / "same_weights.py").read_text("utf-8"),
+        "kernelgauge_entry.py": _ENTRY.format(module=module, name=SOLUTION_CLASS),
+    }
+    spec = {"entry_point": "kernelgauge_entry.py::run", "destination_passing_style": False}
+    return solution.model_copy(
+        update={
+            "spec": solution.spec.model_copy(update=spec),
+            "sources": [SourceFile(path=path, content=text) for path, text in texts.items()],
+        }
+    )

@@ -1,0 +1,186 @@
+"""KernelBench's problem files, and the `ModelNew` files that solve them. No code of theirs runs.
+
+A problem loads without its tensors, which only running it can tell: see `evaluating.sizing`.
+"""
+
+import ast
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelgauge.dataset.contents import Collector
+from kernelgauge.dataset.files import files_in
+from kernelgauge.errors import InputError
+from kernelgauge.formats import Definition, Solution, Trace, Workload
+from kernelgauge.formats.definition import functions_in
+from kernelgauge.formats.solution import language_of
+from kernelgauge.formats.text import read_text
+
+SOLUTION_CLASS = "ModelNew"
+
+_SAMPLE = re.compile(r"level_?(\d+)_problem_(\d+)")
+# Appended, so that line numbers stay the problem's own.
+_ADAPTER = '''
+
+
+def kernelgauge_model(kind):
+    """Seeded as KernelBench seeds it, in float32, and left in training mode."""
+    import torch
+
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.manual_seed(42)
+            arguments = get_init_inputs() if "get_init_inputs" in globals() else []
+            torch.manual_seed(42)
+            return kind(*arguments), torch.get_rng_state()
+    finally:
+        torch.set_default_dtype(default)
+
+
+def kernelgauge_inputs(axes, device):
+    import torch
+
+    try:
+        with torch.device(device):
+            values = get_inputs()
+    except (RuntimeError, TypeError):
+        values = get_inputs()
+    return {f"input{place}": value for place, value in enumerate(values)}
+
+
+kernelgauge_models = {}
+
+
+def run(*inputs):
+    import torch
+
+    place = next(value.device for value in inputs if torch.is_tensor(value))
+    is_wide = torch.get_default_dtype() is torch.float64
+    if (place, is_wide) not in kernelgauge_models:
+        model = kernelgauge_model(Model)[0].to(place)
+        kernelgauge_models[place, is_wide] = model.double() if is_wide else model
+    with torch.no_grad():
+        return kernelgauge_models[place, is_wide](*inputs)
+'''
+
+
+@dataclass(frozen=True)
+class _Problem:
+    name: str
+    path: Path
+    level: int | None
+    number: int | None
+
+
+def is_problem(source: str) -> bool:
+    return _defines(source, "Model") and "def get_inputs" in source
+
+
+def is_solution(source: str) -> bool:
+    return _defines(source, SOLUTION_CLASS)
+
+
+def definition_from(name: str, source: str, op_type: str = "kernelbench") -> Definition:
+    functions_in(source)  # with its own line numbers
+    models = [n for n in ast.parse(source).body if getattr(n, "name", None) == "Model"]
+    about = ast.get_docstring(models[0]) if models and isinstance(models[0], ast.ClassDef) else None
+    return Definition(
+        name=name,
+        op_type=op_type,
+        description=about and " ".join(about.split()),
+        axes={},
+        inputs={},
+        outputs={},
+        reference=source + _ADAPTER,
+        custom_inputs_entrypoint="kernelgauge_inputs",
+        dialect="kernelbench",
+    )
+
+
+def workload_of(name: str) -> Trace:
+    return Trace(definition=name, workload=Workload(uuid="get_inputs", axes={}))
+
+
+def collect(root: Path, collector: Collector, only: Path | None = None) -> None:
+    """Add the problems at any depth, or `only` that one, and their solutions."""
+    if collector.contents.definitions or (not only and (root / "definitions").is_dir()):
+        return
+    problems: list[_Problem] = []
+    solutions: dict[Path, str] = {}
+    for path in files_in(root, ".py"):
+        with collector.noting("definition"):
+            source = read_text(path)
+            if is_solution(source) or _SAMPLE.search(path.name):
+                solutions[path] = source
+            elif is_problem(source):
+                problem = _problem(path, {problem.name for problem in problems})
+                problems.append(problem)
+                if only in (None, path):
+                    _add_problem(problem, source, collector)
+    names = Counter(path.name for path in solutions)
+    for path, source in solutions.items():
+        owner = _owner(path, problems)
+        if owner and owner.name in collector.contents.definitions:
+            collector.add_solution(_solution(path, source, owner.name, names[path.name] > 1), path)
+        elif not only and (problems or is_solution(source)):
+            words = "solves no problem here; name it level_L_problem_P_*.py, or after its problem"
+            collector.note("solution", f"{path}: {words}")
+
+
+def _defines(source: str, name: str) -> bool:
+    """By its text, so that a solution that does not parse still gets its verdict."""
+    return bool(re.search(rf"^(class {name}\b|{name} *=)", source, re.MULTILINE))
+
+
+def _problem(path: Path, taken: set[str]) -> _Problem:
+    folder = path.absolute().parent.name
+    level, number = re.fullmatch(r"level_?(\d{1,9})", folder), re.match(r"(\d{1,9})_", path.name)
+    name = f"{folder}_{path.stem}" if path.stem in taken else path.stem
+    return _Problem(name, path, *(int(found[1]) if found else None for found in (level, number)))
+
+
+def _add_problem(problem: _Problem, source: str, collector: Collector) -> None:
+    op_type = f"level{problem.level}" if problem.level else "kernelbench"
+    try:
+        definition = definition_from(problem.name, source, op_type)
+    except InputError as error:
+        raise InputError(f"{problem.path}: {error}") from None
+    collector.add_definition(definition, problem.path)
+    collector.add_workload(workload_of(problem.name), str(problem.path))
+
+
+def _owner(path: Path, problems: list[_Problem]) -> _Problem | None:
+    if sample := _SAMPLE.search(path.name):
+        level, number = int(sample[1]), int(sample[2])
+        numbered = [p for p in problems if p.number == number and p.level in (level, None)]
+        if numbered or any(problem.number is not None for problem in problems):
+            return numbered[0] if len(numbered) == 1 else None
+    names = (path.stem, path.parent.name)
+    named = [p for p in problems if any(name.startswith(p.path.stem) for name in names)]
+    beside = [p for p in problems if p.path.parent == path.parent]
+    if named:
+        return max(named, key=lambda p: (len(p.path.stem), p.path.parent.name in path.parts))
+    return next((group[0] for group in (beside, problems) if len(group) == 1), None)
+
+
+def _solution(path: Path, source: str, problem: str, has_namesake: bool) -> Solution:
+    """Its author is its folder, which KernelBench names after the run."""
+    author, sources = path.absolute().parent.name or "unknown", {"kernel.py": source or "\n"}
+    spec = {
+        "language": language_of(sources),
+        "target_hardware": ["cuda"],
+        "entry_point": f"kernel.py::{SOLUTION_CLASS}",
+        "destination_passing_style": False,
+    }
+    return Solution.model_validate(
+        {
+            "name": f"{author}_{path.stem}" if has_namesake else path.stem,
+            "definition": problem,
+            "author": author,
+            "spec": spec,
+            "sources": [{"path": name, "content": text} for name, text in sources.items()],
+        }
+    )

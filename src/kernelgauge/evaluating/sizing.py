@@ -1,0 +1,87 @@
+"""Finds the tensors of KernelBench problems, which takes running them, and remembers the answer."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kernelgauge.building import cache
+from kernelgauge.errors import InputError
+from kernelgauge.evaluating.channel import Channel
+from kernelgauge.evaluating.messages import Derive, Derived
+from kernelgauge.formats import Definition
+from kernelgauge.formats.definition import definition_hash
+
+_LAUNCHER = (
+    "import sys; fd, *sys.path[:] = sys.argv[1:]; "
+    "from kernelgauge.evaluating.deriving import serve_sizes; serve_sizes(int(fd))"
+)
+_LEAST_LIMIT_S = 120  # the first answer waits for torch's import
+
+
+def sized(definitions: Iterable[Definition], limit_s: float) -> dict[str, Definition | InputError]:
+    """Each definition with its tensors, or why they can't be found. Others come back as given."""
+    found: dict[str, Definition | InputError] = {}
+    with contextlib.ExitStack() as running:
+        channel = None
+        for definition in definitions:
+            if definition.dialect != "kernelbench" or definition.inputs:
+                found[definition.name] = definition
+                continue
+            try:
+                found[definition.name] = _remembered(definition) or _remember(
+                    definition, channel := channel or running.enter_context(_sizer(limit_s))
+                )
+            except InputError as error:
+                found[definition.name] = InputError(f"reference: {error}; fix the problem's file")
+            except (EOFError, TimeoutError, ConnectionError) as error:
+                words = "took too long" if isinstance(error, TimeoutError) else "ended its process"
+                found[definition.name] = InputError(f"reference: {words}; fix the problem's file")
+                running.close()
+                channel = None
+    return found
+
+
+def _remembered(definition: Definition) -> Definition | None:
+    path = cache.cache_root() / "sizes" / definition_hash(definition)[:32] / "tensors.json"
+    try:
+        return Definition.model_validate(definition.model_dump() | json.loads(path.read_bytes()))
+    except (OSError, ValueError):
+        return None
+
+
+def _remember(definition: Definition, channel: Channel) -> Definition:
+    channel.send(Derive(name=definition.name, source=definition.reference))
+    answer = channel.receive(Derived)
+    if answer.definition is None:
+        raise InputError(answer.problem)
+    text = answer.definition.model_dump_json(include={"axes", "inputs", "outputs"})
+
+    def write(folder: Path) -> None:
+        (folder / "tensors.json").write_text(text, encoding="utf-8")
+
+    cache.entry("sizes", definition_hash(definition)[:32], write, is_fresh=lambda folder: False)
+    return Definition.model_validate(definition.model_dump() | json.loads(text))
+
+
+@contextlib.contextmanager
+def _sizer(limit_s: float) -> Iterator[Channel]:
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _LAUNCHER, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        ours.settimeout(max(limit_s, _LEAST_LIMIT_S))
+        try:
+            yield Channel(ours)
+        finally:
+            process.kill()
+            process.wait()

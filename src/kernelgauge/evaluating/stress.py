@@ -1,0 +1,93 @@
+"""What `--stress` tries: other scales and offsets of a workload, and the sizes next to it."""
+
+import ast
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from kernelgauge.dataset.blobs import without_blobs
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError
+from kernelgauge.evaluating.sizing import sized
+from kernelgauge.formats import Definition, DType, RandomInput, SafetensorsInput, Trace, Workload
+from kernelgauge.formats.definition import sizes_of
+from kernelgauge.formats.expressions import syntax_of, value_of
+from kernelgauge.formats.workload import check_fit
+
+_STRETCHES = {
+    "times 32": (32.0, 0.0),  # overflows a narrow sum
+    "over 1024": (1 / 1024, 0.0),  # shows a lost epsilon
+    "plus 100": (1.0, 100.0),  # overflows an exponential, and cancels in a one-pass variance
+    "negated": (-1.0, 0.0),  # for generators that give only positive values
+}
+_FLOATS = (DType.FLOAT64, DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+
+
+def stressed(dataset: TraceSet, results: Sequence[Trace], limit_s: float) -> TraceSet:
+    """The solutions whose last results all passed, with variants of the workloads that they had."""
+    last = {(t.definition, t.solution, t.workload.uuid): t for t in results}.values()
+    passing = {t.solution for t in last} - {t.solution for t in last if not t.is_successful()}
+    workloads: dict[str, dict[str, Workload]] = {}
+    for trace in last:
+        if trace.solution in passing and trace.definition in dataset.definitions:
+            workloads.setdefault(trace.definition, {})[trace.workload.uuid] = trace.workload
+    variants = TraceSet(dataset.root)
+    for name, definition in sized([dataset.definitions[n] for n in workloads], limit_s).items():
+        if isinstance(definition, Definition):
+            variants.definitions[name] = definition
+            variants.solutions[name] = [
+                s for s in dataset.solutions.get(name, ()) if s.name in passing
+            ]
+            variants.workloads[name] = [
+                Trace(definition=name, workload=variant)
+                for workload in workloads[name].values()
+                for variant in variants_of(definition, workload)
+            ]
+    return variants
+
+
+def variants_of(definition: Definition, workload: Workload) -> Iterator[Workload]:
+    """Each has the uuid of the workload, and after a slash what was changed."""
+    free = [
+        name
+        for name, spec in definition.inputs.items()
+        if spec.shape and spec.dtype in _FLOATS
+        if isinstance(workload.inputs.get(name), RandomInput | None)
+    ]
+    for words, (scale, offset) in _STRETCHES.items() if free else ():
+        if scale > 0 or definition.custom_inputs_entrypoint:
+            inputs = workload.inputs | dict.fromkeys(free, RandomInput(scale=scale, offset=offset))
+            yield workload.model_copy(update={"inputs": inputs, "uuid": f"{workload.uuid}/{words}"})
+    recorded = [name for name, own in workload.inputs.items() if isinstance(own, SafetensorsInput)]
+    tried = [workload.axes]
+    for axis in [axis for axis in definition.var_axes if axis in workload.axes]:
+        for size in (workload.axes[axis] - 1, workload.axes[axis] + 1):
+            with contextlib.suppress(InputError):  # then that size is not valid, or can't be made
+                axes = _consistent(definition, workload.axes | {axis: size}, axis)
+                changed = {"axes": axes, "uuid": f"{workload.uuid}/{axis}={size}"}
+                variant = without_blobs(definition, workload, recorded).model_copy(update=changed)
+                check_fit(definition, variant)
+                if size > 0 and axes not in tried:
+                    tried.append(axes)
+                    yield variant
+
+
+def _consistent(definition: Definition, axes: dict[str, int], changed: str) -> dict[str, int]:
+    """Follow constraints such as `len_indptr == batch_size + 1`; raise if any is left broken."""
+    for constraint in definition.constraints:
+        match syntax_of(constraint):
+            case ast.Compare(left=ast.Name(id=name), ops=[ast.Eq()], comparators=[other]):
+                size = _value(ast.unparse(other), sizes_of(definition, axes))
+                if name != changed and name in axes and isinstance(size, int):
+                    axes = axes | {name: size}
+    for constraint in definition.constraints:
+        if _value(constraint, sizes_of(definition, axes)) is False:
+            raise InputError(f'breaks "{constraint}"')
+    return axes
+
+
+def _value(expression: str, sizes: Mapping[str, int]) -> object:
+    """None for one that is not about axes alone."""
+    try:
+        return value_of(expression, sizes)
+    except InputError:
+        return None

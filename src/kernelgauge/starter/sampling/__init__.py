@@ -1,0 +1,1 @@
+"""Draws a token from the k likeliest, of which the likeliest that make up p are kept."""

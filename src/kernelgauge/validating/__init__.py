@@ -1,0 +1,1 @@
+"""Checks a dataset's files, and whether its workloads can tell a right answer from a wrong one."""

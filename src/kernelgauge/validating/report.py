@@ -1,0 +1,98 @@
+"""A validation report: FlashInfer-Bench's, with a version and the files that did not load."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from pydantic import field_validator
+
+from kernelgauge.formats.base import Model
+
+VERSION = 1
+CHECKS = ("layout", "definition", "workload", "solution", "trace", "baseline", "benchmark")
+
+Level = Literal["info", "warning", "error"]
+Status = Literal["ok", "warning", "error"]
+
+
+class Message(Model):
+    level: Level
+    message: str
+
+
+class Findings(Model):
+    status: Status
+    messages: list[Message] = []
+
+    @classmethod
+    def of(cls, messages: Iterable[Message]) -> "Findings":
+        listed = list(messages)
+        return cls(status=worst(message.level for message in listed), messages=listed)
+
+
+class DefinitionFindings(Model):
+    status: Status = "ok"
+    layout: Findings | None = None
+    definition: Findings | None = None
+    workload: Findings | None = None
+    solution: Findings | None = None
+    trace: Findings | None = None
+    baseline: Findings | None = None
+    benchmark: Findings | None = None
+
+
+class Report(Model):
+    version: int = VERSION
+    config: dict[str, Any]
+    files: Findings = Findings(status="ok")
+    definitions: dict[str, DefinitionFindings]
+
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version > VERSION:
+            raise ValueError(f"is {version}, and this release reads {VERSION}; upgrade kernelgauge")
+        return version
+
+    @property
+    def status(self) -> Status:
+        return worst([self.files.status, *(own.status for own in self.definitions.values())])
+
+
+def error(message: str) -> Message:
+    return Message(level="error", message=message)
+
+
+def warning(message: str) -> Message:
+    return Message(level="warning", message=message)
+
+
+def info(message: str) -> Message:
+    return Message(level="info", message=message)
+
+
+def worst(levels: Iterable[str]) -> Status:
+    found = set(levels)
+    return "error" if "error" in found else "warning" if "warning" in found else "ok"
+
+
+def lines_of(report: Report, most: int | None = None) -> Iterator[tuple[str, str]]:
+    """The warnings and errors as text, with their levels, and at `most` so many for a check."""
+    groups = [("", report.files)] + [
+        (f"{name}: {check}: ", findings)
+        for name, own in report.definitions.items()
+        for check in CHECKS
+        if (findings := getattr(own, check))
+    ]
+    counts: Counter[str] = Counter()
+    for subject, findings in groups:
+        faults = [message for message in findings.messages if message.level != "info"]
+        faults.sort(key=lambda message: message.level != "error")
+        counts.update(message.level for message in faults)
+        shown = faults[: most if subject else None]
+        yield from ((m.level, f"{m.level}: {subject}{m.message}") for m in shown)
+        if len(shown) < len(faults):
+            yield "info", f"{subject}{len(faults) - len(shown)} more; the report's files list all"
+    sound = sum(own.status != "error" for own in report.definitions.values())
+    totals = f"errors: {counts['error']}, warnings: {counts['warning']}"
+    yield "info", f"{sound} of {len(report.definitions)} definitions are sound; {totals}"

@@ -1,0 +1,87 @@
+"""Checks a definition's files, and the references between them. No code of theirs runs."""
+
+import ast
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kernelgauge.dataset.writing import definition_file, solution_file
+from kernelgauge.errors import InputError
+from kernelgauge.formats import Definition, Solution, Trace
+from kernelgauge.formats.definition import functions_in
+from kernelgauge.validating.report import Message, error, info, warning
+
+BASELINE_AUTHORS = ("baseline", "flashinfer")
+
+
+def check_layout(
+    root: Path, definition: Definition, solutions: Sequence[Solution]
+) -> Iterator[Message]:
+    """Identity comes from contents here, so a file elsewhere matters only to other tools."""
+    if (root / "definitions").is_dir():
+        places = [definition_file(definition), *(solution_file(definition, s) for s in solutions)]
+        for place in places:
+            if not (root / place).is_file():
+                yield warning(f'a file is not at {place}; move it, or use "kernelgauge convert"')
+
+
+def check_definition(definition: Definition) -> Iterator[Message]:
+    if not definition.reference:
+        yield error("reference: is missing, so nothing can be checked; add one")
+        return
+    functions = functions_in(definition.reference)
+    for key in ("custom_inputs_entrypoint", "custom_check_entrypoint"):
+        if (name := getattr(definition, key)) and name not in functions:
+            yield error(f'{key}: the reference has no function "{name}"; define it')
+    if definition.dialect == "kernelbench":
+        return
+    if not _takes(functions["run"].args, list(definition.inputs)):
+        yield error(
+            f"reference: run does not take the inputs; write run({', '.join(definition.inputs)})"
+        )
+    if not definition.outputs and not any(spec.in_place for spec in definition.inputs.values()):
+        yield error("outputs: there is nothing to compare; add an output or an in_place input")
+
+
+def _takes(parameters: ast.arguments, inputs: list[str]) -> bool:
+    positional = [parameter.arg for parameter in parameters.posonlyargs + parameters.args]
+    required = positional[: len(positional) - len(parameters.defaults)]
+    fits = len(required) <= len(inputs) and (parameters.vararg or len(inputs) <= len(positional))
+    return bool(fits) or set(required) <= set(inputs)
+
+
+def check_solutions(solutions: Sequence[Solution]) -> Iterator[Message]:
+    """A broken solution is no fault of the dataset: `run` gives it a verdict."""
+    yield info(f"{len(solutions)} solutions")
+    for solution in solutions:
+        for source in (source for source in solution.sources if source.path.endswith(".py")):
+            try:
+                functions_in(source.content)
+            except InputError as fault:
+                yield warning(f"{solution.name}: {source.path} {fault}")
+        symbol = solution.get_entry_symbol()
+        if not any(symbol in source.content for source in solution.sources):
+            yield warning(f'{solution.name}: spec.entry_point: no source has "{symbol}"; fix it')
+
+
+def check_results(
+    results: Sequence[Trace], solutions: Sequence[Solution], workloads: Sequence[Trace]
+) -> Iterator[Message]:
+    yield info(f"{len(results)} results")
+    names, uuids = {s.name for s in solutions}, {trace.workload.uuid for trace in workloads}
+    for name, count in Counter(t.solution for t in results if t.solution not in names).items():
+        yield error(f'{count} results are of "{name}", which is no solution here; add or drop it')
+    if count := sum(trace.evaluation is None for trace in results):
+        yield error(f"{count} results name a solution and have no evaluation; drop them")
+    if count := sum(trace.workload.uuid not in uuids for trace in results):
+        yield warning(f"{count} results are of workloads that are not here; add or drop those")
+
+
+def check_baseline(solutions: Sequence[Solution]) -> Iterator[Message]:
+    names = [solution.name for solution in solutions if solution.author in BASELINE_AUTHORS]
+    if len(names) > 1:
+        yield warning(f"{', '.join(names)} are all baselines; keep that author for one")
+    elif names:
+        yield info(names[0])
+    elif solutions:
+        yield warning('none, so there are no scores; give a solution the author "baseline"')

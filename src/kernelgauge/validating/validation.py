@@ -1,0 +1,124 @@
+"""Runs the chosen checks on a dataset."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+
+from kernelgauge.dataset.blobs import missing_blobs
+from kernelgauge.dataset.contents import Contents
+from kernelgauge.dataset.loading import open_dataset
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError
+from kernelgauge.evaluating.config import BenchmarkConfig
+from kernelgauge.evaluating.plan import unknown_names
+from kernelgauge.formats import Definition
+from kernelgauge.validating import structure
+from kernelgauge.validating.probing import probe_workloads
+from kernelgauge.validating.report import (
+    DefinitionFindings,
+    Findings,
+    Message,
+    Report,
+    error,
+    warning,
+    worst,
+)
+from kernelgauge.validating.workloads import check_workloads
+
+_log = logging.getLogger(__name__)
+
+
+def validate(
+    path: Path, config: BenchmarkConfig, checks: Collection[str], op_types: Collection[str] = ()
+) -> tuple[Path, Report]:
+    """The dataset's root and its report. `benchmark` needs a GPU, or a device in `config`."""
+    root, contents = open_dataset(path, lazily=False)
+    chosen = _chosen(contents, config, op_types)
+    found = {
+        definition.name: _check(root, contents, definition, checks, config.generate_inputs)
+        for definition in chosen
+    }
+    was_probed = "benchmark" in checks and bool(chosen) and _probe(root, contents, config, found)
+    files = [
+        error(text) if text.is_error else warning(text)
+        for text in contents.problems
+        if text.part in checks
+    ]
+    if "trace" in checks:
+        orphans = contents.traces.keys() - contents.definitions.keys()
+        files += [
+            error(f'"{name}" has results and no definition; add it') for name in sorted(orphans)
+        ]
+    if config.definitions or op_types:
+        files = [text for text in files if any(name in text.message for name in found)]
+    if not contents.definitions:
+        files.append(error(f"{root}: holds no definition that loads; add or mend one"))
+    settings = {
+        "dataset": str(root),
+        "checks": list(checks),
+        "disable_gpu": not was_probed,
+        "op_types": list(op_types),
+        "definitions": config.definitions or [],
+    }
+    definitions = {
+        name: DefinitionFindings(status=worst(f.status for f in own.values()), **own)
+        for name, own in found.items()
+    }
+    return root, Report(config=settings, files=Findings.of(files), definitions=definitions)
+
+
+def _chosen(
+    contents: Contents, config: BenchmarkConfig, op_types: Collection[str]
+) -> list[Definition]:
+    definitions, names = contents.definitions.values(), config.definitions or []
+    known = sorted({definition.op_type for definition in definitions})
+    problems = unknown_names(
+        BenchmarkConfig(definitions=names), [TraceSet(None, contents.definitions)]
+    )
+    problems += [
+        f'the dataset has no op_type "{name}"; name one of {", ".join(known)}'
+        for name in op_types
+        if name not in known
+    ]
+    if problems:
+        raise InputError("\n".join(problems))
+    takes_all = not (names or op_types)
+    return [own for own in definitions if takes_all or own.name in names or own.op_type in op_types]
+
+
+def _check(
+    root: Path, contents: Contents, definition: Definition, checks: Collection[str], generate: bool
+) -> dict[str, Findings]:
+    solutions = contents.solutions.get(definition.name, [])
+    workloads, results = (
+        part.get(definition.name, []) for part in (contents.workloads, contents.traces)
+    )
+    bare = [trace.workload for trace in workloads]
+    finders: dict[str, Callable[[], Iterable[Message]]] = {
+        "layout": lambda: structure.check_layout(root, definition, solutions),
+        "definition": lambda: structure.check_definition(definition),
+        "workload": lambda: check_workloads(root, definition, bare, generate),
+        "solution": lambda: structure.check_solutions(solutions),
+        "trace": lambda: structure.check_results(results, solutions, workloads),
+        "baseline": lambda: structure.check_baseline(solutions),
+    }
+    return {check: Findings.of(find()) for check, find in finders.items() if check in checks}
+
+
+def _probe(
+    root: Path, contents: Contents, config: BenchmarkConfig, found: dict[str, dict[str, Findings]]
+) -> bool:
+    """Add the findings of `benchmark`, if there is a device. A missing blob is said once."""
+    skips_missing = not config.generate_inputs and all("workload" in own for own in found.values())
+    workloads = {
+        name: [t for t in own if not (skips_missing and missing_blobs(root, t.workload))]
+        for name, own in contents.workloads.items()
+    }
+    dataset = TraceSet(root, {name: contents.definitions[name] for name in found}, {}, workloads)
+    everything = config.model_copy(update={"definitions": None})
+    probed = probe_workloads(dataset, everything, only_with_gpu=config.devices is None)
+    if probed is None:
+        _log.warning("there is no GPU, so no reference was run; --device cpu runs them here")
+    for name, messages in (probed or {}).items():
+        found[name]["benchmark"] = Findings.of(messages)
+    return probed is not None
