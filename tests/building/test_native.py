@@ -211,7 +211,7 @@ def test_a_killed_build_leaves_no_entry_and_clearing_spares_a_running_one(tmp_pa
     assert [path.name for path in tmp_path.glob("libraries/*")] == [key]
     assert cache.usage()[0].entries == 1
     cache.clear()
-    assert [usage.entries for usage in cache.usage()] == [0, 0, 0]
+    assert not any(usage.entries for usage in cache.usage())
     assert (tmp_path / "python/mine.txt").exists()
 
 

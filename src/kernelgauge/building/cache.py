@@ -13,7 +13,7 @@ from platformdirs import user_cache_path
 
 from kernelgauge.errors import UnavailableError
 
-KINDS = ("libraries", "headers", "python", "blobs", "sizes", "extensions")
+KINDS = ("libraries", "headers", "python", "blobs", "peaks", "sizes", "extensions")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A case: one workload's sets of input values, and the outputs expected for each."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from kernelgauge.evaluating import schedule
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.formats import Measurement
 from kernelgauge.formats.definition import optional_outputs, sizes_of
+from kernelgauge.limits.light import SpeedOfLight
 
 Check = Callable[[dict[str, Any], dict[str, torch.Tensor], dict[str, torch.Tensor]], object]
 """Takes one call's inputs, and its found and expected outputs. None and True accept."""
@@ -66,6 +68,12 @@ class Case:
     @property
     def final_sets(self) -> list[int]:
         return list(range(self.sets, self.sets + schedule.FINAL_SETS))
+
+    @functools.cached_property
+    def speed_of_light(self) -> SpeedOfLight:
+        """For a complete case."""
+        scalars, heads = self.inputs.scalars, self.heads[: self.sets]
+        return SpeedOfLight(self.definition, self.settings, self.layout, scalars, heads)
 
     def stock(self, frames: torch.Tensor, sets: Sequence[int], first_call: int) -> torch.Tensor:
         """Fill frames with these sets, guard bands and poison. Returns the inputs as sent."""

@@ -43,6 +43,7 @@ def evaluation_of(
     else:
         reference = trial.case.reference if trial else None
         record.measurement, record.reference = outcome, reference
+        record.limit = trial.case.speed_of_light.reached_by(outcome) if trial else None
         reference_ms = reference.latency_ms if reference else 0.0
         performance = Performance(
             latency_ms=outcome.latency_ms,
