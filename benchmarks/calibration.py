@@ -6,6 +6,7 @@ DATASET has definitions named as FlashInfer-Bench's are, each with a right solut
 Missing blobs are generated. Exits with 1 if a right kernel fails or a fault passes.
 """
 
+import re
 import sys
 from collections import defaultdict
 
@@ -62,7 +63,7 @@ def planted(definition, right):
             wrapper = WRAPPER.format(**entry, names=list(definition.inputs), change=change)
             yield variant(definition, name, files | {"planted.py": wrapper})
     if "causal" in definition.name:
-        unmasked = definition.reference.replace(".masked_fill_(", ".masked_fill(")
+        unmasked = re.sub(r"(masked_fill_?\()", r"\1False & ", definition.reference)
         yield variant(definition, "no causal mask", {"planted.py": unmasked})
     if not is_attention:
         rounded = definition.reference.replace("\n        O = C.matmul(", REQUANTISED)

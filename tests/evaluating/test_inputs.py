@@ -209,7 +209,7 @@ def test_faults_of_the_reference_or_the_workload_are_skips(tmp_path, caplog):
         "wrong_key": (double, blob | {"tensor_key": "z"}, 'has no "z"; name one of x'),
         "wrong_shape": (double, blob, "is float32 [3, 64], and the workload needs float32 [5, 64]"),
     }
-    records = problem("huge", double, None, None, {"right": double}, rows=1 << 40)
+    records = problem("huge", double, None, None, {"right": double}, rows=1 << 30)
     for name, (reference, given, _) in faults.items():
         records += problem(name, reference, None, None, {"right": double}, given and {"x": given})
     records += problem("zz_sound", double, None, None, {"right": double})
