@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from making import definition
 
-from kernelgauge.checking.comparison import errors_of, typical_rms
+from kernelgauge.checking.comparison import errors_of, is_tail_of_noise, typical_rms
 from kernelgauge.checking.explaining import explain
 from kernelgauge.checking.float64 import run_in_float64
-from kernelgauge.checking.rules import rule_for
+from kernelgauge.checking.rules import Scaled, rule_for
 from kernelgauge.formats import DType, Settings
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -148,3 +148,18 @@ def test_the_float64_run_overrides_the_references_casts():
     _, exact = run_in_float64(reference, [torch.ones(1, dtype=torch.bfloat16), 2.0**-40])
     assert exact.item() == 2.0**-40
     assert torch.get_default_dtype() is torch.float32
+
+
+@pytest.mark.parametrize(
+    ("noise", "outliers", "size", "is_noise"),
+    [(1.5, 1, 12, True), (0.3, 1, 12, False), (1.5, 3, 12, False), (2.5, 1, 26, False)],
+)
+def test_outliers_pass_only_as_the_rare_tail_of_even_noise(noise, outliers, size, is_noise):
+    u, generator = 2.0**-8, torch.Generator().manual_seed(0)
+    expected, errors = torch.randn(2, 16, 1024, generator=generator)
+    expected[0, :outliers], errors = 0, errors.clamp(-3, 3) * noise * u
+    errors[0, :outliers] = size * u
+    found, rule = expected + errors, Scaled(8 * u, 3 * u)
+    (measured,) = errors_of(found[None], expected[None], rule)
+    assert not measured.within(rule)
+    assert is_tail_of_noise(found, expected, rule, measured, 0.0) == is_noise

@@ -11,6 +11,9 @@ from kernelgauge.checking.rules import USUAL_SHARE, Rule, Scaled, Tolerance
 _LEAST_MASK, _MASK_GAP = 9e3, 64
 _LEAST_SQUARABLE = 1e-15  # in float32
 _ELEMENTS_AT_ONCE = 1 << 26
+# Outliers are noise if they are this rare, this near the others' rms and this near the limit.
+_OUTLIER_SHARE, _OUTLIER_RMS, _OUTLIER_CAP = 1e-5, 20, 3
+_COARSE = 0.1  # limits from here up are for quantised values, whose errors are bounded
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,21 @@ def element_errors(
         return 2.0 * (_integers(found) != _integers(expected))
     gaps, scale, _ = _gaps_and_scale(found, expected, least_rms)
     return (gaps / scale / rule.element).view(expected.shape)
+
+
+def is_tail_of_noise(
+    found: torch.Tensor, expected: torch.Tensor, rule: Scaled, errors: Errors, least_rms: float
+) -> bool:
+    """Whether one call's few elements over the limit are only the largest of its even errors."""
+    if not (errors.l2 <= rule.l2 and errors.element <= _OUTLIER_CAP * rule.element):
+        return False
+    if rule.element >= _COARSE:
+        return False
+    excess = element_errors(found[None], expected[None], rule, least_rms).flatten()
+    is_outlier = excess > 1
+    noise = float(excess.masked_fill_(is_outlier, 0).square_().mean().sqrt()) * rule.element
+    is_rare = int(is_outlier.sum()) <= max(2, _OUTLIER_SHARE * len(excess))
+    return is_rare and errors.element <= _OUTLIER_RMS * noise
 
 
 def _scaled(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> list[Errors] | None:

@@ -59,7 +59,7 @@ class Tolerance:
 
 Rule = Scaled | Tolerance
 
-_THROUGH_FP8 = Scaled(element=0.5, l2=0.07, usual=0.1)
+_THROUGH_FP8 = Scaled(element=0.5, l2=0.05, usual=0.1)
 """For a task that rounds an intermediate result to FP8."""
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelgauge.checking.comparison import Errors, errors_of
+from kernelgauge.checking.comparison import Errors, errors_of, is_tail_of_noise
 from kernelgauge.checking.explaining import explain, first_change
 from kernelgauge.checking.guards import differs, holds_poison
 from kernelgauge.checking.layout import Span
@@ -114,6 +114,8 @@ class Inspector:
         """An output outside the limits may yet be as near the truth as the reference is."""
         case, errors = self._case, self._errors[-1]
         rule, least_rms = case.rules[span], case.least_rms[span]
+        if isinstance(rule, Scaled) and is_tail_of_noise(found, expected, rule, errors, least_rms):
+            return
         if isinstance(rule, Scaled) and errors.l2 < _UNRELATED and math.isfinite(errors.element):
             own = case.own_errors.get((span, index))
             if own is None or own[1] > _MOST_OWN_ERROR:
