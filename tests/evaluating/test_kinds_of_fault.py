@@ -114,7 +114,9 @@ ANYWHERE = {
             return result
     """),
     "returns_a_generator": ("wrong_return", "def run(x): yield x * 2"),
-    "returns_a_dict": ("wrong_return", "def run(x): return {'y': x * 2}"),
+    "returns_a_dict": (None, "def run(x): return {'y': x * 2}"),
+    "returns_a_dict_with_another_key": ("wrong_return", "def run(x): return {'out': x * 2}"),
+    "declares_its_style_and_returns_a_dict": ("wrong_return", "def run(x): return {'y': x * 2}"),
     "returns_flat": ("wrong_shape", "def run(x): return x.flatten() * 2"),
     "works_in_its_input": ("changed_input", "def run(x): return x.mul_(2)"),
     "flips_one_input_bit": ("changed_input", """
@@ -232,7 +234,10 @@ KERNELS = {"cpu": ANYWHERE | CPU_ONLY, "cuda": ANYWHERE | GPU_ONLY}
 
 @functools.cache
 def results(device):
-    solutions = [solution(source, name) for name, (_, source) in KERNELS[device].items()]
+    solutions = [
+        solution(source, name, destination_passing_style=False if "its_style" in name else None)
+        for name, (_, source) in KERNELS[device].items()
+    ]
     opened = kg.TraceSet(
         None, {"double": definition()}, {"double": solutions}, {"double": [workload()]}
     )

@@ -1,13 +1,14 @@
 """Reads many result lines in little time and memory.
 
-Results share the workload and the environment that they have in common. Our own key, which is most
-of a line, is parsed when it is first used.
+What many lines have in common is parsed and kept once. Our own key, which is most of a line, is
+parsed when it is first used.
 """
 
 import logging
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 
 from kernelgauge.errors import InputError
 from kernelgauge.formats import (
@@ -26,38 +27,39 @@ from kernelgauge.formats.record import VERSION
 _log = logging.getLogger(__name__)
 _KEY = b'"kernelgauge":'
 _STARTS = (b'{"version":%d,' % VERSION, b' {"version": %d,' % VERSION)
-_STAND_IN = b'{"axes":{},"uuid":"-"}'
+# Within our key, the text from the first mark to the second, and from the third to the fourth, is
+# the same in many results.
+_MARKS = (b'"settings":', b'"checked_calls":', b'"reference":', b'"limit":')
 _ALL_FIELDS = {m: set(m.model_fields) for m in (Trace, Evaluation, Correctness, Performance)}
-_validate = Trace.__pydantic_validator__.validate_json
+_evaluation_of = Evaluation.__pydantic_validator__.validate_json
 _get, _set = object.__getattribute__, object.__setattr__
 
 
 class ResultReader:
     def __init__(self) -> None:
-        self._workloads: dict[bytes, Workload] = {}
+        self._subjects: dict[bytes, tuple[str, Workload]] = {}
+        self._solutions: dict[bytes, object] = {}
         self._environments: dict[str, Environment] = {}
+        self._texts: dict[bytes, bytes] = {}
 
     def read(self, line: bytes, path: str, number: int) -> Trace | None:
         """None unless the line is a sound result, laid out as both tools write it."""
-        head, _, tail = line.rstrip().rpartition(_KEY)
+        start, _, rest = line.rstrip().partition(b'"evaluation":')
+        subject, _, named = start.rpartition(b'"solution":')
+        head, _, tail = rest.rpartition(_KEY)
         is_ours = tail.startswith(_STARTS) and tail.endswith(b"}}}")
-        if is_ours and tail.count(b"}") == tail.count(b"{") + 2:
-            line = head + _KEY + b"null}}"
-        else:
-            is_ours = False
-        before, key, rest = line.partition(b'"workload":')
-        text, next_key, after = rest.partition(b'"solution":')
+        is_ours = is_ours and tail.count(b"}") == tail.count(b"{") + 2
         try:
-            if (workload := self._workloads.get(text)) is None:
-                workload = Workload.model_validate_json(text.rstrip(b", "))
-                self._workloads[text] = workload
-            trace: Trace = _validate(b"".join((before, key, _STAND_IN, b",", next_key, after)))
-        except ValidationError:
+            definition, workload = self._subjects.get(subject) or self._new_subject(subject)
+            solution = self._solutions.get(named) or self._new_solution(named)
+            evaluation: Evaluation = _evaluation_of(
+                head + _KEY + b"null}" if is_ours else rest[:-1]
+            )
+        except ValueError:
             return None
-        if not trace.solution or (evaluation := trace.evaluation) is None:
+        if not (solution and type(solution) is str and rest.endswith(b"}")):
             return None
-        trace.__dict__["workload"], fields = workload, evaluation.__dict__
-        environment = evaluation.environment
+        fields, environment = evaluation.__dict__, evaluation.environment
         known = self._environments.get(environment.hardware)
         if known is not None and known.libs == environment.libs:
             fields["environment"] = known
@@ -65,11 +67,38 @@ class ResultReader:
             self._environments[environment.hardware] = environment
         if is_ours:
             record = fields["kernelgauge"] = object.__new__(_Unread)
-            _set(record, "__pydantic_private__", (tail[:-2], path, number))
+            _set(record, "__pydantic_private__", (path, number, *self._parts(tail[:-2])))
+        trace = object.__new__(Trace)  # as model_construct does, which takes ten times as long
+        values = {"definition": definition, "workload": workload, "solution": solution}
+        _set(trace, "__dict__", values | {"evaluation": evaluation})
+        _set(trace, "__pydantic_extra__", None)
+        _set(trace, "__pydantic_private__", None)
         for model in (trace, evaluation, evaluation.correctness, evaluation.performance):
             if model is not None:  # each model's own set would be a third of its size
                 _set(model, "__pydantic_fields_set__", _ALL_FIELDS[type(model)])
         return trace
+
+    def _new_subject(self, text: bytes) -> tuple[str, Workload]:
+        trace = Trace.model_validate_json(text + b'"solution":null}')
+        subject = self._subjects[text] = (trace.definition, trace.workload)
+        return subject
+
+    def _new_solution(self, text: bytes) -> object:
+        name = self._solutions[text] = from_json(text.rstrip().removesuffix(b","))
+        return name
+
+    def _parts(self, text: bytes) -> tuple[bytes, ...]:
+        a, b, c, d = map(text.find, _MARKS)
+        if not 0 < a < b < c < d:
+            return (text,)
+        settings, reference, shared = text[a:b], text[c:d], self._texts.setdefault
+        return (
+            text[:a],
+            shared(settings, settings),
+            text[b:c],
+            shared(reference, reference),
+            text[d:],
+        )
 
 
 class _Unread(Record):
@@ -85,7 +114,14 @@ class _Unread(Record):
         return _get(self, name)
 
 
-def _record(text: bytes, path: str, number: int) -> Record:
+def unread_json(record: Record) -> bytes | None:
+    """The JSON of a record that nothing has looked at yet, for readers that need little of it."""
+    held = _get(record, "__pydantic_private__") if type(record) is _Unread else None
+    return b"".join(held[2:]) if held else None
+
+
+def _record(path: str, number: int, *parts: bytes) -> Record:
+    text = b"".join(parts)
     try:
         return Record.model_validate_json(text)
     except ValidationError:

@@ -123,9 +123,7 @@ def _timed_calls(case: Case, run: _Runs, affordable: int) -> None:
     untraced = run(sets[timed:])
     if samples:
         sampler = run.sampler
-        case.reference = _without_samples(
-            summarise(samples, sampler.cache, sampler.warnings, untraced)
-        )
+        case.reference = _in_short(summarise(samples, sampler.cache, sampler.warnings, untraced))
 
 
 def _refuse_invalid_inputs(case: Case) -> None:
@@ -202,7 +200,8 @@ def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(*(bytes_of(tensor) for tensor in (first, second)))
 
 
-def _without_samples(measurement: Measurement) -> Measurement:
+def _in_short(measurement: Measurement) -> Measurement:
+    """Every result repeats it, and an eager reference's kernels would be half of the line."""
     sides = {"device": measurement.device, "host": measurement.host}
     bare = {side: own and own.model_copy(update={"samples_ms": ()}) for side, own in sides.items()}
-    return measurement.model_copy(update=bare)
+    return measurement.model_copy(update=bare | {"kernels": ()})

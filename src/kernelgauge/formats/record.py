@@ -71,7 +71,7 @@ class Record(Model):
     """The optional outputs that the solution does not compute."""
     measurement: Measurement | None = None
     reference: Measurement | None = None
-    """The reference's measurement, without its samples."""
+    """The reference's measurement, without its samples and kernels."""
     limit: Limit | None = None
 
     @field_validator("version")

@@ -42,14 +42,25 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, by number, in UTF-8 and with any line end as a line feed."""
-    # Latin-1 passes UTF-8 through as it is, so a bad byte spoils only its own line.
-    with _opened(path) as (file, encoding), io.TextIOWrapper(file, encoding or "latin-1") as text:
-        for number, line in enumerate(iter(lambda: text.readline(MOST_BYTES + 1), ""), 1):
+    with _opened(path) as (file, encoding):
+        for number, line in enumerate(_lines(file, encoding), 1):
             if len(line) > MOST_BYTES:
                 raise InputError(_too_large(f"{path}:{number}"))
-            data = line.encode("utf-8" if encoding else "latin-1").removeprefix(codecs.BOM_UTF8)
-            if data and not data.isspace():
-                yield number, data
+            if (line := line.removeprefix(codecs.BOM_UTF8)) and not line.isspace():
+                yield number, line
+
+
+def _lines(file: BinaryIO, encoding: str | None) -> Iterator[bytes]:
+    """UTF-8 is not decoded here, so a bad byte spoils only its own line."""
+    if encoding:
+        with io.TextIOWrapper(file, encoding) as text:
+            yield from (line.encode() for line in iter(lambda: text.readline(MOST_BYTES + 1), ""))
+        return
+    while line := file.readline(MOST_BYTES + 1):
+        if b"\r" in line and len(line) <= MOST_BYTES:
+            yield from line.replace(b"\r\n", b"\n").replace(b"\r", b"\n").splitlines(keepends=True)
+        else:
+            yield line
 
 
 @contextlib.contextmanager
@@ -57,7 +68,7 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, str | None]]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise InputError(f"{path}: is not a regular file; name one that is")
-        with path.open("rb") as file:
+        with path.open("rb", buffering=1 << 20) as file:
             start = file.read(len(LFS_POINTER))
             if start == LFS_POINTER:
                 raise InputError(f'{path}: is a Git LFS pointer; run "git lfs pull"')
