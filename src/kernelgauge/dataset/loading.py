@@ -95,5 +95,8 @@ def _without_gc() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # moves it all to the oldest generation, without a pass
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()

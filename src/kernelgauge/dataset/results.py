@@ -27,9 +27,6 @@ from kernelgauge.formats.record import VERSION
 _log = logging.getLogger(__name__)
 _KEY = b'"kernelgauge":'
 _STARTS = (b'{"version":%d,' % VERSION, b' {"version": %d,' % VERSION)
-# Within our key, the text from the first mark to the second, and from the third to the fourth, is
-# the same in many results.
-_MARKS = (b'"settings":', b'"checked_calls":', b'"reference":', b'"limit":')
 _ALL_FIELDS = {m: set(m.model_fields) for m in (Trace, Evaluation, Correctness, Performance)}
 _evaluation_of = Evaluation.__pydantic_validator__.validate_json
 _get, _set = object.__getattribute__, object.__setattr__
@@ -44,20 +41,21 @@ class ResultReader:
 
     def read(self, line: bytes, path: str, number: int) -> Trace | None:
         """None unless the line is a sound result, laid out as both tools write it."""
-        start, _, rest = line.rstrip().partition(b'"evaluation":')
+        if not line.endswith(b"}\n"):  # it may be torn
+            return None
+        start, _, rest = line.partition(b'"evaluation":')
         subject, _, named = start.rpartition(b'"solution":')
-        head, _, tail = rest.rpartition(_KEY)
-        is_ours = tail.startswith(_STARTS) and tail.endswith(b"}}}")
-        is_ours = is_ours and tail.count(b"}") == tail.count(b"{") + 2
+        head, _, tail = rest.partition(_KEY)
+        is_ours = tail.startswith(_STARTS) and tail.endswith(b"}}}\n")
+        is_ours = is_ours and b'"workload":' not in tail  # as when a line follows a torn one
+        text = head + _KEY + b"null}" if is_ours else rest[:-2]
         try:
             definition, workload = self._subjects.get(subject) or self._new_subject(subject)
             solution = self._solutions.get(named) or self._new_solution(named)
-            evaluation: Evaluation = _evaluation_of(
-                head + _KEY + b"null}" if is_ours else rest[:-1]
-            )
+            evaluation: Evaluation = _evaluation_of(text)
         except ValueError:
             return None
-        if not (solution and type(solution) is str and rest.endswith(b"}")):
+        if not (solution and type(solution) is str):
             return None
         fields, environment = evaluation.__dict__, evaluation.environment
         known = self._environments.get(environment.hardware)
@@ -67,7 +65,7 @@ class ResultReader:
             self._environments[environment.hardware] = environment
         if is_ours:
             record = fields["kernelgauge"] = object.__new__(_Unread)
-            _set(record, "__pydantic_private__", (path, number, *self._parts(tail[:-2])))
+            _set(record, "__pydantic_private__", (path, number, *self._parts(tail)))
         trace = object.__new__(Trace)  # as model_construct does, which takes ten times as long
         values = {"definition": definition, "workload": workload, "solution": solution}
         _set(trace, "__dict__", values | {"evaluation": evaluation})
@@ -87,18 +85,15 @@ class ResultReader:
         name = self._solutions[text] = from_json(text.rstrip().removesuffix(b","))
         return name
 
-    def _parts(self, text: bytes) -> tuple[bytes, ...]:
-        a, b, c, d = map(text.find, _MARKS)
+    def _parts(self, tail: bytes) -> tuple[bytes, ...]:
+        """Our key's value in pieces. Many results have the same settings and reference."""
+        a, c = tail.find(b'"settings":'), tail.rfind(b'"reference":')
+        b, d = tail.find(b'"checked_calls":', a), tail.find(b'"limit":', c)
         if not 0 < a < b < c < d:
-            return (text,)
-        settings, reference, shared = text[a:b], text[c:d], self._texts.setdefault
-        return (
-            text[:a],
-            shared(settings, settings),
-            text[b:c],
-            shared(reference, reference),
-            text[d:],
-        )
+            return (tail[:-3],)
+        same = self._texts.setdefault
+        settings, reference = same(text := tail[a:b], text), same(text := tail[c:d], text)
+        return tail[:a], settings, tail[b:c], reference, tail[d:-3]
 
 
 class _Unread(Record):
