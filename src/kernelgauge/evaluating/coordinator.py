@@ -1,24 +1,36 @@
 """The coordinator, which plans a run and alone writes the dataset. Every front end uses it."""
 
 import secrets
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError
 from kernelgauge.evaluating.config import BenchmarkConfig
-from kernelgauge.evaluating.local import LocalExecutor
-from kernelgauge.evaluating.messages import Job
+from kernelgauge.evaluating.executor import Executor
+from kernelgauge.evaluating.extras import requiring
+from kernelgauge.evaluating.local import LocalSite
+from kernelgauge.evaluating.messages import Derive, Hello, Job
 from kernelgauge.evaluating.plan import Skip, select, unfinished
-from kernelgauge.formats import Definition, Trace
+from kernelgauge.evaluating.stations import Site
+from kernelgauge.formats import Definition, SupportedLanguages, Trace
 
 
 class Coordinator:
-    """Its processes last until `close`. With `stay_warm`, so do a seed and its expected outputs."""
+    """Its processes last until `close`. With `stay_warm`, so do a seed and its expected outputs.
+
+    Threads may `run` at once, and then share the devices.
+    """
 
     def __init__(self, config: BenchmarkConfig, stay_warm: bool = False) -> None:
+        if config.ray_address and config.executor != "ray":
+            raise InputError("a Ray address is for the executor ray; add --executor ray")
         self._config, self._stay_warm = config, stay_warm
         self._seed = secrets.randbits(32)
-        self._executor: LocalExecutor | None = None
+        self._executor: Executor | None = None
+        self._opening = threading.Lock()
         self._stop: Callable[[], object] = lambda: None
 
     def run(
@@ -37,40 +49,74 @@ class Coordinator:
         jobs = [item for item in selected if isinstance(item, Job)]
         for job in jobs:
             job.compile_anyway = compile_anyway
-        try:
-            if jobs:
-                hellos = self._open().start(config.devices, jobs)
-                if resume:
-                    hardware = {hello.environment.hardware for hello in hellos}
-                    jobs = unfinished(jobs, dataset, hardware, config.seed)
+        with self._using(jobs) if jobs else nullcontext() as executor:
+            if executor and resume:
+                hardware = {hello.environment.hardware for hello in executor.hellos()}
+                jobs = unfinished(jobs, dataset, hardware, config.seed)
             planned(len(jobs) + len(skips), len(selected) - len(jobs) - len(skips))
             for skip in skips:
                 finished(skip)
-            for result in self._open().run(jobs, self._stay_warm) if jobs else ():
+            for result in executor.run(jobs, self._stay_warm) if executor else ():
                 try:
                     if save and isinstance(result, Trace):
                         dataset.add_traces([result])
                 finally:  # a result that can't be stored is at least shown
                     finished(result)
-        except BaseException:
-            self.close()
-            raise
+
+    def start(self) -> list[Hello]:
+        """Have the judges ready before the first run."""
+        with self._using() as executor:
+            hellos = executor.hellos()
+            if self._stay_warm and any(hello.architecture for hello in hellos):
+                executor.expect_triton()
+            return hellos
+
+    def health(self) -> dict[str, bool]:
+        """Whether each device, by name, is in service."""
+        executor = self._executor
+        return executor.health() if executor else {}
 
     def uses_gpus(self) -> bool:
-        return all(hello.architecture for hello in self._open().start(self._config.devices, []))
+        return all(hello.architecture for hello in self.start())
 
     def derive(self, name: str, source: str) -> Definition:
         """The definition that a file with `run` and `get_inputs` stands for."""
-        self._open().start(self._config.devices, [])
-        return self._open().derive(name, source, self._config.timeout_seconds)
+        with self._using() as executor:
+            derived = executor.derive(
+                Derive(name=name, source=source), self._config.timeout_seconds
+            )
+        if derived.definition is None:
+            raise InputError(derived.problem)
+        return derived.definition
 
     def close(self) -> None:
         """End all of its processes. A later run starts new ones."""
-        self._stop()
-        self._executor = None
+        stop, self._executor = self._stop, None
+        stop()
 
-    def _open(self) -> LocalExecutor:
-        if self._executor is None:
-            self._executor = LocalExecutor()
-            self._stop = weakref.finalize(self, self._executor.close)
-        return self._executor
+    @contextmanager
+    def _using(self, jobs: Sequence[Job] = ()) -> Iterator[Executor]:
+        """Started if need be. Work that is cut short leaves it in no known state, so it ends."""
+        executor = None
+        has_triton = any(job.solution.spec.language is SupportedLanguages.TRITON for job in jobs)
+        try:
+            with self._opening:
+                if (executor := self._executor) is None:
+                    executor = self._executor = Executor(self._site())
+                    self._stop = weakref.finalize(self, executor.close)
+                    executor.start(has_triton)
+                elif has_triton:
+                    executor.expect_triton()
+            yield executor
+        except BaseException:
+            with self._opening:
+                if executor is self._executor:
+                    self.close()
+            raise
+
+    def _site(self) -> Site:
+        if self._config.executor == "local":
+            return LocalSite(self._config.devices)
+        with requiring("ray", "the executor ray"):
+            from kernelgauge.evaluating.cluster.site import RaySite
+        return RaySite(self._config.ray_address, self._config.devices)

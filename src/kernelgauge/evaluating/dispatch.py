@@ -4,7 +4,6 @@ Workloads are grouped so that a group's expected outputs fit in a judge's memory
 solution then goes through the whole group in one process: that is a stint.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +18,7 @@ _GUARDS_BYTES = 1 << 18  # enough for the bands of a frame with many tensors
 class _Group:
     stints: list[list[Job]]
     bytes: int
-    judge: int | None = None
+    judge: object = None
 
 
 class Dispatcher:
@@ -38,51 +37,33 @@ class Dispatcher:
             for by_case in by_definition.values()
             for cases in _grouped(list(by_case.values()), shares, budget_bytes)
         ]
-        self._judges, self._budget, self._stay_warm = judges, budget_bytes, stay_warm
-        self._changed = threading.Condition()
+        self._budget, self._stay_warm = budget_bytes, stay_warm
 
-    def next_stint(self, judge: int, is_ready: Callable[[Job], bool]) -> list[Job]:
-        """From the judge's own group, else a new one, else the longest; empty at the end.
+    def next_stint(self, judge: object, is_ready: Callable[[Job], bool]) -> list[Job]:
+        """From the judge's own group, else a new one, else the longest; empty if none is ready."""
+        self._groups = [group for group in self._groups if group.stints]
+        own = [group for group in self._groups if group.judge == judge]
+        # A new group would push the cases of one that has stints left out of memory.
+        room = self._budget - sum(group.bytes for group in own)
+        new = [g for g in self._groups if g.judge is None and (not own or g.bytes <= room)]
+        others = [group for group in self._groups if group.judge not in (None, judge)]
+        for group in own + new + sorted(others, key=lambda group: -len(group.stints)):
+            for place, stint in enumerate(group.stints):
+                if is_ready(stint[0]):
+                    del group.stints[place]
+                    group.judge = judge if group.judge is None else group.judge
+                    keep = bool(group.stints) or self._stay_warm
+                    return [job.model_copy(update={"keep_case": keep}) for job in stint]
+        return []
 
-        Waits while all that is left is still being compiled.
-        """
-        with self._changed:
-            while any(group.stints for group in self._groups):
-                self._groups = [group for group in self._groups if group.stints]
-                own = [group for group in self._groups if group.judge == judge]
-                new = [group for group in self._groups if group.judge is None]
-                # A new group would push the cases of one that has stints left out of memory.
-                crowded = sum(group.bytes for group in own)
-                new = [group for group in new if not own or crowded + group.bytes <= self._budget]
-                others = [] if own or new else sorted(self._groups, key=lambda g: -len(g.stints))
-                for group in own + new + others:
-                    for stint in group.stints:
-                        if is_ready(stint[0]):
-                            group.judge = judge if group.judge is None else group.judge
-                            return self._hand_out(group, stint)
-                self._changed.wait()
-            return []
+    def waiting(self) -> list[Job]:
+        """The first job of each stint that has not been handed out."""
+        return [stint[0] for group in self._groups for stint in group.stints]
 
-    def wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
-
-    def cancel(self) -> None:
-        with self._changed:
-            self._groups = []
-            self._changed.notify_all()
-
-    def _hand_out(self, group: _Group, stint: list[Job]) -> list[Job]:
-        group.stints.remove(stint)
-        self._changed.notify_all()
-        left = sum(len(other.stints) for other in self._groups)
-        hints = {
-            "keep_case": bool(group.stints) or self._stay_warm,
-            "stints_ahead": -(-left // self._judges),
-        }
-        jobs = [job.model_copy(update=hints) for job in stint]
-        jobs[-1].expect_more = self._stay_warm and not left
-        return jobs
+    def give_back(self, jobs: Sequence[Job]) -> None:
+        """The rest of a stint that its judge could not finish."""
+        if jobs:
+            self._groups.insert(0, _Group([list(jobs)], 0))
 
 
 def _grouped(cases: list[list[Job]], shares: int, budget_bytes: int) -> list[list[list[Job]]]:

@@ -47,6 +47,7 @@ def serve(descriptor: int) -> NoReturn:
         with contextlib.suppress(UnavailableError):  # the judge reports it
             cuda()
     gc.freeze()
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the thread that started it may block some
     server = _Server(socket.socket(fileno=descriptor))
     try:
         server.run()

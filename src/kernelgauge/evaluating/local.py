@@ -1,81 +1,59 @@
-"""The local executor: a judge on each of this machine's devices."""
+"""This machine as a site: a station on each of its devices, and one fork server for all."""
 
 import os
-import queue
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
-from kernelgauge.errors import InputError, UnavailableError
-from kernelgauge.evaluating.ahead import Compiler
-from kernelgauge.evaluating.dispatch import Dispatcher
-from kernelgauge.evaluating.messages import Census, Derive, Derived, Hello, Job, Report
-from kernelgauge.evaluating.plan import Skip
-from kernelgauge.evaluating.processes import Child, Ended, ForkServer
-from kernelgauge.formats import Definition, SupportedLanguages, Trace
+from kernelgauge.errors import UnavailableError
+from kernelgauge.evaluating import ahead
+from kernelgauge.evaluating.messages import (
+    Census,
+    Compile,
+    Compiled,
+    Derive,
+    Derived,
+    Hello,
+    Job,
+    Report,
+)
+from kernelgauge.evaluating.processes import STOPPED, Child, Ended, ForkServer, Lost
 
 _START_S = 600  # importing torch from a cold network disk takes minutes
 _JUDGING_S = 600
 
 
-class LocalExecutor:
-    """Keeps its processes warm from one `run` to the next, until `close`."""
+class LocalSite:
+    patience_s: float | None = None
 
-    def __init__(self) -> None:
-        self._server = ForkServer()
-        self._judges: list[_Judge] = []
-        self.close = self._server.close
+    def __init__(self, devices: Sequence[str] | None) -> None:
+        self._devices, self._server = devices, ForkServer()
+        self._found: list[tuple[str, str]] = []
+        self._stations: list[LocalStation] = []
+        self._lock, self._is_closed = threading.RLock(), False
 
-    def start(self, devices: Sequence[str] | None, jobs: Sequence[Job]) -> list[Hello]:
-        if not self._judges:
-            self._judges = [_Judge(self._server, *device) for device in self._find(devices)]
-        if any(job.solution.spec.language is SupportedLanguages.TRITON for job in jobs):
-            self._server.preload("triton")
-        return [judge.hello() for judge in self._judges]
+    def new_stations(self) -> list["LocalStation"]:
+        """A fork server that has worked and then ends is replaced, with all of its stations."""
+        self._found = self._found or self._find(self._devices)
+        with self._lock:
+            has_worked = any(station.has_worked for station in self._stations)
+            if self._is_closed or (
+                self._stations and not (has_worked and self._server.has_ended())
+            ):
+                return []
+            if self._stations:
+                self._server.close()
+                self._server = ForkServer()
+            self._stations = [LocalStation(self._server, *device) for device in self._found]
+            return self._stations
 
-    def run(self, jobs: Sequence[Job], stay_warm: bool) -> Iterator[Trace | Skip]:
-        """Yields each result as it finishes. If that is cut short, the executor must be closed."""
-        hellos = [judge.hello() for judge in self._judges]
-        budget_bytes = min(hello.budget_bytes for hello in hellos)
-        dispatcher = Dispatcher(jobs, len(hellos), budget_bytes, stay_warm)
-        compiler = Compiler(self._server.requests, jobs, hellos, dispatcher.wake)
-        results: queue.SimpleQueue[Trace | Skip | Exception] = queue.SimpleQueue()
+    def expect_triton(self) -> None:
+        self._server.preload("triton")
 
-        def work(number: int) -> None:
-            try:
-                while stint := dispatcher.next_stint(number, compiler.is_ready):
-                    for job in stint:
-                        job.compiled = compiler.outcome(job)
-                        results.put(self._judges[number].evaluate(job))
-            except Exception as error:  # noqa: BLE001 - raised again below
-                results.put(error)
-
-        for number in range(len(self._judges)):
-            threading.Thread(target=work, args=[number], daemon=True).start()
-        try:
-            for _ in jobs:
-                result = results.get()
-                if isinstance(result, Exception):
-                    raise result
-                yield result
-        finally:
-            dispatcher.cancel()
-            compiler.cancel()
-
-    def derive(self, name: str, source: str, limit_s: float) -> Definition:
-        """The definition that a file with `run` and `get_inputs` stands for. Needs `start`."""
-        visible = {"CUDA_VISIBLE_DEVICES": self._judges[0].visible}
-        child = Child(self._server.requests, "deriver", visible)
-        try:
-            child.send(Derive(name=name, source=source))
-            derived = child.receive(Derived, None)
-            derived = derived if derived.problem else child.receive(Derived, limit_s)
-        except (Ended, TimeoutError) as error:
-            derived = Derived(problem=f"its process {str(error) or 'ran out of time'}")
-        finally:
-            child.close()
-        if derived.definition is None:
-            raise InputError(derived.problem)
-        return derived.definition
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._server.close()
 
     def _find(self, devices: Sequence[str] | None) -> list[tuple[str, str]]:
         """Each device's name, and the CUDA_VISIBLE_DEVICES that leaves only it."""
@@ -106,11 +84,13 @@ class LocalExecutor:
         return list(found.items())
 
 
-class _Judge:
-    """The coordinator's handle on a judge's process, which it replaces when that is lost."""
+class LocalStation:
+    """A handle on a judge's process, which it replaces when that is spent."""
 
-    def __init__(self, server: ForkServer, device: str, visible: str) -> None:
-        self._server, self._device, self.visible = server, device, visible
+    def __init__(self, server: ForkServer, name: str, visible: str) -> None:
+        """`visible` is the CUDA_VISIBLE_DEVICES that leaves only this device."""
+        self._server, self.name, self._visible = server, name, visible
+        self.host, self.build_slots, self.has_worked = "local", ahead.build_slots(), False
         self._fatal: dict[object, str] = {}
         self._hello: Hello | None = None
         self._start()
@@ -118,34 +98,55 @@ class _Judge:
     def hello(self) -> Hello:
         if self._hello is None:
             try:
-                report = self._process.receive(Report, None)  # it may wait for the device's lock
+                with self._minding_the_server():
+                    report = self._process.receive(Report, None)  # it may wait for a lock
             except Ended as ended:
                 report = Report(skipped=f"it {ended}\n{self._process.take_output()}".strip())
             if report.hello is None:
                 raise UnavailableError(
-                    f"{self._device} can't be used ({report.skipped}); choose another device"
+                    f"{self.name} can't be used ({report.skipped}); choose another device"
                 )
-            self._hello = report.hello
+            self._hello, self.has_worked = report.hello, True
         return self._hello
 
-    def evaluate(self, job: Job) -> Trace | Skip:
+    def ping(self) -> None:
+        if self._server.has_ended():
+            raise Lost(STOPPED)
+
+    def compile(self, order: Compile) -> Compiled:
+        with self._minding_the_server():
+            return ahead.compile_in_child(self._server.requests, order)
+
+    def evaluate(self, job: Job) -> Report:
         report = Report(skipped=self._fatal.get(job.case_key))
-        if report.skipped is None:
-            report = self._ask(job)
+        with self._minding_the_server():
+            if report.skipped is None:
+                report = self._ask(job)
         if report.spent:
             self._process.close()
             self._start()
-        if report.resend:
-            return self.evaluate(job)
-        name, workload, solution = job.definition.name, job.workload, job.solution.name
-        if report.evaluation is None:
-            return Skip(name, workload, solution, report.skipped or "")
-        return Trace(
-            definition=name, workload=workload, solution=solution, evaluation=report.evaluation
-        )
+        return self.evaluate(job) if report.resend else report
+
+    def derive(self, order: Derive, limit_s: float) -> Derived:
+        visible = {"CUDA_VISIBLE_DEVICES": self._visible}
+        with closing(Child(self._server.requests, "deriver", visible)) as child:
+            try:
+                child.send(order)
+                derived = child.receive(Derived, None)
+                return derived if derived.problem else child.receive(Derived, limit_s)
+            except (Ended, TimeoutError) as error:
+                return Derived(problem=f"its process {str(error) or 'ran out of time'}")
+
+    @contextmanager
+    def _minding_the_server(self) -> Iterator[None]:
+        try:
+            yield
+        except Lost:
+            self._server.close()  # so that the site sees that it has ended
+            raise
 
     def _start(self) -> None:
-        requests, visible = self._server.requests, {"CUDA_VISIBLE_DEVICES": self.visible}
+        requests, visible = self._server.requests, {"CUDA_VISIBLE_DEVICES": self._visible}
         self._process = Child(requests, "judge", visible, [requests.fileno()])
         self._hello = None
 

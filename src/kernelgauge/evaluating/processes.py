@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 
@@ -24,6 +25,9 @@ _LAUNCHER = (
     "import sys; fd, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
     "from kernelgauge.evaluating.forkserver import serve; serve(int(fd))"
 )
+STOPPED = "the fork server has stopped; look above for its error"
+TOKEN_VARIABLE = "KERNELGAUGE_TOKEN"
+_SECRETS = (TOKEN_VARIABLE, "RAY_AUTH_TOKEN")
 _EXIT_WAIT_S = 30
 _LAST_WORDS_S = 2
 
@@ -41,6 +45,15 @@ class Ended(Exception):
         super().__init__(f"was killed by {name} ({signal.strsignal(-status)}){hint}")
 
 
+class Lost(UnavailableError):
+    """A fork server is gone with all of its children, and perhaps with its machine."""
+
+
+def without_secrets() -> dict[str, str]:
+    """The environment for a process that runs a solution's code."""
+    return {name: value for name, value in os.environ.items() if name not in _SECRETS}
+
+
 class ForkServer:
     def __init__(self) -> None:
         if sys.platform != "linux":
@@ -53,20 +66,32 @@ class ForkServer:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
+                env=without_secrets(),
             )
+        self._closing, self._preloaded = threading.Lock(), set[str]()
 
     def preload(self, package: str) -> None:
         """Import a package once, for all children to come."""
-        self.requests.send(json.dumps({"preload": package}).encode())
+        if package not in self._preloaded:
+            self._preloaded.add(package)
+            with contextlib.suppress(OSError):  # its children tell that it has gone
+                self.requests.send(json.dumps({"preload": package}).encode())
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
 
     def close(self) -> None:
         """Returns when the server and all that it started are gone."""
-        self._process.terminate()
-        try:
-            self._process.communicate(timeout=_EXIT_WAIT_S)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-        self.requests.close()
+        with self._closing:
+            self._process.terminate()
+            try:
+                self._process.wait(_EXIT_WAIT_S)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+            if self._process.stdin:
+                self._process.stdin.close()
+            self.requests.close()
 
 
 class Child:
@@ -154,7 +179,7 @@ class Child:
         self._wait(_LAST_WORDS_S)
         self.close()
         if self._status is None:
-            return UnavailableError("the fork server has stopped; look above for its error")
+            return Lost(STOPPED)
         return Ended(self._status)
 
     def _wait(self, timeout_s: float) -> None:

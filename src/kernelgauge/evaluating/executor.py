@@ -1,0 +1,205 @@
+"""The executor: keeps a site's stations at work, and moves a lost one's jobs to the others."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from kernelgauge.errors import UnavailableError
+from kernelgauge.evaluating.board import MOST_LOSSES, Board, Building, Seat, Stint
+from kernelgauge.evaluating.messages import Derive, Derived, Hello, Job, Report
+from kernelgauge.evaluating.plan import Skip
+from kernelgauge.evaluating.processes import Lost
+from kernelgauge.evaluating.stations import Site, Station
+from kernelgauge.formats import Trace
+
+_log = logging.getLogger(__name__)
+_LOOK_S = 2
+_GIVEN_UP = (
+    f"a judge's station was lost {MOST_LOSSES} times while working on it; "
+    "check whether it ends other processes or exhausts the host's memory"
+)
+
+
+class Executor:
+    """Stays warm until `close`. Many threads may `run` at once; the oldest run goes first."""
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._board = site, Board()
+        self._changed, self._look = threading.Condition(), threading.Event()
+        self._health: dict[str, bool] = {}
+        self._starting, self._budget_bytes = 0, 0
+        self._problem: Exception | None = None
+        """Why the last station left."""
+        self._failure: Exception | None = None
+        """Why no run can go on."""
+
+    def start(self, has_triton: bool = False) -> None:
+        """Returns when the stations are ready, or some are and the others take too long."""
+        self._recruit()
+        if has_triton:  # it loads while the judges start
+            self.expect_triton()
+        board, patience_s = self._board, self._site.patience_s
+        with self._changed:
+            self._changed.wait_for(lambda: board.seats or not self._starting)
+            self._changed.wait_for(lambda: not self._starting, patience_s)
+            if self._failure or not board.seats or (self._problem and patience_s is None):
+                raise self._failure or self._no_station()
+        self._spawn(self._watch)
+
+    def hellos(self) -> list[Hello]:
+        """Waits while a lost station is being replaced and there is no other."""
+        return [seat.hello for seat in self._seats()]
+
+    def health(self) -> dict[str, bool]:
+        with self._changed:
+            return dict(self._health)
+
+    def expect_triton(self) -> None:
+        self._site.expect_triton()
+
+    def run(self, jobs: Sequence[Job], stay_warm: bool) -> Iterator[Trace | Skip]:
+        """Yields each job's result once, as it finishes."""
+        with self._changed:
+            if self._failure:
+                raise self._failure
+            run = self._board.add_run(jobs, self._budget_bytes, stay_warm)
+            self._advance()
+        try:
+            for _ in jobs:
+                result = run.results.get()
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+        finally:
+            with self._changed:
+                self._board.runs.remove(run)
+
+    def derive(self, order: Derive, limit_s: float) -> Derived:
+        return self._seats()[0].station.derive(order, limit_s)
+
+    def close(self) -> None:
+        self._fail(UnavailableError("the judges were shut down; run it again"))
+        self._site.close()
+
+    def _seats(self) -> list[Seat]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._board.seats or self._failure)
+            if self._failure:
+                raise self._failure
+            return list(self._board.seats)
+
+    def _watch(self) -> None:
+        staffed = time.monotonic()
+        while not self._failure:
+            self._look.wait(_LOOK_S)
+            self._look.clear()
+            with self._changed:  # read first: a station that is lost after this is replaced later
+                is_deserted = not (self._board.seats or self._starting)
+            if self._failure or self._recruit() or not is_deserted:
+                staffed = time.monotonic()
+            elif time.monotonic() - staffed >= (self._site.patience_s or 0):
+                raise self._no_station()
+
+    def _no_station(self) -> Exception:
+        return self._problem or UnavailableError("no device was found; check the devices named")
+
+    def _recruit(self) -> bool:
+        stations = self._site.new_stations()
+        with self._changed:
+            self._starting += len(stations)
+            self._health |= {station.name: False for station in stations}
+        for station in stations:
+            self._spawn(self._seat, station)
+        return bool(stations)
+
+    def _seat(self, station: Station) -> None:
+        try:
+            hello = station.hello()
+        except UnavailableError as error:
+            with self._changed:
+                self._starting -= 1
+                self._note(station, error, is_news=self._site.patience_s is not None)
+            return
+        with self._changed:
+            self._starting -= 1
+            self._health[station.name] = True
+            self._board.seats.append(Seat(station, hello))
+            self._budget_bytes = min(seat.hello.budget_bytes for seat in self._board.seats)
+            self._advance()
+
+    def _advance(self) -> None:
+        for work in () if self._failure else self._board.assign():
+            self._spawn(self._build if isinstance(work, Building) else self._judge, work)
+        self._changed.notify_all()
+
+    def _build(self, building: Building) -> None:
+        station, outcome, is_begun = building.seat.station, None, False
+        try:
+            station.ping()
+            is_begun = True
+            outcome = station.compile(building.order)
+        except Lost as error:
+            self._lose(building.seat, error)
+        with self._changed:
+            building.run.losses[building.key] += is_begun and outcome is None
+            self._board.built(building, outcome)
+            self._advance()
+
+    def _judge(self, stint: Stint) -> None:
+        station, run, undone, is_begun = stint.seat.station, stint.run, list(stint.jobs), False
+        try:
+            station.ping()  # a loss that came before the work is not held against it
+            is_begun = True
+            while undone:
+                given_up = Report(skipped=_GIVEN_UP) if run.gives_up_on(undone[0]) else None
+                run.results.put(_result(undone[0], given_up or station.evaluate(undone[0])))
+                del undone[0]
+        except UnavailableError as error:
+            self._lose(stint.seat, error)
+        with self._changed:
+            run.losses[stint.jobs[0].solution_hash] += is_begun and bool(undone)
+            self._board.judged(stint, undone)
+            self._advance()
+
+    def _lose(self, seat: Seat, error: Exception) -> None:
+        with self._changed:
+            if seat in self._board.seats:
+                self._board.remove(seat)
+                self._note(seat.station, error, is_news=True)
+
+    def _note(self, station: Station, error: Exception, is_news: bool) -> None:
+        self._problem = error
+        self._health[station.name] = any(s.station.name == station.name for s in self._board.seats)
+        if is_news and not self._failure:
+            _log.warning("%s is out of service: %s", station.name, error)
+        self._look.set()
+        self._changed.notify_all()
+
+    def _spawn(self, work: Callable[..., None], *arguments: Any) -> None:
+        def guarded() -> None:
+            try:
+                work(*arguments)
+            except Exception as error:  # noqa: BLE001 - raised again in each run
+                self._fail(error)
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def _fail(self, error: Exception) -> None:
+        with self._changed:
+            self._failure, self._starting = self._failure or error, 0
+            self._health = dict.fromkeys(self._health, False)
+            for run in self._board.runs:
+                run.results.put(self._failure)
+            self._look.set()
+            self._changed.notify_all()
+
+
+def _result(job: Job, report: Report) -> Trace | Skip:
+    name, workload, solution = job.definition.name, job.workload, job.solution.name
+    if report.evaluation is None:
+        return Skip(name, workload, solution, report.skipped or "")
+    return Trace(
+        definition=name, workload=workload, solution=solution, evaluation=report.evaluation
+    )

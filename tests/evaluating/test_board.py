@@ -1,0 +1,130 @@
+"""Who builds and judges what, with stations that exist only on paper."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+from making import definition, native, solution, workload
+
+import kernelgauge as kg
+from kernelgauge.evaluating.board import Board, Building, Seat
+from kernelgauge.evaluating.executor import Executor
+from kernelgauge.evaluating.messages import Compiled, Hello, Report
+from kernelgauge.evaluating.plan import select
+from kernelgauge.evaluating.processes import Lost
+
+
+def hello(architecture="sm_90a"):
+    return Hello(environment={"hardware": "Chip"}, architecture=architecture, budget_bytes=10**9)
+
+
+def board_of(hosts, architecture="sm_90a"):
+    board = Board()
+    for host in hosts:
+        board.seats.append(Seat(SimpleNamespace(host=host, build_slots=2), hello(architecture)))
+    return board
+
+
+def jobs_of(compiled, plain=0, workloads=1, path="kernel.cu"):
+    solutions = [native(f"// {i}", f"c{i}", path) for i in range(compiled)]
+    solutions += [solution(f"def run(x): return {i}", f"p{i}") for i in range(plain)]
+    parts = definition(), solutions, [workload(rows=rows) for rows in range(workloads)]
+    return select(kg.TraceSet(None, *({"double": part} for part in parts)), kg.BenchmarkConfig(), 0)
+
+
+@given(
+    st.text("abc", min_size=1, max_size=5),
+    st.lists(
+        st.tuples(st.integers(0, 5), st.integers(1, 3), st.integers(1, 4)), min_size=1, max_size=3
+    ),
+    st.sampled_from([10**6, 10**7, 10**9]),
+    st.booleans(),
+    st.randoms(),
+)
+def test_each_job_is_judged_once_where_it_was_built_whatever_is_lost(
+    hosts, sizes, budget, on_gpu, shuffler
+):
+    board = board_of(hosts, "sm_90a" if on_gpu else None)
+    owed, done, built = Counter(), Counter(), set()
+    for size in sizes:
+        jobs = jobs_of(*size, path="kernel.cu" if on_gpu else "kernel.cpp")
+        run = board.add_run(jobs, budget, stay_warm=False)
+        owed.update((run, job.solution.name, job.workload.uuid) for job in jobs)
+    in_hand = board.assign()
+    while in_hand:
+        building = {work.seat.station.host for work in in_hand if isinstance(work, Building)}
+        judging = {work.seat.station.host for work in in_hand if not isinstance(work, Building)}
+        assert on_gpu or not building & judging
+        work = in_hand.pop(shuffler.randrange(len(in_hand)))
+        if len(board.seats) > 1 and shuffler.random() < 0.1:
+            board.remove(work.seat)
+        is_lost, host = work.seat not in board.seats, work.seat.station.host
+        if isinstance(work, Building):
+            built |= set() if is_lost else {(host, work.key)}
+            board.built(work, None if is_lost else Compiled())
+        else:
+            count = shuffler.randrange(len(work.jobs)) if is_lost else len(work.jobs)
+            for job in work.jobs[:count]:
+                assert job.solution.name[0] == "p" or (host, job.solution_hash) in built
+                done[work.run, job.solution.name, job.workload.uuid] += 1
+            board.judged(work, work.jobs[count:])
+        in_hand += board.assign()
+    assert done == owed
+
+
+def test_hosts_share_the_builds_and_one_builds_again_only_when_idle():
+    board = board_of("ab")
+    board.add_run(jobs_of(4), 10**9, stay_warm=False)
+    builds = board.assign()
+    assert sorted(work.seat.station.host for work in builds) == list("aabb")
+    assert len({work.key for work in builds}) == 4
+    for work in builds:
+        board.built(work, Compiled())
+    for _ in range(2):  # b gets through its two while a is at its first
+        *_, stint = board.assign()
+        assert stint.seat.station.host == "b"
+        board.judged(stint, [])
+    (again,) = board.assign()
+    assert isinstance(again, Building) and again.seat.station.host == "b"
+
+
+def test_a_slow_build_holds_up_no_later_run_on_a_gpu():
+    board = board_of("a")
+    board.add_run(jobs_of(1), 10**9, stay_warm=True)
+    later = board.add_run(jobs_of(0, 1), 10**9, stay_warm=True)
+    assert [isinstance(work, Building) or work.run is later for work in board.assign()] == [
+        True
+    ] * 2
+
+
+class Fragile:
+    """A site and its one station, which the solution `p0` ends and which then comes back."""
+
+    patience_s, name, host, build_slots = 60, "gpu", "a", 1
+    is_up, losses = False, 0
+
+    def new_stations(self):
+        was_up, self.is_up = self.is_up, True
+        return [] if was_up else [self]
+
+    def evaluate(self, job):
+        if job.solution.name == "p0":
+            self.is_up, self.losses = False, self.losses + 1
+            raise Lost("gone")
+        return Report(skipped="judged")
+
+    hello = staticmethod(hello)
+    ping = close = staticmethod(lambda: None)
+
+
+def test_a_solution_that_keeps_ending_stations_is_given_up_and_the_others_are_judged():
+    executor = Executor(site := Fragile())
+    executor.start()
+    results = [(own.solution, own.reason[:34]) for own in executor.run(jobs_of(0, 2, 2), False)]
+    executor.close()
+    assert (
+        sorted(results)
+        == [("p0", "a judge's station was lost 3 times")] * 2 + [("p1", "judged")] * 2
+    )
+    assert site.losses == 3
