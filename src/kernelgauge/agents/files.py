@@ -1,0 +1,62 @@
+"""A solution as a flat folder of sources, and back."""
+
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from kernelgauge.authoring import sources
+from kernelgauge.dataset.writing import path_part
+from kernelgauge.errors import InputError, StorageError
+from kernelgauge.formats import BuildSpec, Solution
+from kernelgauge.formats.reading import explain
+from kernelgauge.formats.text import read_text
+
+_NOTES = "SOLUTION.md"
+
+
+def pack_solution_from_files(
+    path: str | os.PathLike[str],
+    spec: BuildSpec,
+    name: str,
+    definition: str,
+    author: str,
+    description: str = "",
+) -> Solution:
+    """A solution of the source files that lie directly in a folder, in order of name."""
+    folder = _folder(path)
+    files = [file for file in sources.files_in(folder) if file.parent == folder]
+    if not files:
+        raise InputError(f"{folder}: holds no source files; name the folder that has them")
+    listed = [{"path": file.name, "content": read_text(file) or "\n"} for file in files]
+    about = {"name": name, "definition": definition, "author": author, "description": description}
+    try:
+        return Solution.model_validate({**about, "spec": spec, "sources": listed})
+    except ValidationError as error:
+        raise InputError(f"{folder}: {explain(error)}") from None
+
+
+def extract_solution_to_files(solution: Solution, base_path: str | os.PathLike[str]) -> str:
+    """Write the sources and SOLUTION.md into a folder named after it, and return that folder."""
+    folder = _folder(base_path) / path_part(solution.name)
+    notes = [
+        f"# {solution.name}",
+        f"A solution of {solution.definition}, by {solution.author}.",
+        *filter(None, [solution.description]),
+        f"```json\n{solution.spec.model_dump_json(indent=2)}\n```",
+        "".join(f"- {source.path}\n" for source in solution.sources),
+    ]
+    texts = {_NOTES: "\n\n".join(notes)} | {own.path: own.content for own in solution.sources}
+    try:
+        for name, text in texts.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text.encode())
+    except OSError as error:
+        raise StorageError(f"{folder}: can't be written ({error}); name another folder") from None
+    return str(folder)
+
+
+def _folder(path: str | os.PathLike[str]) -> Path:
+    if not Path(path).is_dir():
+        raise InputError(f"{path}: is not a folder; name one that exists")
+    return Path(path)

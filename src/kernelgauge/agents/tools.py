@@ -1,0 +1,161 @@
+"""Profiling and sanitizing as functions for a model to call: text out, and no exception."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from kernelgauge.agents import profiling, sanitizing
+from kernelgauge.agents.counters import Profile
+from kernelgauge.agents.observing import Subject, subject_in
+from kernelgauge.agents.profiling import Page
+from kernelgauge.agents.sanitizing import Tool
+from kernelgauge.dataset.files import read_solution
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError, KernelgaugeError
+from kernelgauge.formats import Solution, Workload
+from kernelgauge.formats.reading import explain, parse
+from kernelgauge.formats.text import read_text
+
+M = TypeVar("M", bound=BaseModel)
+Output = Literal["summary", "json", "raw"]
+
+
+def flashinfer_bench_run_ncu(
+    solution: Solution | str,
+    workload: Workload | str,
+    *,
+    device: str = "cuda:0",
+    trace_set_path: str | None = None,
+    set: str = "detailed",
+    sections: list[str] | None = None,
+    kernel_name: str | None = None,
+    page: Page = "details",
+    ncu_path: str = "ncu",
+    timeout: float = 60,
+    tmpdir: str | None = None,
+    max_lines: int | None = None,
+    output: Output = "summary",
+) -> str:
+    """Profile one call of a solution with Nsight Compute, and say what limits each kernel.
+
+    A failure is returned as text that starts with "ERROR:".
+
+    Args:
+        solution: The solution, or the path of its JSON file.
+        workload: The workload, or the path of its JSON file.
+        device: The GPU.
+        trace_set_path: The dataset that has the definition. Default: $FIB_DATASET_PATH.
+        set: The set of sections to collect: basic, detailed or full.
+        sections: More sections to collect.
+        kernel_name: Only kernels whose name has a match for this regular expression.
+        page: Nsight Compute's page. Any other than details is returned as raw text.
+        ncu_path: The ncu program.
+        timeout: Seconds for profiling. Building CUDA or C++ is not counted.
+        tmpdir: Where to put temporary files.
+        max_lines: Cut the answer to this many lines.
+        output: A short summary, the same as JSON, or the profiler's raw text.
+    """
+
+    def answer() -> str:
+        subject = _subject(solution, workload, trace_set_path, device, timeout, tmpdir, output)
+        options = profiling.Options(set, sections or (), kernel_name, page, ncu_path)
+        found = profiling.profile(subject, options)
+        return rendered(found, output if page == "details" else "raw")
+
+    return _as_text(answer, max_lines)
+
+
+def flashinfer_bench_run_sanitizer(
+    solution: Solution | str,
+    workload: Workload | str,
+    *,
+    device: str = "cuda:0",
+    trace_set_path: str | None = None,
+    sanitizer_types: list[Tool] | None = None,
+    sanitizer_path: str = "compute-sanitizer",
+    timeout: float = 300,
+    tmpdir: str | None = None,
+    max_lines: int | None = None,
+    output: Output = "summary",
+) -> str:
+    """Look for bad memory accesses, races, uninitialised reads and bad barriers in a solution.
+
+    A failure is returned as text that starts with "ERROR:".
+
+    Args:
+        solution: The solution, or the path of its JSON file.
+        workload: The workload, or the path of its JSON file. A small one is much faster.
+        device: The GPU.
+        trace_set_path: The dataset that has the definition. Default: $FIB_DATASET_PATH.
+        sanitizer_types: Which of compute-sanitizer's tools to run. Default: all four.
+        sanitizer_path: The compute-sanitizer program.
+        timeout: Seconds for each tool. Building CUDA or C++ is not counted.
+        tmpdir: Where to put temporary files.
+        max_lines: Cut the answer to this many lines.
+        output: A short summary, the same as JSON, or the tools' raw text.
+    """
+
+    def answer() -> str:
+        subject = _subject(solution, workload, trace_set_path, device, timeout, tmpdir, output)
+        return rendered(sanitizing.sanitize(subject, sanitizer_types, sanitizer_path), output)
+
+    return _as_text(answer, max_lines)
+
+
+def flashinfer_bench_list_ncu_options(ncu_path: str = "ncu") -> str:
+    """List the sets and sections that Nsight Compute can collect.
+
+    Args:
+        ncu_path: The ncu program.
+    """
+    return _as_text(lambda: profiling.list_options(ncu_path), None)
+
+
+def rendered(found: Profile | sanitizing.Sanitized, output: Output) -> str:
+    if output == "json":
+        return found.model_dump_json()
+    return found.raw if output == "raw" else str(found)
+
+
+def shortened(text: str, max_lines: int | None) -> str:
+    lines = text.splitlines()
+    if not max_lines or not 0 < max_lines < len(lines):
+        return text
+    return "\n".join([*lines[:max_lines], f"[{len(lines) - max_lines} more lines left out]"])
+
+
+def _as_text(answer: Callable[[], str], max_lines: int | None) -> str:
+    try:
+        return shortened(answer(), max_lines)
+    except (KernelgaugeError, OSError) as error:
+        return shortened(f"ERROR: {error}", max_lines)
+
+
+def _subject(
+    solution: Solution | str,
+    workload: Workload | str,
+    dataset: str | None,
+    device: str,
+    timeout_s: float,
+    tmpdir: str | None,
+    output: str,
+) -> Subject:
+    if output not in ("summary", "json", "raw"):
+        raise InputError(f'output: "{output}" is unknown; choose summary, json or raw')
+    is_path = isinstance(solution, str | os.PathLike)
+    own = read_solution(Path(str(solution))) if is_path else _record(Solution, solution)
+    records = own, _record(Workload, workload)
+    return subject_in(TraceSet.from_path(dataset), *records, device, timeout_s, tmpdir)
+
+
+def _record(kind: type[M], given: object) -> M:
+    """A model that follows the schema sends a dict."""
+    if isinstance(given, str | os.PathLike):
+        return parse(kind, read_text(Path(given)), str(given))
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        raise InputError(f"{kind.__name__.lower()}: {explain(error)}") from None

@@ -1,0 +1,124 @@
+"""Results in few words, for a model: the verdict, the times, and what to fix."""
+
+import statistics
+from collections.abc import Sequence
+
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.evaluating.plan import Skip
+from kernelgauge.formats import Evaluation, Solution, Trace, Workload
+from kernelgauge.formats.definition import definition_hash
+from kernelgauge.formats.measurement import format_time
+from kernelgauge.formats.solution import solution_hash
+
+_TIMES_SHOWN, _REASONS_SHOWN, _LOG_LINES, _LINE_LETTERS = 6, 2, 12, 400
+_REMEDIES = {
+    "build_error": "Fix that error. get_stub shows the arguments and how to export the function.",
+    "exception": "Fix the line named.",
+    "out_of_memory": "Allocate less, and keep nothing that grows from call to call.",
+    "broken_context": "A kernel made a bad access. sanitize gives its line.",
+    "crash": "Look for a bad pointer in host code, such as a GPU tensor read on the host.",
+    "exit": "Raise an error instead of exiting.",
+    "timeout": "Look for a loop without end, or a barrier that some threads never reach.",
+    "wrong_return": "Return one plain tensor for each output, or write into the destinations.",
+    "wrong_shape": "Give each output the shape in the definition.",
+    "wrong_dtype": "Cast each output to the type in the definition.",
+    "wrong_values": "Compare with the reference at that index: edges of tiles, and precision.",
+    "changed_input": "Leave the inputs as they are; work on a copy.",
+    "out_of_bounds": "Mask the accesses past a tensor's end. sanitize gives the line.",
+    "unjoined_work": "Launch on the caller's stream, or make it wait for yours.",
+}
+
+
+def verdict(name: str, results: Sequence[Trace | Skip]) -> str:
+    traces = [result for result in results if isinstance(result, Trace)]
+    passed = [trace for trace in traces if trace.is_successful()]
+    rejected = [trace for trace in traces if not trace.is_successful()]
+    skips = [result for result in results if isinstance(result, Skip)]
+    word = "REJECTED" if rejected else "NO VERDICT" if skips else "PASSED"
+    lines = [f"{word}: {name} passed {len(passed)} of {len(results)} workloads"]
+    if rejected:
+        lines += _faults(rejected)
+    else:
+        lines += times(passed)
+    reasons = list(dict.fromkeys(skip.reason for skip in skips))[:_REASONS_SHOWN]
+    lines += [f"Not evaluated, through no fault of the solution: {reason}" for reason in reasons]
+    return "\n".join(line[:_LINE_LETTERS] for line in lines)
+
+
+def times(passed: Sequence[Trace]) -> list[str]:
+    """A few workloads from the quickest to the slowest, their mean, and the timer's warnings."""
+    timed = sorted(
+        (
+            (trace.workload, own.performance, own.kernelgauge and own.kernelgauge.measurement)
+            for trace in passed
+            if (own := trace.evaluation) and own.performance
+        ),
+        key=lambda entry: entry[1].latency_ms,
+    )
+    places = {round(i * (len(timed) - 1) / (_TIMES_SHOWN - 1)) for i in range(_TIMES_SHOWN)}
+    lines = []
+    for workload, performance, measurement in (t for i, t in enumerate(timed) if i in places):
+        line = f"{label(workload)}: {format_time(performance.latency_ms)}"
+        if performance.speedup_factor:
+            line += f", {performance.speedup_factor:.2f}x the reference's speed"
+        if measurement and measurement.device and measurement.limited_by == "host":
+            line += f"; launching takes {format_time(measurement.host_ms)}"
+        lines.append(line)
+    if len(timed) > 1:
+        lines.append(f"Geometric mean of {len(timed)} workloads: {format_time(mean_ms(passed))}")
+    warnings = (words for *_, found in timed if found for words in found.warnings)
+    return lines + [f"Warning: {words}" for words in list(dict.fromkeys(warnings))[:_REASONS_SHOWN]]
+
+
+def mean_ms(passed: Sequence[Trace]) -> float:
+    timed = (trace.evaluation.performance for trace in passed if trace.evaluation)
+    return statistics.geometric_mean(max(own.latency_ms, 1e-9) for own in timed if own)
+
+
+def ranking(dataset: TraceSet, name: str, hardware: set[str]) -> list[tuple[Solution, list[Trace]]]:
+    """The solutions whose latest results here pass all workloads, the fastest first."""
+    solutions = {solution.name: solution for solution in dataset.solutions.get(name, ())}
+    hashes = {own: solution_hash(solution) for own, solution in solutions.items()}
+    own_hash = definition_hash(dataset.definitions[name])
+    latest: dict[tuple[str | None, str], Trace] = {}
+    for trace in dataset.traces.get(name, ()):
+        if trace.evaluation and trace.evaluation.environment.hardware in hardware:
+            record, current = trace.evaluation.kernelgauge, hashes.get(trace.solution or "")
+            if not record or (record.definition_hash, record.solution_hash) == (own_hash, current):
+                latest[trace.solution, trace.workload.uuid] = trace
+    uuids = {trace.workload.uuid for trace in dataset.workloads.get(name, ())}
+    ranked = []
+    for solution in solutions.values():
+        found = (latest.get((solution.name, uuid)) for uuid in uuids)
+        passed = [trace for trace in found if trace and trace.is_successful()]
+        if uuids and len(passed) == len(uuids):
+            ranked.append((solution, passed))
+    return sorted(ranked, key=lambda entry: mean_ms(entry[1]))
+
+
+def label(workload: Workload) -> str:
+    axes = " ".join(f"{axis}={size}" for axis, size in workload.axes.items())
+    return f"{workload.uuid} ({axes})" if axes else workload.uuid
+
+
+def _faults(rejected: Sequence[Trace]) -> list[str]:
+    """One workload for each cause, and the log of the first."""
+    by_cause: dict[str | None, tuple[Workload, Evaluation]] = {}
+    for trace in rejected:
+        if trace.evaluation and trace.evaluation.kernelgauge:
+            by_cause.setdefault(
+                trace.evaluation.kernelgauge.cause, (trace.workload, trace.evaluation)
+            )
+    lines: list[str] = []
+    for cause, (workload, evaluation) in list(by_cause.items())[:_REASONS_SHOWN]:
+        reason, *log = evaluation.log.splitlines()
+        is_first = not lines
+        lines.append(f"{label(workload)}: {evaluation.status.value} in {reason}")
+        if log and is_first:
+            # A compiler's first words matter, and a traceback's last.
+            is_compilers = cause == "build_error" and not log[0].startswith("Traceback")
+            lines += [
+                f"  {line}" for line in (log[:_LOG_LINES] if is_compilers else log[-_LOG_LINES:])
+            ]
+        lines += filter(None, [_REMEDIES.get(cause or "")])
+    return lines

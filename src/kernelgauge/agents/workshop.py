@@ -1,0 +1,247 @@
+"""An agent's tools for one dataset. Each docstring is what the model reads about its tool."""
+
+import ast
+import json
+import re
+import threading
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from kernelgauge.agents import profiling, sanitizing, verdicts
+from kernelgauge.agents.observing import Subject, subject_in, workloads_named
+from kernelgauge.agents.sanitizing import Tool
+from kernelgauge.agents.tools import rendered, shortened
+from kernelgauge.authoring import sources, stubs
+from kernelgauge.authoring.problems import Problems
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.dataset.writing import write_solution
+from kernelgauge.errors import InputError, StorageError
+from kernelgauge.evaluating.config import BenchmarkConfig
+from kernelgauge.evaluating.coordinator import Coordinator
+from kernelgauge.evaluating.plan import Skip
+from kernelgauge.formats import Definition, Solution, Trace
+from kernelgauge.formats.reading import explain
+from kernelgauge.formats.solution import SupportedBindings, language_of, solution_hash
+
+Language = Literal["python", "triton", "cuda", "cpp", "tilelang", "cupy"]
+
+_AUTHOR = "mcp"
+_DEFINITIONS_SHOWN, _WORKLOADS_SHOWN, _RIVALS_SHOWN, _RAW_LINES = 60, 12, 3, 400
+_REMEMBERED = 256
+_CONVENTION = (
+    "`run` takes, by position: {inputs}. Either it also takes {outputs} and fills them, or (in "
+    "Python, or with the torch binding) it returns them in that order. Tensors are contiguous and "
+    "on the device. Write every element of the outputs, change no input that is not to be updated, "
+    "and work on the current stream. Each call has new values, and every timed call is checked."
+)
+_MODEL_CONVENTION = (
+    "Write Python with a class ModelNew that has the constructor, the parameters and the forward "
+    "of the reference's Model. Its kernels may be Triton, or CUDA through load_inline.\n\n"
+)
+
+
+class Workshop:
+    def __init__(self, folder: Path | None, config: BenchmarkConfig, save: bool) -> None:
+        self._config = config.model_copy(update={"definitions": None, "solutions": None})
+        self._coordinator = Coordinator(self._config, stay_warm=True)
+        self._problems, self._save = Problems(folder, self._coordinator), save
+        self._lock, self._recent = threading.RLock(), dict[str, Solution]()
+
+    def close(self) -> None:
+        self._coordinator.close()
+        self._problems.close()
+
+    def list_definitions(self, containing: str = "") -> str:
+        """List the operators to write kernels for. `containing` filters by name or kind."""
+        dataset = self._dataset()
+        lines = [
+            f"{own.name} ({own.op_type}, {len(dataset.workloads.get(own.name, ()))} workloads) "
+            + " ".join((own.description or "").split())[:100]
+            for own in dataset.definitions.values()
+            if containing.lower() in f"{own.name} {own.op_type}".lower()
+        ]
+        if not lines:
+            return f"None of the {len(dataset.definitions)} definitions matches."
+        return shortened("\n".join(line.strip() for line in lines), _DEFINITIONS_SHOWN)
+
+    def get_definition(self, definition: str) -> str:
+        """Read an operator: its axes, inputs, outputs, PyTorch reference and workloads."""
+        own = self._definition(definition)
+        about = own.model_dump(mode="json", exclude={"reference"}, exclude_defaults=True)
+        about["axes"] = {name: axis or "varies" for name, axis in about["axes"].items()}
+        workloads = [trace.workload for trace in self._dataset().workloads.get(own.name, ())]
+        listed = shortened("\n".join(map(verdicts.label, workloads)), _WORKLOADS_SHOWN)
+        facts = json.dumps(about, ensure_ascii=False)
+        return f"{facts}\n\nReference:\n{own.reference.strip()}\n\nWorkloads:\n{listed or 'none'}"
+
+    def get_stub(
+        self,
+        definition: str,
+        language: Language = "triton",
+        binding: Literal["tvm-ffi", "torch"] = "tvm-ffi",
+    ) -> str:
+        """Get the calling convention and a source file to start from.
+
+        `binding` is for cuda and cpp; tvm-ffi builds several times faster.
+        """
+        own = self._definition(definition)
+        if own.dialect == "kernelbench":
+            return _MODEL_CONVENTION + re.sub(r"\bModel\b", "ModelNew", own.reference)
+        stub = stubs.stub(own, language, SupportedBindings(binding), _AUTHOR)
+        names = {"inputs": ", ".join(own.inputs), "outputs": ", ".join(own.outputs) or "no outputs"}
+        return f"{_CONVENTION.format(**names)}\n\n{stub.sources[0].content}"
+
+    def evaluate(
+        self,
+        definition: str,
+        source: str,
+        files: dict[str, str] | None = None,
+        workloads: list[str] | None = None,
+    ) -> str:
+        """Check and time a kernel. The answer names the solution, for profile and sanitize.
+
+        `source` is a whole Python, Triton, CUDA or C++ file with a function `run`. `files` are any
+        others, by path. `workloads` are uuids; only with the default, all, can it be the best.
+        """
+        own, dataset = self._definition(definition), self._dataset()
+        solution = _solution(own.name, source, files or {})
+        chosen = workloads_named(dataset, own.name, workloads)
+        with self._lock:
+            self._recent = dict([*self._recent.items(), (solution.name, solution)][-_REMEMBERED:])
+        alone = TraceSet(dataset.root, {own.name: own}, {own.name: [solution]}, {own.name: chosen})
+        results: list[Trace | Skip] = []
+        self._coordinator.run(alone, results.append, compile_anyway=True)
+        answer = verdicts.verdict(solution.name, results)
+        traces = [result for result in results if isinstance(result, Trace)]
+        is_whole = len(traces) == len(workloads_named(dataset, own.name, None))
+        is_right = is_whole and all(trace.is_successful() for trace in traces)
+        # A kept solution that fails later must lose its place.
+        if is_right or dataset.get_solution(solution.name):
+            answer += self._keep(own, solution, traces)
+        return f"{answer}\n{self._standing(solution)}" if is_right else answer
+
+    def profile(
+        self,
+        solution: str,
+        workload: str | None = None,
+        kernel: str | None = None,
+        raw: bool = False,
+    ) -> str:
+        """Find what limits each kernel of a solution that evaluate has named, with Nsight Compute.
+
+        `workload` is a uuid (default: the first), and `kernel` a regular expression for names.
+        """
+        options = profiling.Options(kernel_name=kernel)
+        found = profiling.profile(self._subject(solution, workload), options)
+        return shortened(rendered(found, "raw" if raw else "summary"), _RAW_LINES)
+
+    def sanitize(
+        self,
+        solution: str,
+        workload: str | None = None,
+        tools: list[Tool] | None = None,
+        raw: bool = False,
+    ) -> str:
+        """Find bad accesses, races, uninitialised reads and bad barriers, with their lines.
+
+        `solution` is a name that evaluate gave. `workload` is a uuid; a small one is much faster.
+        """
+        found = sanitizing.sanitize(self._subject(solution, workload), tools)
+        return shortened(rendered(found, "raw" if raw else "summary"), _RAW_LINES)
+
+    def best_so_far(self, definition: str, with_source: bool = False) -> str:
+        """The fastest solution that passes all workloads on this hardware, and the next ones."""
+        if not (ranked := self._ranking(self._definition(definition).name)):
+            return "No solution has passed all workloads on this hardware yet."
+        (best, passed), *rivals = ranked
+        lines = [f"Best: {best.name} ({best.spec.language.value})", *verdicts.times(passed)]
+        lines += [
+            f"Then {own.name}: {verdicts.mean_ms(traces) / verdicts.mean_ms(passed):.2f}x its time"
+            for own, traces in rivals[:_RIVALS_SHOWN]
+        ]
+        lines += [f"\n{own.path}:\n{own.content}" for own in best.sources if with_source]
+        return "\n".join(lines)
+
+    def _dataset(self) -> TraceSet:
+        with self._lock:
+            return self._problems.dataset()
+
+    def _definition(self, name: str) -> Definition:
+        if name not in (known := self._dataset().definitions):
+            raise InputError(f'there is no definition "{name}"; list_definitions names them')
+        return known[name]
+
+    def _subject(self, name: str, workload: str | None) -> Subject:
+        solution = self._recent.get(name) or self._dataset().get_solution(name)
+        if solution is None:
+            raise InputError(f'there is no solution "{name[:80]}"; use the name that evaluate gave')
+        device, limit_s = (self._config.devices or ["cuda"])[0], self._config.timeout_seconds
+        generate = self._config.generate_inputs
+        return subject_in(self._dataset(), solution, workload, device, limit_s, generate=generate)
+
+    def _keep(self, definition: Definition, solution: Solution, traces: list[Trace]) -> str:
+        """Returns a line to add if it could not be written."""
+        with self._lock:
+            dataset = self._dataset()
+            is_new = dataset.get_solution(solution.name) is None
+            dataset.solutions.setdefault(definition.name, []).extend([solution] * is_new)
+            dataset.traces.setdefault(definition.name, []).extend(traces)
+            if self._save and dataset.root:
+                parts = {definition.name: definition}, {definition.name: [solution]}
+                try:
+                    write_solution(dataset.root, definition, solution)
+                    TraceSet(dataset.root, *parts).add_traces(traces)
+                except StorageError as error:
+                    return f"\nIt was not saved: {error}"
+        return ""
+
+    def _ranking(self, name: str) -> list[tuple[Solution, list[Trace]]]:
+        hardware = {hello.environment.hardware for hello in self._coordinator.start()}
+        with self._lock:
+            return verdicts.ranking(self._dataset(), name, hardware)
+
+    def _standing(self, solution: Solution) -> str:
+        times = {own.name: verdicts.mean_ms(t) for own, t in self._ranking(solution.definition)}
+        best = next(iter(times), solution.name)
+        if best == solution.name or solution.name not in times:
+            return "It is the best so far." * (best == solution.name)
+        return f"It takes {times[solution.name] / times[best]:.2f}x the time of the best, {best}."
+
+
+def _solution(definition: str, source: str, files: dict[str, str]) -> Solution:
+    """Named by its contents."""
+    if not source.strip():
+        raise InputError("source is empty; send the whole file, as get_stub shows")
+    if source.lstrip().startswith("```"):
+        raise InputError("source starts with a Markdown fence; send the file's text alone")
+    main = f"kernel{_suffix(source)}"
+    if main in files:
+        raise InputError(f"files: source is stored as {main}; give that file another path")
+    texts = {main: source} | files
+    language = language_of({main: source} if main.endswith(".py") else texts)
+    spec = {
+        "language": language,
+        "target_hardware": ["any" if language == "cpp" else "cuda"],
+        "entry_point": sources.entry_point({main: source}, language, None),
+    }
+    listed = [{"path": path, "content": text or "\n"} for path, text in texts.items()]
+    about = {"name": definition, "definition": definition, "author": _AUTHOR}
+    try:
+        made = Solution.model_validate({**about, "spec": spec, "sources": listed})
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+    return made.model_copy(update={"name": f"{definition}_{solution_hash(made)[:10]}"})
+
+
+def _suffix(source: str) -> str:
+    """Python may hold CUDA in a string, so what parses as Python is Python."""
+    try:
+        ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        if not re.search(r"^(def|import|from) ", source, re.MULTILINE) and "#include" in source:
+            return (
+                ".cu" if re.search(r"__global__|__device__|<<<|\.cuh|cutlass/", source) else ".cpp"
+            )
+    return ".py"
