@@ -1,0 +1,45 @@
+"""`serve` and `mcp`."""
+
+import signal
+from argparse import Namespace
+from contextlib import closing, suppress
+from pathlib import Path
+
+from kernelgauge.cli.console import complain, config_from
+from kernelgauge.evaluating.extras import requiring
+from kernelgauge.serving.access import Access, take_token
+
+
+def serve(arguments: Namespace) -> None:
+    access, config = Access(arguments.host, take_token()), config_from(arguments)
+    with requiring("serve", "kernelgauge serve"):
+        from kernelgauge.serving import server
+
+    def ready(url: str, store: Path) -> None:
+        complain(f"Serving{' with a token' * bool(access.token)}; the tasks are in {store}", "")
+        print(url, flush=True)
+
+    options = server.Options(
+        dataset=arguments.local,
+        access=access,
+        port=arguments.port,
+        store=arguments.store,
+        max_queue=arguments.max_queue,
+        max_body_bytes=arguments.max_body_mb << 20,
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):  # the usual way to stop it
+        server.serve(options, config, ready)
+
+
+def mcp(arguments: Namespace) -> None:
+    from kernelgauge.agents.workshop import Workshop
+
+    with requiring("mcp", "kernelgauge mcp"):
+        from kernelgauge.serving import mcp_server
+
+    config = config_from(arguments)
+    with closing(Workshop(arguments.dataset, config, arguments.save_results)) as workshop:
+        if arguments.dataset:
+            workshop.list_definitions()  # a wrong path stops it now
+        mcp_server.serve(workshop)

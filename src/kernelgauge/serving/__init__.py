@@ -1,0 +1,1 @@
+"""Front ends for other programs: the HTTP server, its client, and the MCP server."""

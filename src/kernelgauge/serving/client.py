@@ -1,0 +1,86 @@
+"""Has a server evaluate a solution. It needs none of the server's packages."""
+
+import http.client
+import json
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from typing import Any
+
+from kernelgauge.errors import InputError, UnavailableError
+from kernelgauge.evaluating.plan import Skip
+from kernelgauge.formats import Solution, Trace
+from kernelgauge.formats.reading import parse
+from kernelgauge.serving.access import is_loopback, read_token
+from kernelgauge.serving.bodies import Receipt, Submission, Task
+
+_POLL_S = 30
+_ANSWER_S = 120
+_PATIENCE_S = 120
+_PAUSE_S = 1
+_DETAIL_BYTES = 2000
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """The token and the sources go to the address that was named, and to no other."""
+
+    def redirect_request(self, *arguments: Any, **keywords: Any) -> None:
+        return None
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urllib.parse.urlsplit(url)
+            is_fit = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_fit = False
+        if not is_fit or parts.query or parts.fragment or parts.username:
+            raise InputError(f'--remote: "{url}" is no server\'s URL; write http://HOST:PORT')
+        self._url, self._headers = url.rstrip("/"), {"Content-Type": "application/json"}
+        if token := read_token():
+            self._headers["Authorization"] = f"Bearer {token}"
+        proxies = urllib.request.ProxyHandler({} if is_loopback(parts.hostname or "") else None)
+        self._opener = urllib.request.build_opener(_NoRedirects, proxies)
+
+    def evaluate(self, solution: Solution) -> list[Trace | Skip]:
+        """Waits out a full queue, and a restart of the server once it has the task."""
+        body = Submission(solution=solution).model_dump_json().encode()
+        receipt = parse(Receipt, self._ask("/evaluate", body), self._url)
+        path = f"/tasks/{urllib.parse.quote(receipt.task_id, safe='')}?timeout={_POLL_S}"
+        while (task := parse(Task, self._ask(path), self._url)).status in ("pending", "running"):
+            time.sleep(_PAUSE_S)
+        if task.error and not task.skipped:
+            raise UnavailableError(f"{self._url}: {task.error}")
+        named = ({**trace, "solution": solution.name} for trace in task.traces or ())
+        return [
+            *(parse(Trace, json.dumps(trace), self._url) for trace in named),
+            *(Skip(task.definition, s.workload, solution.name, s.reason) for s in task.skipped),
+        ]
+
+    def _ask(self, path: str, body: bytes | None = None) -> bytes:
+        request = urllib.request.Request(self._url + path, body, self._headers)
+        deadline = time.monotonic() + _PATIENCE_S
+        while True:
+            try:
+                with self._opener.open(request, timeout=_ANSWER_S) as response:
+                    return bytes(response.read())
+            except urllib.error.HTTPError as error:
+                with error:
+                    problem = f"{_detail(error.read(_DETAIL_BYTES))} (HTTP {error.code})"
+                may_pass = error.code == 429 or (body is None and error.code in (502, 503, 504))
+            except (OSError, http.client.HTTPException, UnicodeError) as error:
+                reason = getattr(error, "reason", error)
+                problem = f"does not answer ({reason}); start the server, or fix the URL"
+                may_pass = body is None
+            if not may_pass or time.monotonic() > deadline:
+                raise UnavailableError(f"{self._url}: {problem}")
+            time.sleep(_PAUSE_S)
+
+
+def _detail(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["detail"])
+    except (ValueError, TypeError, KeyError):
+        return "does not answer as a kernelgauge server; check the URL"

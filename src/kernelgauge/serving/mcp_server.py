@@ -1,0 +1,53 @@
+"""The workshop's tools over the Model Context Protocol, on standard input and output."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+
+from kernelgauge import __version__
+from kernelgauge.agents.workshop import Workshop
+from kernelgauge.errors import KernelgaugeError
+
+_INSTRUCTIONS = """\
+Checks and times GPU kernels. Read a definition with get_definition, start from get_stub, and call
+evaluate until it passes. Then make it faster: profile says what limits it, and best_so_far what
+to beat. If results are wrong at random or it crashes, call sanitize."""
+
+
+def serve(workshop: Workshop) -> None:
+    """Until the client closes standard input."""
+    server = MCPServer(
+        "kernelgauge", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING"
+    )
+    reading = (
+        workshop.list_definitions,
+        workshop.get_definition,
+        workshop.get_stub,
+        workshop.best_so_far,
+    )
+    for tool in (*reading, workshop.evaluate, workshop.profile, workshop.sanitize):
+        server.add_tool(
+            _telling_errors(tool),
+            description=inspect.getdoc(tool),
+            annotations=ToolAnnotations(read_only_hint=tool in reading),
+            structured_output=False,
+        )
+    server.run("stdio")
+
+
+def _telling_errors(tool: Callable[..., str]) -> Callable[..., str]:
+    """The SDK hides the words of any other exception from the model."""
+
+    @functools.wraps(tool)
+    def call(**arguments: Any) -> str:
+        try:
+            return tool(**arguments)
+        except KernelgaugeError as error:
+            raise ToolError(str(error)) from None
+
+    return call

@@ -1,0 +1,155 @@
+"""FlashInfer-Bench's routes."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import FastAPI, HTTPException, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+
+from kernelgauge import __version__
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError, KernelgaugeError
+from kernelgauge.formats import Definition
+from kernelgauge.serving.bodies import (
+    LONGEST_WAIT_S,
+    MOST_TASK_IDS,
+    Batch,
+    Receipt,
+    Submission,
+    Task,
+)
+from kernelgauge.serving.service import Service
+from kernelgauge.serving.store import QueueFull, UnknownTask
+from kernelgauge.serving.waiting import WaitingRoom
+
+_STATUSES: dict[type, int] = {InputError: 400, UnknownTask: 404, QueueFull: 429}
+_FAULTS_SHOWN = 10
+
+
+def application(service: Service, room: WaitingRoom, stop: Callable[[], None]) -> FastAPI:
+    # No Swagger page: it would load another site's scripts into an origin that can run code.
+    app = FastAPI(
+        title="Kernelgauge", version=__version__, openapi_url="/docs", docs_url=None, redoc_url=None
+    )
+    app.add_exception_handler(KernelgaugeError, _refuse)
+    app.add_exception_handler(RequestValidationError, _refuse)
+    _add_server_routes(app, service, stop)
+    _add_dataset_routes(app, service.dataset)
+    _add_task_routes(app, service, room)
+    return app
+
+
+def _add_server_routes(app: FastAPI, service: Service, stop: Callable[[], None]) -> None:
+    @app.get("/")
+    async def root() -> dict[str, Any]:
+        """The server's name, version and routes"""
+        endpoints = [
+            {"method": method, "path": route.path_format, "description": route.description}
+            for route in app.routes
+            if isinstance(route, APIRoute)
+            for method in route.methods or ()
+        ]
+        return {"name": app.title, "version": app.version, "docs": "/docs", "endpoints": endpoints}
+
+    @app.get("/health")
+    def health() -> dict[str, Any]:
+        """The devices, and how many tasks wait for one"""
+        devices = service.health()
+        return {
+            "status": "ok",
+            "workers": [{"device": name, "healthy": works} for name, works in devices.items()],
+            "queue_size": max(0, service.store.count_unfinished() - sum(devices.values())),
+        }
+
+    @app.post("/shutdown")
+    async def shutdown() -> dict[str, str]:
+        """Stop. Unfinished tasks go on after the next start"""
+        stop()
+        return {"status": "shutting_down"}
+
+
+def _add_dataset_routes(app: FastAPI, dataset: TraceSet) -> None:
+    workloads = {
+        t.workload.uuid: t.workload for own in reversed(dataset.workloads.values()) for t in own
+    }
+
+    def find(name: str) -> Definition:
+        if name not in dataset.definitions:
+            raise HTTPException(404, f"Definition not found: {name}")
+        return dataset.definitions[name]
+
+    @app.get("/definitions")
+    async def list_definitions() -> list[dict[str, str | None]]:
+        """The definitions' names and descriptions"""
+        return [
+            {"name": d.name, "description": d.description} for d in dataset.definitions.values()
+        ]
+
+    @app.get("/definitions/{name:path}/workloads")
+    def list_workloads(name: str) -> Response:
+        """A definition's workloads"""
+        return _json([trace.workload for trace in dataset.workloads.get(find(name).name, ())])
+
+    @app.get("/definitions/{name:path}")
+    async def get_definition(name: str) -> Response:
+        """One definition"""
+        return _json(find(name))
+
+    @app.get("/workloads/{uuid:path}")
+    async def get_workload(uuid: str) -> Response:
+        """One workload"""
+        if uuid not in workloads:
+            raise HTTPException(404, f"Workload not found: {uuid}")
+        return _json(workloads[uuid])
+
+
+def _add_task_routes(app: FastAPI, service: Service, room: WaitingRoom) -> None:
+    @app.post("/evaluate")
+    def evaluate(submission: Submission) -> Receipt:
+        """Submit a solution"""
+        return service.submit(submission)
+
+    @app.post("/tasks/batch", response_model=list[Task])
+    async def get_tasks(batch: Batch, request: Request) -> Response:
+        """Many tasks, after waiting up to `timeout` seconds for all of them"""
+        if len(batch.task_ids) > MOST_TASK_IDS:
+            raise HTTPException(413, f"there are over {MOST_TASK_IDS} task_ids; ask for fewer")
+        await room.wait(batch.task_ids, min(batch.timeout, LONGEST_WAIT_S), request.receive)
+        return await asyncio.to_thread(lambda: _json([*map(service.store.task, batch.task_ids)]))
+
+    @app.get("/tasks/{task_id}", response_model=Task)
+    async def get_task(
+        task_id: str,
+        request: Request,
+        timeout: Annotated[float, Query(ge=0, le=LONGEST_WAIT_S)] = 0,
+    ) -> Response:
+        """One task, after waiting up to `timeout` seconds for it"""
+        await request.body()  # what is received after it is the client's going away
+        await room.wait([task_id], timeout, request.receive)
+        return await asyncio.to_thread(lambda: _json(service.store.task(task_id)))
+
+
+def _json(content: BaseModel | list[Any]) -> Response:
+    """As the records write themselves, which keeps a NaN valid JSON."""
+    if isinstance(content, list):
+        text = f"[{','.join(record.model_dump_json() for record in content)}]"
+    else:
+        text = content.model_dump_json()
+    return Response(text, media_type="application/json")
+
+
+def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        # Without the input, which may be large, or not fit for JSON.
+        faults = [{key: f[key] for key in ("type", "loc", "msg")} for f in error.errors()]
+        text = json.dumps({"detail": faults[:_FAULTS_SHOWN]})
+        return Response(text, 422, media_type="application/json")
+    status = _STATUSES.get(type(error), 503)
+    return JSONResponse(
+        {"detail": str(error)}, status, {"Retry-After": "1"} if status == 429 else {}
+    )

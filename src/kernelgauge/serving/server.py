@@ -1,0 +1,99 @@
+"""Binds the socket, starts the judges, and serves until it is told to stop."""
+
+import socket
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+from platformdirs import user_state_path
+
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError
+from kernelgauge.evaluating.config import BenchmarkConfig
+from kernelgauge.evaluating.processes import TOKEN_VARIABLE
+from kernelgauge.formats.base import digest
+from kernelgauge.serving.access import Access, is_loopback
+from kernelgauge.serving.gate import Gate
+from kernelgauge.serving.routes import application
+from kernelgauge.serving.service import Service
+from kernelgauge.serving.store import TaskStore
+from kernelgauge.serving.waiting import WaitingRoom
+
+# Together they stay well under the usual limit of 1024 open files.
+_MOST_WAITERS, _MOST_CONNECTIONS = 512, 768
+_GRACE_S = 5
+
+
+@dataclass(frozen=True)
+class Options:
+    dataset: Path
+    access: Access
+    port: int
+    store: Path | None
+    max_queue: int
+    max_body_bytes: int
+
+
+def serve(options: Options, config: BenchmarkConfig, ready: Callable[[str, Path], None]) -> None:
+    """`ready` is called with the server's URL and its store's path."""
+    with _listen(options.access, options.port) as listener:
+        dataset = TraceSet.from_path(options.dataset)
+        if not dataset.definitions:
+            raise InputError(f"{options.dataset}: has no definitions; name a dataset's folder")
+        # Clients find their tasks again at the same port.
+        name = digest([str(options.dataset.resolve()), options.port])[:16]
+        path = options.store or user_state_path("kernelgauge") / f"tasks-{name}.sqlite"
+        with (
+            closing(TaskStore(path)) as store,
+            closing(Service(dataset, config, store, options.max_queue)) as service,
+        ):
+            server = _Server(service, options)
+            service.start()
+            host, port, *_ = listener.getsockname()
+            ready(f"http://{f'[{host}]' if ':' in host else host}:{port}", path)
+            server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, options: Options) -> None:
+        self._room = WaitingRoom(service.store, _MOST_WAITERS)
+        service.on_finish = self._room.finished
+        app = application(service, self._room, self._stop)
+        super().__init__(
+            uvicorn.Config(
+                Gate(app, options.access, options.max_body_bytes),
+                lifespan="off",
+                ws="none",
+                log_level="warning",
+                proxy_headers=False,
+                limit_concurrency=_MOST_CONNECTIONS,
+                timeout_graceful_shutdown=_GRACE_S,
+            )
+        )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._room.close()
+        await super().shutdown(sockets)
+
+    def _stop(self) -> None:
+        self.should_exit = True
+
+
+def _listen(access: Access, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(access.host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        if not (access.token or is_loopback(str(address[0]))):
+            raise InputError(
+                f"--host {access.host}: whoever can reach it could run code here; "
+                f"set {TOKEN_VARIABLE} to a secret, or leave --host out"
+            )
+        listener = socket.create_server(address, family=family, backlog=_MOST_CONNECTIONS)
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"can't listen on {access.host}, port {port} ({error}); name another --host or --port"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit it
+    return listener

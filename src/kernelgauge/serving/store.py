@@ -1,0 +1,195 @@
+"""The accepted tasks and their results, in SQLite. What a method has written is on the disk.
+
+A task is one submission. Identical submissions share one piece of work, which has the result.
+"""
+
+import sqlite3
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from kernelgauge.errors import InputError, KernelgaugeError, StorageError
+from kernelgauge.serving.bodies import Outcome, Submission, Task
+
+VERSION = 1
+
+_APPLICATION_ID = int.from_bytes(b"KGts", "big")
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE work (
+    number INTEGER PRIMARY KEY,
+    key TEXT,
+    status TEXT NOT NULL,
+    starts INTEGER NOT NULL DEFAULT 0,
+    definition TEXT NOT NULL,
+    submission TEXT NOT NULL,
+    outcome TEXT
+);
+CREATE INDEX work_by_key ON work (key);
+CREATE INDEX work_by_status ON work (status);
+CREATE TABLE tasks (
+    id TEXT PRIMARY KEY,
+    solution TEXT NOT NULL,
+    work INTEGER NOT NULL REFERENCES work
+) WITHOUT ROWID;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_UNFINISHED = "status IN ('pending', 'running')"
+
+
+class QueueFull(KernelgaugeError):
+    pass
+
+
+class UnknownTask(KernelgaugeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Work:
+    number: int
+    starts: int
+    """How often a server has died while this was running."""
+    submission: str
+
+
+class TaskStore:
+    """For the threads of one process. Work that was running when it last closed is pending."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._owner = FileLock(f"{path}.lock", thread_local=False)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._owner.acquire(blocking=False)
+            path.touch(0o600)
+            self._database = sqlite3.connect(path, check_same_thread=False)
+            self._open()
+        except Timeout:
+            raise InputError(f"{path}: another server uses it; name another --store") from None
+        except (OSError, sqlite3.Error, InputError) as error:
+            self._owner.release()
+            raise InputError(f"{path}: can't hold tasks ({error}); name another --store") from None
+
+    def add(self, submission: Submission, key: str | None, most_unfinished: int) -> str:
+        """Returns the new task's id. Work with the same key is not done again."""
+        task_id, solution = uuid.uuid4().hex, submission.solution
+        with self._transaction() as database:
+            found = database.execute("SELECT number FROM work WHERE key = ?", [key]).fetchone()
+            if found:
+                number = found[0]
+            elif self._count_unfinished() >= most_unfinished:
+                raise QueueFull(f"{most_unfinished} tasks are waiting; submit it again later")
+            else:
+                number = database.execute(
+                    "INSERT INTO work (key, definition, submission, status) VALUES (?, ?, ?, ?)",
+                    [key, solution.definition, submission.model_dump_json(), "pending"],
+                ).lastrowid
+            database.execute("INSERT INTO tasks VALUES (?, ?, ?)", [task_id, solution.name, number])
+        return task_id
+
+    def oldest_pending(self) -> Work | None:
+        with self._transaction() as database:
+            found = database.execute(
+                "SELECT number, starts, submission FROM work WHERE status = 'pending' "
+                "ORDER BY number LIMIT 1"
+            ).fetchone()
+        return Work(*found) if found else None
+
+    def begin(self, number: int) -> None:
+        with self._transaction() as database:
+            database.execute(
+                "UPDATE work SET status = 'running', starts = starts + 1 WHERE number = ?", [number]
+            )
+
+    def finish(self, number: int, key: str | None, outcome: Outcome) -> None:
+        """A failure has no key, so that the same submission is tried anew."""
+        status, key = ("failed", None) if outcome.error else ("completed", key)
+        with self._transaction() as database:
+            database.execute(
+                "UPDATE work SET status = ?, key = ?, outcome = ? WHERE number = ?",
+                [status, key, outcome.model_dump_json(), number],
+            )
+
+    def task(self, task_id: str) -> Task:
+        name, status, definition, text = self._row(task_id, "solution, status, definition, outcome")
+        outcome = Outcome.model_validate_json(text or "{}")
+        for trace in outcome.traces or ():
+            trace["solution"] = name  # the work may have been done under another
+        return Task(
+            task_id=task_id, status=status, definition=definition, solution=name, **dict(outcome)
+        )
+
+    def unfinished_work(self, task_ids: Sequence[str]) -> set[int]:
+        rows = (self._row(task_id, f"number, {_UNFINISHED}") for task_id in task_ids)
+        return {int(number) for number, is_unfinished in rows if is_unfinished}
+
+    def count_unfinished(self) -> int:
+        with self._transaction():
+            return self._count_unfinished()
+
+    def close(self) -> None:
+        """Work that an orderly end cuts short is not held to have caused it."""
+        try:
+            with self._transaction() as database:
+                database.execute(
+                    "UPDATE work SET status = 'pending', starts = starts - 1 "
+                    "WHERE status = 'running'"
+                )
+        finally:
+            with self._lock:
+                self._database.close()
+                self._owner.release()
+
+    def _open(self) -> None:
+        database = self._database
+        kind, version, tables = (
+            database.execute(query).fetchone()[0]
+            for query in (
+                "PRAGMA application_id",
+                "PRAGMA user_version",
+                "SELECT count(*) FROM sqlite_master",
+            )
+        )
+        if tables and kind != _APPLICATION_ID:
+            raise InputError("it is another program's database")
+        if version > VERSION:
+            raise InputError(
+                f"it has version {version}, and this release reads {VERSION}: upgrade kernelgauge"
+            )
+        database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+        if not tables:
+            database.executescript(_SCHEMA)
+        with database:
+            database.execute("UPDATE work SET status = 'pending' WHERE status = 'running'")
+
+    def _row(self, task_id: str, columns: str) -> Any:
+        with self._transaction() as database:
+            found = database.execute(
+                f"SELECT {columns} FROM tasks JOIN work ON work = number WHERE id = ?", [task_id]
+            ).fetchone()
+        if found is None:
+            raise UnknownTask(f"Task not found: {task_id}")
+        return found
+
+    def _count_unfinished(self) -> int:
+        query = f"SELECT count(*) FROM work WHERE {_UNFINISHED}"
+        return int(self._database.execute(query).fetchone()[0])
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock, self._database:
+                yield self._database
+        except sqlite3.Error as error:
+            raise StorageError(
+                f"{self._path}: can't be used ({error}); free space or fix the permissions"
+            ) from error

@@ -1,0 +1,65 @@
+"""Requests that wait for tasks. They hold no thread, and their number is bounded."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+
+from kernelgauge.serving.store import QueueFull, TaskStore
+
+
+@dataclass(eq=False)
+class _Waiter:
+    owed: set[int]
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class WaitingRoom:
+    """All but `finished` is for the event loop's thread."""
+
+    def __init__(self, store: TaskStore, most: int) -> None:
+        self._store, self._most = store, most
+        self._waiters: set[_Waiter] = set()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_open = True
+
+    async def wait(
+        self, task_ids: Sequence[str], timeout_s: float, hang_up: Callable[[], Awaitable[object]]
+    ) -> None:
+        """Until all of the tasks have finished, the time is up, or the client has gone."""
+        self._loop = asyncio.get_running_loop()
+        waiter = _Waiter(await asyncio.to_thread(self._store.unfinished_work, task_ids))
+        if not (waiter.owed and timeout_s > 0 and self._is_open):
+            return
+        if len(self._waiters) >= self._most:
+            raise QueueFull(
+                f"{self._most} requests are waiting; wait for many tasks with POST /tasks/batch"
+            )
+        self._waiters.add(waiter)
+        endings = [asyncio.ensure_future(own) for own in (waiter.done.wait(), hang_up())]
+        try:
+            # Some may have finished before it was listed.
+            waiter.owed.intersection_update(
+                await asyncio.to_thread(self._store.unfinished_work, task_ids)
+            )
+            if waiter.owed:
+                await asyncio.wait(endings, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._waiters.remove(waiter)
+            for ending in endings:
+                ending.cancel()
+
+    def finished(self, number: int) -> None:
+        if self._loop and self._is_open:
+            self._loop.call_soon_threadsafe(self._strike, number)
+
+    def close(self) -> None:
+        """Every request is answered now, with its tasks as they stand."""
+        self._is_open = False
+        for waiter in self._waiters:
+            waiter.done.set()
+
+    def _strike(self, number: int) -> None:
+        for waiter in self._waiters:
+            waiter.owed.discard(number)
+            if not waiter.owed:
+                waiter.done.set()

@@ -1,0 +1,92 @@
+"""`kernelgauge mcp`, through the official client."""
+
+import asyncio
+import os
+import re
+import sys
+
+import pytest
+from making import COMMAND, QUICK_C, dataset, solution, workload
+from mcp import Client, StdioServerParameters
+
+import kernelgauge as kg
+
+SLOW = "import time\ndef run(x):\n    print('noise')\n    time.sleep(0.01)\n    return x + x"
+FAST = "from .own import twice\ndef run(x, y): twice(x, y)"
+OWN = {"own.py": "import torch\ndef twice(x, y): torch.add(x, x, out=y)"}
+CALLS = {
+    "listed": ("list_definitions", {}),
+    "read": ("get_definition", {"definition": "double"}),
+    "unknown": ("get_definition", {"definition": "triple"}),
+    "stub": ("get_stub", {"definition": "double", "language": "cuda"}),
+    "no best": ("best_so_far", {"definition": "double"}),
+    "wrong": ("evaluate", {"definition": "double", "source": "def run(x): return x"}),
+    "raises": ("evaluate", {"definition": "double", "source": "def run(x):\n    return x.absent"}),
+    "fenced": ("evaluate", {"definition": "double", "source": "```python\ndef run(x): pass\n```"}),
+    "part": ("evaluate", {"definition": "double", "source": QUICK_C, "workloads": ["rows2"]}),
+    "no workload": ("evaluate", {"definition": "double", "source": SLOW, "workloads": ["x"]}),
+    "slow": ("evaluate", {"definition": "double", "source": SLOW}),
+    "fast": ("evaluate", {"definition": "double", "source": FAST, "files": OWN}),
+    "best": ("best_so_far", {"definition": "double", "with_source": True}),
+    "no name": ("profile", {"solution": "absent"}),
+    "no gpu": ("sanitize", {"solution": "sum"}),
+}
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    root = tmp_path_factory.mktemp("mcp")
+    dataset(root, solution(), workload(), workload(rows=2))
+    arguments = [*COMMAND[1:], "mcp", "--dataset", str(root), "--device", "cpu"]
+    server = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+
+    async def talk():
+        async with Client(server) as client:
+            tools = (await client.list_tools()).tools
+            return tools, {key: await client.call_tool(*call) for key, call in CALLS.items()}
+
+    return root, *asyncio.run(talk())
+
+
+def test_the_tools_are_described(session):
+    tools = {tool.name: tool for tool in session[1]}
+    assert set(tools) == {name for name, _ in CALLS.values()}
+    assert tools["evaluate"].input_schema["required"] == ["definition", "source"]
+    assert all(tool.description for tool in tools.values())
+    assert [tools[name].annotations.read_only_hint for name in ("get_stub", "evaluate")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("key", "is_error", "pattern"),
+    [
+        ("listed", False, r"^double \(test, 2 workloads\)$"),
+        ("read", False, r'"rows": "varies".*return x \* 2.*rows2 \(rows=2\)'),
+        ("unknown", True, "list_definitions names them"),
+        ("stub", False, "by position: x.*TVM_FFI_DLL_EXPORT_TYPED_FUNC"),
+        ("no best", False, "^No solution"),
+        ("wrong", False, r'^REJECTED.*output "y" at \[.*Compare with the reference'),
+        ("raises", False, "^REJECTED.*kernel.py:2: AttributeError"),
+        ("fenced", True, "Markdown fence"),
+        ("part", False, r"^PASSED: double_\w+ passed 1 of 1 workloads\nrows2[^\n]*speed$"),
+        ("no workload", True, "such as rows5, rows2"),
+        ("slow", False, "^PASSED.*2 of 2.*best so far"),
+        ("fast", False, "^PASSED.*best so far"),
+        ("best", False, r"^Best: double_\w+ \(python\).*Then double_\w+: .*out=y"),
+        ("no name", True, "the name that evaluate gave"),
+        ("no gpu", True, "needs one GPU"),
+    ],
+)
+def test_answers_are_short_and_say_what_to_do(session, key, is_error, pattern):
+    answer = session[2][key]
+    (text,) = (part.text for part in answer.content)
+    assert answer.is_error == is_error and re.search(pattern, text, re.DOTALL), text
+    assert len(text) < 2000
+
+
+def test_only_solutions_that_pass_all_workloads_are_saved(session):
+    saved = kg.TraceSet.from_path(session[0])
+    assert {own.sources[0].content for own in saved.solutions["double"] if own.author == "mcp"} == {
+        SLOW,
+        FAST,
+    }
+    assert [trace.is_successful() for trace in saved.traces["double"]] == [True] * 4

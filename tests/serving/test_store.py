@@ -1,0 +1,123 @@
+"""The task store, and the service's rules for it. `tasks_v1.sql` is version 1: never write it anew."""
+
+import queue
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from making import dataset, definition, result, solution, workload
+
+import kernelgauge as kg
+from kernelgauge.errors import UnavailableError
+from kernelgauge.evaluating.coordinator import Coordinator
+from kernelgauge.evaluating.plan import Skip
+from kernelgauge.serving.bodies import Outcome, Submission
+from kernelgauge.serving.service import Service
+from kernelgauge.serving.store import TaskStore
+
+VERSION_1 = Path(__file__).with_name("tasks_v1.sql")
+
+
+def database(path, script):
+    with closing(sqlite3.connect(path)) as own:
+        own.executescript(script)
+    return path
+
+
+def test_version_1_opens(tmp_path):
+    with closing(TaskStore(database(tmp_path / "t", VERSION_1.read_text()))) as store:
+        done, cut_short = store.task("done"), store.oldest_pending()
+        assert (done.status, kg.Trace(**done.traces[0]).is_successful()) == ("completed", True)
+        assert Submission.model_validate_json(cut_short.submission).solution == solution()
+        assert (store.task("cut-short").status, cut_short.starts) == ("pending", 1)
+
+
+def test_what_is_not_ours_is_refused_and_left_as_it_is(tmp_path):
+    (tmp_path / "text").write_text("words " * 100)
+    for path, words in (
+        (
+            database(tmp_path / "later", f"{VERSION_1.read_text()} PRAGMA user_version = 2;"),
+            "upgrade",
+        ),
+        (database(tmp_path / "other", "CREATE TABLE work (a)"), "another program's"),
+        (tmp_path / "text", "not a database"),
+    ):
+        before = path.read_bytes()
+        with pytest.raises(kg.KernelgaugeError, match=words):
+            TaskStore(path)
+        assert path.read_bytes() == before
+
+
+def test_a_failure_is_never_the_answer_to_a_later_submission(tmp_path):
+    with closing(TaskStore(tmp_path / "t")) as store:
+        first = store.add(Submission(solution=solution()), "key", 9)
+        store.finish(store.oldest_pending().number, "key", Outcome(error="no disk"))
+        second = store.add(Submission(solution=solution()), "key", 9)
+        assert [store.task(own).status for own in (first, second)] == ["failed", "pending"]
+
+
+def test_only_an_identical_submission_to_an_identical_server_shares_work(tmp_path):
+    def unfinished(own, reference="def run(x): return x * 2", rows=5, **settings):
+        parts = definition(reference), [], [workload(rows=rows)]
+        opened = kg.TraceSet(None, *({"double": part} for part in parts))
+        Service(opened, kg.BenchmarkConfig(**settings), store, 99).submit(Submission(solution=own))
+        return store.count_unfinished()
+
+    with closing(TaskStore(tmp_path / "t")) as store:
+        assert [
+            unfinished(solution()),
+            unfinished(solution(name="other", author="else")),
+            unfinished(solution("def run(x): return x")),
+            unfinished(solution(), reference="def run(x): return x * 3"),
+            unfinished(solution(), rows=6),
+            unfinished(solution(), atol=1),
+            unfinished(solution(), seed=1),
+        ] == [1, 1, 2, 3, 4, 5, 6]
+
+
+def test_work_that_was_running_at_the_servers_deaths_runs_alone_and_then_not_at_all(
+    tmp_path, monkeypatch
+):
+    running, finished = {}, queue.SimpleQueue()
+
+    def run(self, task_set, tell, **options):
+        (own,) = task_set.solutions["double"]
+        running[own.name] = sum(store.task(task_id).status == "running" for task_id in ids)
+        tell(Skip("double", workload().workload, own.name, "evaluated"))
+
+    monkeypatch.setattr(Coordinator, "start", lambda self: [])
+    monkeypatch.setattr(Coordinator, "run", run)
+    with closing(TaskStore(tmp_path / "t")) as store:
+        ids = [store.add(Submission(solution=solution(name=name)), name, 9) for name in "abcd"]
+    database(tmp_path / "t", "UPDATE work SET starts = 2 * (key = 'b') + 4 * (key = 'd')")
+    with (
+        closing(TaskStore(tmp_path / "t")) as store,
+        closing(Service(dataset(tmp_path / "set"), kg.BenchmarkConfig(), store, 9)) as service,
+    ):
+        service.on_finish = finished.put
+        service.start()
+        assert [finished.get(timeout=60) for _ in ids] == [1, 2, 3, 4]
+        assert running == dict.fromkeys("abc", 1) and "died 4 times" in store.task(ids[3]).error
+
+
+def test_a_task_waits_while_no_device_is_in_service(tmp_path, monkeypatch):
+    outages, finished = [UnavailableError("no GPU")] * 2, queue.SimpleQueue()
+
+    def run(self, task_set, tell, **options):
+        tell(result())
+        if outages:
+            raise outages.pop()
+
+    monkeypatch.setattr(Coordinator, "start", lambda self: [])
+    monkeypatch.setattr(Coordinator, "run", run)
+    monkeypatch.setattr("kernelgauge.serving.service._RETRY_S", 0)
+    with (
+        closing(TaskStore(tmp_path / "t")) as store,
+        closing(Service(dataset(tmp_path / "set"), kg.BenchmarkConfig(), store, 9)) as service,
+    ):
+        service.on_finish = finished.put
+        service.start()
+        task_id = service.submit(Submission(solution=solution())).task_id
+        finished.get(timeout=60)
+        assert (store.task(task_id).status, len(store.task(task_id).traces)) == ("completed", 1)
