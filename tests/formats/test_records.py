@@ -149,3 +149,16 @@ def test_a_definitions_shapes_and_arguments():
         own.merge_kwargs_to_args((1,), {"x": 1})
     with pytest.raises(ValueError, match='"rows" is 4 in input "n" but 3'):
         own.get_axes_values([(3, 64), None, (4,)])
+
+
+def test_a_missing_uuid_does_not_depend_on_the_order_of_keys():
+    texts = ['{"axes": {"a": 1, "b": 2}, "inputs": {"x": {"type": "scalar", "value": 1}}}']
+    texts += ['{"inputs": {"x": {"value": 1, "type": "scalar"}}, "axes": {"b": 2, "a": 1}}']
+    texts += [texts[0].replace("2", "3")]
+    first, reordered, other = (parse(kg.Workload, text, "w").uuid for text in texts)
+    assert first == reordered != other
+
+
+@pytest.mark.parametrize(("text", "value"), [("2.0", 2.0), ("2", 2), ("-Infinity", -math.inf)])
+def test_a_scalar_written_as_text_keeps_its_type(text, value):
+    assert repr(kg.ScalarInput(value=text).value) == repr(value)

@@ -141,6 +141,8 @@ class _Judge:
 
     def _prepare(self, job: Job) -> Trial:
         frame_bytes = lay_out(job.definition, job.workload.axes, ()).size
+        if _FEWEST_FRAMES * frame_bytes > self._free_bytes:  # another program may have ended since
+            self._free_bytes = max(self._free_bytes, free_bytes(self._device))
         if _FEWEST_FRAMES * frame_bytes > self._free_bytes:
             raise InputError(
                 "the workload does not fit in the device's memory: checking needs "

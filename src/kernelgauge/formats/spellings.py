@@ -3,6 +3,7 @@
 Each function takes any JSON data, and leaves what it does not know for validation to explain.
 """
 
+import json
 import re
 from collections.abc import Callable
 from pathlib import PurePosixPath
@@ -32,7 +33,6 @@ _LANGUAGES = {
 _PACKAGES = {"cute_dsl": "cutlass", "cutile": "cuda-tile", "cudnn_frontend": "cudnn"}
 _SOL_FLAGS = {"cuda_cflags": ["-O3", "--use_fast_math"]}
 _HELPERS = ("custom_inputs_entrypoint", "custom_check_entrypoint")
-_IDENTITY = ("axes", "inputs")
 
 Data = dict[str, Any]
 
@@ -76,8 +76,7 @@ def workload(data: Data) -> Data:
     data = {"axes": {}, "inputs": {}} | _without_nulls(data)
     data["inputs"] = _each(data["inputs"], _descriptor)
     if data.get("uuid", "") == "":  # from the contents, so that a result finds its workload
-        parts = [sorted(p.items()) if isinstance(p, dict) else p for p in map(data.get, _IDENTITY)]
-        data["uuid"] = digest(parts)[:32]
+        data["uuid"] = digest(json.dumps([data["axes"], data["inputs"]], sort_keys=True))[:32]
     elif type(data["uuid"]) is int:
         data["uuid"] = str(data["uuid"])
     return data

@@ -1,9 +1,11 @@
 """A Workload: sizes for a definition's variable axes, and where each input comes from."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, NonNegativeInt, Tag, field_validator
+from pydantic_core import from_json
 
 from kernelgauge.errors import InputError
 from kernelgauge.formats.base import Model, Text, by_type, unwritten
@@ -28,7 +30,9 @@ class ScalarInput(Model):
     @field_validator("value", mode="before")
     @classmethod
     def _is_a_number(cls, value: object) -> object:
-        if value is None or isinstance(value, list | dict):
+        with contextlib.suppress(ValueError):  # as text, 2.0 must not become the integer 2
+            value = from_json(value) if isinstance(value, str) else value
+        if value is None or isinstance(value, list | dict | str):
             raise ValueError('should be a number, true, false, "Infinity", "-Infinity" or "NaN"')
         return value
 
