@@ -34,12 +34,47 @@ if TYPE_CHECKING:
         Trace,
         Workload,
     )
+    from kernelgauge.runtime.calls import apply
+    from kernelgauge.runtime.config import (
+        ApplyConfig,
+        ApplyConfigRegistry,
+        TracingConfig,
+        TracingConfigRegistry,
+        get_attention_only_configs,
+        get_default_configs,
+        get_default_registry,
+        get_full_configs,
+    )
+    from kernelgauge.runtime.enabling import (
+        apply_stats,
+        disable_apply,
+        disable_tracing,
+        enable_apply,
+        enable_tracing,
+    )
+    from kernelgauge.runtime.policies import PolicyRegistry, WorkloadEntry
     from kernelgauge.timing.measuring import measure
     from kernelgauge.timing.rivals import Comparison, compare
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "apply",
+    "ApplyConfig",
+    "ApplyConfigRegistry",
+    "TracingConfig",
+    "TracingConfigRegistry",
+    "get_attention_only_configs",
+    "get_default_configs",
+    "get_default_registry",
+    "get_full_configs",
+    "apply_stats",
+    "disable_apply",
+    "disable_tracing",
+    "enable_apply",
+    "enable_tracing",
+    "PolicyRegistry",
+    "WorkloadEntry",
     "AxisConst",
     "AxisVar",
     "Benchmark",
@@ -71,14 +106,30 @@ __all__ = [
 ]
 
 _HOMES = dict.fromkeys(__all__, "formats") | {
+    "ApplyConfig": "runtime.config",
+    "ApplyConfigRegistry": "runtime.config",
     "Benchmark": "evaluating.benchmark",
     "BenchmarkConfig": "evaluating.config",
     "BuildError": "errors",
     "Comparison": "timing.rivals",
     "KernelgaugeError": "errors",
+    "PolicyRegistry": "runtime.policies",
     "TraceSet": "dataset.traceset",
+    "TracingConfig": "runtime.config",
+    "TracingConfigRegistry": "runtime.config",
+    "WorkloadEntry": "runtime.policies",
+    "apply": "runtime.calls",
+    "apply_stats": "runtime.enabling",
     "build": "building.builder",
     "compare": "timing.rivals",
+    "disable_apply": "runtime.enabling",
+    "disable_tracing": "runtime.enabling",
+    "enable_apply": "runtime.enabling",
+    "enable_tracing": "runtime.enabling",
+    "get_attention_only_configs": "runtime.config",
+    "get_default_configs": "runtime.config",
+    "get_default_registry": "runtime.config",
+    "get_full_configs": "runtime.config",
     "measure": "timing.measuring",
 }
 

@@ -1,7 +1,78 @@
 """`trace`, `apply`, `explain` and `lock`."""
 
-from kernelgauge.cli.flags.common import NewCommand
+from argparse import ArgumentParser
+from pathlib import Path
+
+from kernelgauge.cli.flags.common import NewCommand, add_log_level
 
 
 def add_commands(command: NewCommand) -> None:
-    pass
+    _add_trace(command("trace", "applying", "run a program and record its calls as workloads"))
+    _add_apply(command("apply", "applying", "run a program with the winning kernels in it"))
+    explain = command("explain", "applying", "say which kernels apply would choose, and why")
+    explain.add_argument("--json", action="store_true", help="print one choice per line")
+    lock = command("lock", "applying", "pin the choices in a file that can be reviewed")
+    lock.add_argument("--output", type=Path, metavar="FILE", help="default: DATASET/apply.lock.json")
+    for offline in (explain, lock):
+        _add_dataset(offline)
+        _add_choice(offline)
+        offline.add_argument(
+            "--hardware",
+            action="append",
+            metavar="NAME",
+            help="a device's name, as in results; repeatable (default: all that have results)",
+        )
+
+
+def _add_dataset(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("dataset", type=Path, metavar="DATASET", help="a dataset's folder")
+    add(
+        "--definitions",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="only these; a * stands for any text",
+    )
+    add_log_level(command)
+
+
+def _add_program(command: ArgumentParser) -> None:
+    _add_dataset(command)
+    command.usage = "%(prog)s DATASET [options] -- PROGRAM [ARGUMENT ...]"
+    command.add_argument("program", nargs="+", metavar="PROGRAM", help="such as: python app.py")
+
+
+def _add_choice(command: ArgumentParser) -> None:
+    add = command.add_argument_group("choosing").add_argument
+    add("--max-atol", type=float, metavar="ERROR", help="the largest absolute error to accept")
+    add("--max-rtol", type=float, metavar="ERROR", help="the largest relative error to accept")
+    add("--other-hardware", action="store_true", help="use its results where this one has none")
+
+
+def _add_trace(command: ArgumentParser) -> None:
+    _add_program(command)
+    add = command.add_argument
+    add(
+        "--keep",
+        choices=["keep_all", "keep_first", "keep_first_k_by_axes", "attention"],
+        help="the filter policy (default: one call of each size)",
+    )
+    add(
+        "--dump",
+        choices=["dump_all", "dump_int", "dump_none"],
+        help="which tensors are stored (default: dump_int)",
+    )
+
+
+def _add_apply(command: ArgumentParser) -> None:
+    _add_program(command)
+    _add_choice(command)
+    add = command.add_argument
+    add("--lock", type=Path, metavar="FILE", help="default: DATASET/apply.lock.json, if it exists")
+    add(
+        "--on-miss-policy",
+        choices=["fallback_only", "use_nearest", "use_def_best"],
+        help="for sizes that were not tested (default: fallback_only)",
+    )
+    add("--aot-ratio", type=float, metavar="SHARE", help="of winners to build ahead (default: 1)")

@@ -1,0 +1,129 @@
+"""`trace`, `apply`, `explain` and `lock`."""
+
+import json
+import logging
+import os
+import shutil
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from importlib import import_module
+
+from pydantic import ValidationError
+
+from kernelgauge.cli.console import complain, show
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.dataset.writing import replace
+from kernelgauge.errors import InputError, StorageError
+from kernelgauge.formats import reading
+from kernelgauge.runtime import explaining
+from kernelgauge.runtime.choosing import Decision, decide, hardware_in
+from kernelgauge.runtime.config import ApplyConfig, ApplyConfigRegistry, get_full_configs
+from kernelgauge.runtime.launching import Launch, environment_for, make_folder
+from kernelgauge.runtime.table import LOCK_NAME, lock_text
+
+_log = logging.getLogger(__name__)
+
+
+def trace(arguments: Namespace) -> None:
+    _find_program(arguments)
+    make_folder(arguments.dataset)
+    configs = get_full_configs()
+    for config in filter(None, (configs.default, *configs.per_definition.values())):
+        config.filter_policy = arguments.keep or config.filter_policy
+        config.input_dump_policy = arguments.dump or config.input_dump_policy
+    if arguments.definitions:
+        chosen = {name: configs.get(name) for name in arguments.definitions}
+        configs = type(configs).model_validate({"per_definition": chosen})
+    _become_program(arguments, Launch(tracing=configs))
+
+
+def apply(arguments: Namespace) -> None:
+    _find_program(arguments)
+    launch = Launch(applying=_configs(arguments), lock=arguments.lock and arguments.lock.absolute())
+    # Compiling here fills the caches, so each of the program's processes only loads.
+    enabling = import_module("kernelgauge.runtime.enabling")
+    with enabling.enable_apply(arguments.dataset, launch.applying, lock=launch.lock) as runtime:
+        _check_names(arguments, runtime.definitions)
+        if not runtime.patches(""):
+            _log.warning('no kernel wins in this dataset; "kernelgauge explain" says why')
+    _become_program(arguments, launch)
+
+
+def explain(arguments: Namespace) -> None:
+    dataset, decisions = _decide(arguments)
+    rows = [decision.row for decision in decisions]
+    calls = explaining.calls_seen(dataset, rows)
+    if arguments.json:
+        for decision, count in zip(decisions, calls, strict=True):
+            print(json.dumps(explaining.as_data(decision, count)))
+    else:
+        show(explaining.render(dataset, decisions, calls), sys.stdout)
+    pinned = arguments.dataset / LOCK_NAME
+    if pinned.exists() and not explaining.agrees_with(pinned, rows):
+        _log.warning('apply goes by %s, which chooses otherwise; run "kernelgauge lock"', pinned)
+
+
+def lock(arguments: Namespace) -> None:
+    rows = [decision.row for decision in _decide(arguments)[1]]
+    path = arguments.output or arguments.dataset / LOCK_NAME
+    try:
+        replace(path, lock_text(rows).encode())
+    except (OSError, ValueError) as error:
+        raise StorageError(f"{path}: can't be written ({error}); name another --output") from None
+    won = sum(bool(row.eager or row.graph) for row in rows)
+    complain(f"{path}: pins {len(rows)} sizes, of which {won} get a kernel", "")
+
+
+def _configs(arguments: Namespace) -> ApplyConfigRegistry:
+    given = {n: v for n, v in vars(arguments).items() if n in ApplyConfig.model_fields}
+    try:
+        config = ApplyConfig(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        name, _, rest = reading.explain(error).partition(":")
+        raise InputError(f"--{name.replace('_', '-')}:{rest}") from None
+    if arguments.definitions:
+        return ApplyConfigRegistry(per_definition=dict.fromkeys(arguments.definitions, config))
+    return ApplyConfigRegistry(default=config)
+
+
+def _check_names(arguments: Namespace, known: Collection[str]) -> None:
+    for pattern in arguments.definitions or ():
+        if pattern not in known and not any(fnmatchcase(name, pattern) for name in known):
+            raise InputError(f'the dataset has no definition "{pattern}"; check its name')
+
+
+def _decide(arguments: Namespace) -> tuple[TraceSet, list[Decision]]:
+    configs, dataset = _configs(arguments), TraceSet.from_path(arguments.dataset)
+    _check_names(arguments, dataset.definitions)
+    measured = hardware_in(dataset)
+    if not measured:
+        raise InputError(f'{arguments.dataset}: has no results; make them with "kernelgauge run"')
+    for name in arguments.hardware or ():
+        if name not in measured and not arguments.other_hardware:
+            raise InputError(
+                f'--hardware: "{name}" has no results; add --other-hardware, '
+                f"or name one of {', '.join(measured)}"
+            )
+    return dataset, decide(dataset, sorted(set(arguments.hardware or measured)), configs)
+
+
+def _find_program(arguments: Namespace) -> None:
+    if not shutil.which(name := arguments.program[0]):
+        raise InputError(f'"{name}" is no program; write its command line, as in: -- python app.py')
+
+
+def _become_program(arguments: Namespace, launch: Launch) -> None:
+    """The program takes over this process, so signals and the exit status are its own."""
+    launch.reports = _log.isEnabledFor(logging.INFO)
+    environment = environment_for(arguments.dataset, launch)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(arguments.program[0], arguments.program, environment)
+    except OSError as error:
+        raise InputError(f'"{arguments.program[0]}" can\'t be run ({error.strerror})') from None

@@ -1,0 +1,1 @@
+"""Tracing a running model, and putting the winning kernels into it."""

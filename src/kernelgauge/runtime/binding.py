@@ -1,0 +1,124 @@
+"""A kernel as a function for calls of one size and style, with all look-ups made ahead."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from kernelgauge.building.runnable import returned_values
+from kernelgauge.formats import Definition
+from kernelgauge.runtime.calls import MISS, Args
+from kernelgauge.runtime.matching import Call
+from kernelgauge.runtime.warming import Kernel
+
+Run = Callable[..., Any]
+Refuse = Callable[[str], Any]
+"""Counts a miss for this reason in place of the hit, and returns MISS."""
+
+
+def bind(
+    definition: Definition, kernel: Kernel, call: Call, device: torch.device, refuse: Refuse
+) -> Run:
+    styled = functools.cache(lambda function: _styled(definition, kernel, function, call, device))
+    run = styled(kernel.function)
+    if copies := kernel.copies:
+
+        def run(*args: Any) -> Any:
+            function = copies.function_for(args, kernel.function)
+            return styled(function)(*args) if function else refuse("other constants")
+
+    if written := written_places(definition, call):
+        run = functools.partial(_writing, run, written, refuse)
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        run = functools.partial(_on_gpu, run, device.index)
+    return run
+
+
+def written_places(definition: Definition, call: Call) -> list[int]:
+    is_written = [spec.in_place for spec in definition.inputs.values()]
+    is_written += [call.with_destinations] * len(definition.outputs)
+    return [place for place, written in enumerate(is_written) if written]
+
+
+def output_makers(definition: Definition, call: Call, device: torch.device) -> list[Run]:
+    shapes, dtypes = definition.get_output_shapes(call.axes), definition.torch_output_dtypes
+    return [
+        functools.partial(torch.empty, tuple(shape or ()), dtype=dtype, device=device)
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
+
+
+def _styled(
+    definition: Definition, kernel: Kernel, function: Run, call: Call, device: torch.device
+) -> Run:
+    names, inputs = [*definition.outputs], len(definition.inputs)
+    makers = output_makers(definition, call, device)
+
+    def passing_on(*args: Any) -> None:
+        function(*args)
+
+    def copying_in(*args: Any) -> None:
+        values = returned_values(function(*args[:inputs]), names)
+        for destination, value in zip(args[inputs:], values, strict=True):
+            destination.copy_(value)
+
+    def allocating_one(*args: Any) -> Any:
+        output = makers[0]()
+        function(*args, output)
+        return output
+
+    def allocating(*args: Any) -> Any:
+        outputs = [make() for make in makers]
+        function(*args, *outputs)
+        return tuple(outputs) or None
+
+    def tidying(*args: Any) -> Any:
+        values = [_own(v, kernel.shares_results) for v in returned_values(function(*args), names)]
+        return values[0] if len(values) == 1 else tuple(values) or None
+
+    if call.with_destinations:
+        return passing_on if kernel.takes_destinations else copying_in
+    if kernel.takes_destinations:
+        return allocating_one if len(names) == 1 else allocating
+    return function if kernel.is_tidy and not kernel.shares_results else tidying
+
+
+def _own(value: Any, is_shared: bool) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    return value.clone(memory_format=torch.contiguous_format) if is_shared else value.contiguous()
+
+
+def overlaps(args: Args, written: list[int]) -> bool:
+    """Whether a written tensor shares memory with another argument. No checked call's did."""
+    spans = [
+        (start := value.data_ptr(), start + value.nbytes)
+        if isinstance(value, torch.Tensor)
+        else (0, -math.inf)
+        for value in args
+    ]
+    return any(
+        other != place and start < spans[place][1] and spans[place][0] < end
+        for place in written
+        for other, (start, end) in enumerate(spans)
+    )
+
+
+def _writing(run: Run, written: list[int], refuse: Refuse, *args: Any) -> Any:
+    if overlaps(args, written):
+        return refuse("overlapping arguments")
+    result = run(*args)
+    if result is not MISS:
+        increment_version([args[place] for place in written])
+    return result
+
+
+def _on_gpu(run: Run, gpu: int, *args: Any) -> Any:
+    """A kernel launches on the current GPU, wherever its tensors are."""
+    if torch._C._cuda_getDevice() == gpu:
+        return run(*args)
+    with torch.cuda.device(gpu):
+        return run(*args)

@@ -1,0 +1,105 @@
+"""What one hardware's results say about each of a definition's solutions."""
+
+from collections.abc import Iterator
+
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.formats import Definition, Evaluation, Solution, Trace, Workload
+from kernelgauge.formats.definition import definition_hash
+from kernelgauge.formats.solution import solution_hash
+from kernelgauge.runtime.config import ApplyConfig
+from kernelgauge.runtime.table import scalars_of, sizes_of
+
+Case = tuple[tuple[int, ...], tuple[tuple[str, str], ...]]
+"""All that a call shows without reading its tensors: its sizes and scalars."""
+
+
+def case_of(definition: Definition, workload: Workload) -> Case:
+    scalars = scalars_of(definition, workload).items()
+    return tuple(sizes_of(definition, workload).values()), tuple((n, repr(v)) for n, v in scalars)
+
+
+def label(definition: Definition, workload: Workload) -> str:
+    values = {**sizes_of(definition, workload), **scalars_of(definition, workload)}
+    parts = [f"{n}={v:g}" if isinstance(v, float) else f"{n}={v}" for n, v in values.items()]
+    return " ".join(parts) or "its one size"
+
+
+def constants_of(evaluation: Evaluation) -> tuple[str, ...]:
+    return evaluation.kernelgauge.settings.constants if evaluation.kernelgauge else ()
+
+
+class Evidence:
+    """Results count by content. Those without a hash count by name, unless an edit is known."""
+
+    def __init__(self, dataset: TraceSet, definition: Definition, hardware: str) -> None:
+        self.definition, self.hardware = definition, hardware
+        self.definition_hash = definition_hash(definition)
+        self.solutions = dataset.solutions.get(definition.name, [])
+        self.hashes = {solution.name: solution_hash(solution) for solution in self.solutions}
+        self.workloads: dict[Case, Workload] = {}
+        """One workload for each case that has a result."""
+        self.has_gpu_times = False
+        self._edited: set[str] = set()
+        self._passes: dict[tuple[str, Case], dict[str, Evaluation]] = {}
+        self._failures: dict[str, list[tuple[Workload, Evaluation]]] = {}
+        traces = dataset.traces.get(definition.name, [])
+        for name, workload, evaluation in self._current(traces):
+            case = case_of(definition, workload)
+            self.workloads[case] = workload
+            record = evaluation.kernelgauge
+            self.has_gpu_times |= record is None or "cuda" in evaluation.environment.libs
+            if not evaluation.performance or (record and record.limit and record.limit.implausible):
+                self._failures.setdefault(name, []).append((workload, evaluation))
+            if evaluation.performance:
+                self._passes.setdefault((name, case), {})[workload.uuid] = evaluation
+
+    def _current(self, traces: list[Trace]) -> Iterator[tuple[str, Workload, Evaluation]]:
+        """This hardware's results for today's sources, with the hashed and the latest last."""
+        names: dict[str, list[str]] = {}
+        for name, own_hash in self.hashes.items():
+            names.setdefault(own_hash, []).append(name)
+        results = [(t.solution or "", t.workload, t.evaluation) for t in traces if t.evaluation]
+        for name, _, evaluation in results:
+            record, now = evaluation.kernelgauge, (self.hashes.get(name), self.definition_hash)
+            if record and (record.solution_hash, record.definition_hash) != now:
+                self._edited.add(name)
+        results.sort(key=lambda result: (bool(result[2].kernelgauge), result[2].timestamp))
+        for name, workload, evaluation in results:
+            record = evaluation.kernelgauge
+            if evaluation.environment.hardware != self.hardware:
+                continue
+            if record is None and name in self.hashes and name not in self._edited:
+                yield name, workload, evaluation
+            elif record and record.definition_hash == self.definition_hash:
+                yield from ((n, workload, evaluation) for n in names.get(record.solution_hash, ()))
+
+    def passes(self, solution: Solution, case: Case) -> dict[str, Evaluation]:
+        """The latest pass on each of the case's workloads, by uuid."""
+        return self._passes.get((solution.name, case), {})
+
+    def absence(self, solution: Solution) -> str:
+        if solution.name in self._edited:
+            return "has no result since it or the definition was edited"
+        return "has no result for this size"
+
+    def failure(self, solution: Solution, constants: tuple[str, ...] = ()) -> str | None:
+        """A failure with fewer `constants` does not count: such calls never reach the kernel."""
+        for workload, evaluation in self._failures.get(solution.name, ()):
+            where = label(self.definition, workload)
+            if evaluation.performance:
+                return f"was timed below what the memory allows, at {where}"
+            if set(constants) <= set(constants_of(evaluation)):
+                return f"failed at {where} ({evaluation.status.value})"
+        return None
+
+
+def beyond_tolerance(evaluation: Evaluation, config: ApplyConfig) -> str | None:
+    errors = evaluation.correctness
+    assert errors is not None, "a pass has them"
+    for name, limit, error in (
+        ("max_atol", config.max_atol, errors.max_absolute_error),
+        ("max_rtol", config.max_rtol, errors.max_relative_error),
+    ):
+        if limit is not None and not error <= limit:
+            return f"has an error of {error:.3g}, above {name}"
+    return None

@@ -1,0 +1,195 @@
+"""The path of a call that has been seen before: one look-up, and one check in torch's C++.
+
+Anything unusual leaves it for `decide`, which is slow and has the last word.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from kernelgauge.formats import Definition
+from kernelgauge.runtime.calls import MISS, Args, Route
+from kernelgauge.runtime.matching import Shown
+
+ALIGNMENT = 16
+"""Of every tensor's address. Kernels were checked on aligned ones, and vector loads need it."""
+
+_MOST_REMEMBERED = 4096
+_MOST_ALIKE = 64
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SCALARS = (bool, int, float)
+
+# Loops over the arguments would cost more than all the checks together.
+_TEMPLATE = """
+def route(args):
+    if len(args) != {count}:
+        return otherwise(args)
+    try:
+        [{arguments}] = args
+        known = memory[{key}]
+    except Exception:
+        return otherwise(args)
+    for entry in known:
+        if entry.fits({tensors}):
+            if (
+                ({addresses}) % ALIGNMENT
+                or (entry.is_tracked and is_grad_enabled())
+                or forward_ad._current_level >= 0
+            ):
+                break
+            way = entry.graph if entry.graph is not None and is_capturing() else entry.eager
+            way.calls += 1
+            return way.run({arguments})
+    return otherwise(args)
+
+def key_of({arguments}):
+    return {key}
+"""
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+@dataclass(slots=True)
+class Way:
+    """What becomes of a call: a solution runs, or it falls back for a reason."""
+
+    definition: str
+    outcome: str
+    is_hit: bool = False
+    run: Callable[..., Any] = lambda *args: MISS
+    is_certain: bool = True
+    """Whatever the addresses and values, `run` won't return MISS, overlaps aside."""
+    calls: int = 0
+
+
+@dataclass(slots=True)
+class _Entry:
+    fits: Callable[..., bool]
+    is_tracked: bool
+    eager: Way
+    graph: Way | None
+    """None if capturing makes no difference."""
+
+
+def is_plain(value: object) -> bool:
+    return type(value) in _PLAIN or type(value) in _SCALARS
+
+
+def shown_by(args: Args) -> list[Shown]:
+    return [(v.dtype, tuple(v.shape)) if isinstance(v, torch.Tensor) else v for v in args]
+
+
+def passing_refusal(tensors: Sequence[torch.Tensor]) -> str | None:
+    """What a guard does not see, so the same tensors may pass the next time."""
+    wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if wanted or has_tangents():
+        return "needs gradients"
+    if is_transformed():
+        return "under a torch transform or mode"
+    if any(t.layout is not torch.strided or t.is_nested or t.is_meta for t in tensors):
+        return "not a dense tensor"
+    if any(tensor.data_ptr() % ALIGNMENT for tensor in tensors):
+        return "not aligned"
+    return None
+
+
+def has_tangents() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Something is watching or rewriting torch's operators, and would not see a kernel."""
+    watched = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
+    return bool(watched or torch._C._are_functorch_transforms_active())
+
+
+def lasting_refusal(tensors: Sequence[torch.Tensor]) -> str | None:
+    if len({tensor.device for tensor in tensors}) != 1:
+        return "not on one device"
+    if not all(tensor.is_contiguous() and not tensor.is_neg() for tensor in tensors):
+        return "not contiguous"
+    return "under autocast" if is_autocast(tensors[0].device) else None
+
+
+def is_autocast(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
+
+
+def _guard_on(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Compares type, dtype, device, shape, strides, `requires_grad` and the dispatcher's state."""
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    ).check
+    return check
+
+
+@functools.cache
+def guards_work() -> bool:
+    """They are no public part of torch. Where they have changed, every call takes the slow path."""
+    x = torch.empty(2, 2, device="cpu", dtype=torch.float32)
+    others = [x.half(), x[:1], x.t(), x.to("meta"), x.clone().requires_grad_(), torch._neg_view(x)]
+    try:
+        fits = _guard_on([x])
+        with torch.autocast("cpu", enabled=not torch.is_autocast_enabled("cpu")):
+            sees_autocast = not fits(x) or x.is_inference()
+        return sees_autocast and fits(x.clone()) and not any(map(fits, others))
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+
+
+class Memory:
+    """Remembers what was decided for each form of call in one calling style."""
+
+    def __init__(self, definition: Definition, with_destinations: bool, otherwise: Route) -> None:
+        self._kinds = [spec.shape is not None for spec in definition.inputs.values()]
+        self._kinds += [True] * len(definition.outputs) * with_destinations
+        self._entries: dict[Any, list[_Entry]] = {}
+        names = [f"a{place}" for place in range(len(self._kinds))]
+        tensors = list(itertools.compress(names, self._kinds))
+        sized = {name for name, _ in definition.var_axes_bindings.values()}
+        parts = [f"a{at}.numel()" for at, name in enumerate(definition.inputs) if name in sized]
+        parts += [name for name in names if name not in tensors]
+        scope: dict[str, Any] = {
+            "memory": self._entries,
+            "otherwise": otherwise,
+            "ALIGNMENT": ALIGNMENT,
+            "forward_ad": forward_ad,
+            "is_grad_enabled": torch.is_grad_enabled,
+            "is_capturing": getattr(torch._C, "_cuda_isCurrentStreamCapturing", is_capturing),
+        }
+        source = _TEMPLATE.format(  # no name from the dataset gets into this source
+            count=len(names),
+            arguments=", ".join(names),
+            key=", ".join(parts) or "None",
+            tensors=", ".join(tensors),
+            addresses=" | ".join(f"{name}.data_ptr()" for name in tensors) or "0",
+        )
+        exec(compile(source, "<kernelgauge route>", "exec"), scope)
+        self.route: Route = scope["route"]
+        self._key_of: Callable[..., Any] = scope["key_of"]
+
+    def remember(self, args: Args, eager: Way, graph: Way) -> None:
+        if [isinstance(value, torch.Tensor) for value in args] != self._kinds or not guards_work():
+            return
+        tensors = list(itertools.compress(args, self._kinds))
+        fits = _guard_on(tensors)
+        if not fits(*tensors):  # one tensor passed twice never fits
+            return
+        known = self._entries.setdefault(self._key_of(*args), [])
+        if len(self._entries) > _MOST_REMEMBERED or len(known) >= _MOST_ALIKE:
+            self.forget()
+        is_tracked = any(tensor.requires_grad for tensor in tensors)
+        known.append(_Entry(fits, is_tracked, eager, None if graph is eager else graph))
+
+    def forget(self) -> None:
+        self._entries.clear()

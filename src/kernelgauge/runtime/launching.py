@@ -1,0 +1,39 @@
+"""The environment in which a program, and every Python process under it, is traced or applied."""
+
+import os
+from pathlib import Path
+
+from kernelgauge.errors import InputError
+from kernelgauge.formats.base import Model
+from kernelgauge.runtime.config import ApplyConfigRegistry, TracingConfigRegistry
+
+VARIABLE = "KERNELGAUGE_LAUNCH"
+
+
+class Launch(Model):
+    applying: ApplyConfigRegistry | None = None
+    tracing: TracingConfigRegistry | None = None
+    lock: Path | None = None
+    reports: bool = True
+    """Each process that saw a call says so when it ends."""
+
+
+def environment_for(root: Path, launch: Launch) -> dict[str, str]:
+    """Python imports the `sitecustomize` of `startup/`, which waits for torch."""
+    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+        "FIB_DATASET_PATH": str(root.absolute()),
+        "FIB_ENABLE_APPLY": "1" if launch.applying else "0",
+        "FIB_ENABLE_TRACING": "1" if launch.tracing else "0",
+        VARIABLE: launch.model_dump_json(),
+    }
+
+
+def make_folder(root: Path) -> Path:
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{root}: can't be made ({error.strerror}); name a folder") from None
+    return root

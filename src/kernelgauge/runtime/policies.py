@@ -1,0 +1,150 @@
+"""Which traced calls are kept, and which of their tensors are stored."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from kernelgauge.errors import InputError
+
+
+@dataclass
+class WorkloadEntry:
+    """One call, as a filter policy gets it. The tensors are copies on the CPU."""
+
+    def_name: str
+    axes: dict[str, int]
+    inputs_to_dump: dict[str, Any]
+    """The tensors that the dump policy named, and every scalar."""
+    order: int
+
+
+class Quota:
+    """Keeps the first `k` calls of each bucket. It decides before any tensor is copied."""
+
+    across_processes = False
+    """Whether workloads that the dataset has already use up the quota."""
+
+    def __init__(self, k: float) -> None:
+        self.k = k
+        self._kept = Counter[Hashable]()
+        self._entries: list[WorkloadEntry] = []
+
+    def bucket(self, axes: Mapping[str, int]) -> Hashable:
+        return None
+
+    def admits(self, axes: Mapping[str, int]) -> bool:
+        return self._kept[self.bucket(axes)] < self.k
+
+    def submit(self, entry: WorkloadEntry) -> None:
+        if self.admits(entry.axes):
+            self._kept[self.bucket(entry.axes)] += 1
+            self._entries.append(entry)
+
+    def drain(self) -> list[WorkloadEntry]:
+        entries, self._entries = self._entries, []
+        return entries
+
+    def reset(self) -> None:
+        self._kept.clear()
+        self._entries.clear()
+
+
+class _FirstK(Quota):
+    def __init__(self, k: int) -> None:
+        if not (isinstance(k, int) and k > 0):
+            raise InputError(f"k: should be a whole number above 0, not {k!r}")
+        super().__init__(k)
+
+
+class _ByAxes(_FirstK):
+    across_processes = True
+
+    def __init__(self, k: int = 1) -> None:
+        super().__init__(k)
+
+    def bucket(self, axes: Mapping[str, int]) -> Hashable:
+        return frozenset(axes.items())
+
+
+class _Attention(_ByAxes):
+    """By the mean lengths of queries and keys, whatever the batch and the cache's size."""
+
+    def bucket(self, axes: Mapping[str, int]) -> Hashable:
+        if "len_indptr" not in axes:
+            return super().bucket(axes)
+        sequences = max(1, axes["len_indptr"] - 1)
+        totals = ("num_kv_indices", "total_kv", "total_q")
+        return frozenset(
+            (name, round(size / sequences) if name in totals else size)
+            for name, size in axes.items()
+            if name not in ("num_pages", "len_indptr")
+        )
+
+
+@dataclass
+class _Dump:
+    wants: Callable[[Any], bool]
+
+    def dump(self, inputs: Mapping[str, Any]) -> list[str]:
+        tensors = {name: value for name, value in inputs.items() if hasattr(value, "data_ptr")}
+        return [name for name, tensor in tensors.items() if self.wants(tensor)]
+
+
+_Make = Callable[..., Any]
+
+
+class PolicyRegistry:
+    """The policies that a TracingConfig can name. A `register_` method also decorates a class."""
+
+    _dumps: ClassVar[dict[str, _Make]] = {
+        "dump_all": lambda: _Dump(lambda tensor: True),
+        "dump_none": lambda: _Dump(lambda tensor: False),
+        "dump_int": lambda: _Dump(lambda tensor: not tensor.dtype.is_floating_point),
+    }
+    _filters: ClassVar[dict[str, _Make]] = {
+        "keep_all": lambda: Quota(float("inf")),
+        "keep_none": lambda: Quota(0),
+        "keep_first": lambda: Quota(1),
+        "keep_first_k": _FirstK,
+        "keep_first_k_by_axes": _ByAxes,
+        "attention": _Attention,
+    }
+
+    @classmethod
+    def register_input_dump_policy(
+        cls, name: str, policy_cls: _Make | None = None, *, override: bool = False
+    ) -> Any:
+        return _register(cls._dumps, name, policy_cls, override)
+
+    @classmethod
+    def register_filter_policy(
+        cls, name: str, policy_cls: _Make | None = None, *, override: bool = False
+    ) -> Any:
+        return _register(cls._filters, name, policy_cls, override)
+
+    @classmethod
+    def get_input_dump_policy(cls, name: str) -> _Make | None:
+        return cls._dumps.get(name)
+
+    @classmethod
+    def get_filter_policy(cls, name: str) -> _Make | None:
+        return cls._filters.get(name)
+
+    @classmethod
+    def list_input_dump_policies(cls) -> list[str]:
+        return list(cls._dumps)
+
+    @classmethod
+    def list_filter_policies(cls) -> list[str]:
+        return list(cls._filters)
+
+
+def _register(known: dict[str, _Make], name: str, policy: _Make | None, override: bool) -> Any:
+    def register(policy: _Make) -> _Make:
+        if name in known and not override:
+            raise InputError(f'the policy "{name}" is already registered; pass override=True')
+        known[name] = policy
+        return policy
+
+    return register if policy is None else register(policy)

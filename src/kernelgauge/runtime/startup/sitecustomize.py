@@ -1,0 +1,44 @@
+"""Python runs this at start-up. It patches the libraries once the program imports torch."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+
+def _patch() -> None:
+    # The program may be half way through importing kernelgauge, so the rest waits for a call.
+    from kernelgauge.runtime import exiting
+    from kernelgauge.runtime.adapters import patching
+
+    patching.keep(lambda family: True)
+    if os.environ.get("FIB_ENABLE_TRACING") == "1":
+        exiting.watch()
+
+
+def _run_the_hidden_one() -> None:
+    """This file stands in front of any other `sitecustomize`."""
+    folder = Path(__file__).parent
+    others = [entry for entry in sys.path if Path(entry) != folder]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def _start() -> None:
+    try:
+        _run_the_hidden_one()
+    finally:
+        if importlib.util.find_spec("kernelgauge"):
+            from kernelgauge.runtime.importing import when_imported
+
+            when_imported("torch", _patch)
+        elif importlib.util.find_spec("torch"):
+            remedy = "so its calls are left alone; install it there"
+            print(f"kernelgauge: is not installed for {sys.executable}, {remedy}", file=sys.stderr)
+
+
+if __name__ == "sitecustomize":
+    _start()

@@ -1,0 +1,187 @@
+"""The runtime that `enable_tracing` returns: it records calls, and never changes or fails one."""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import multiprocessing.util
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelgauge.building.python import describe
+from kernelgauge.dataset.loading import load
+from kernelgauge.errors import InputError
+from kernelgauge.runtime import exiting, guarding
+from kernelgauge.runtime.adapters.operators import Operator, name_among
+from kernelgauge.runtime.adapters.storing import store_operator
+from kernelgauge.runtime.calls import MISS, Args, Route, constant_when_compiled, switch
+from kernelgauge.runtime.config import TracingConfig, TracingConfigRegistry
+from kernelgauge.runtime.counts import OWN_CALLS
+from kernelgauge.runtime.ledger import Ledger
+from kernelgauge.runtime.matching import read_call
+from kernelgauge.runtime.policies import Quota, WorkloadEntry
+from kernelgauge.runtime.session import Session, all_of
+
+_MOST_HELD_BYTES = 128 << 20
+_ENTRY_BYTES = 4096  # besides its tensors, generously
+_WRITE_EVERY_S = 1.0
+
+
+class TracingRuntime(Session):
+    def __init__(self, root: Path, configs: TracingConfigRegistry) -> None:
+        self._contents = load(root, results=False)
+        super().__init__(self._contents.definitions)
+        for problem in self._contents.problems:
+            self.warn_once(problem, problem)
+        self._root, self._configs = root, configs
+        self._is_started = False
+        self._begin_process()
+
+    def _begin_process(self) -> None:
+        """Also after a fork: what the parent holds is the parent's to write."""
+        self.calls = self.workloads = self._held_bytes = 0
+        self._order = itertools.count()
+        self._ledgers: dict[str, Ledger] = {}
+        self._recording, self._writing = threading.RLock(), threading.RLock()
+        self._stopping: threading.Event | None = None
+
+    def start(self) -> None:
+        super().start()
+        if not self._is_started:
+            self._is_started = True
+            exiting.watch(self.flush)
+
+    def stop(self) -> None:
+        super().stop()
+        if self._is_started:
+            self._is_started = False
+            if self._stopping:
+                self._stopping.set()
+            self._stopping = None
+            self.flush()
+            exiting.unwatch(self.flush)
+
+    def patches(self, family: str) -> bool:
+        return True
+
+    def in_compiled_code(self) -> Callable[[Hashable, Args], Any]:
+        return _in_compiled_code
+
+    def route_for(self, key: str | Operator) -> Route:
+        caller = OWN_CALLS if isinstance(key, str) else key[1]
+        with exiting.uninterrupted(), self._contained(str(key)), self._recording:
+            name = key if isinstance(key, str) else name_among(self.definitions, key)
+            if config := self._configs.get(name):
+                if not isinstance(key, str):
+                    name = store_operator(self._root, self._contents, key)
+                if name not in self.definitions:
+                    raise InputError("the dataset has no such definition; add it to definitions/")
+                return functools.partial(self._route, name, caller, config)
+        return lambda args: MISS
+
+    def _route(self, name: str, caller: str, config: TracingConfig, args: Args) -> Any:
+        with exiting.uninterrupted(), self._contained(name):
+            self._record(name, caller, config, args)
+            if self._held_bytes > _MOST_HELD_BYTES:
+                self.flush()
+        return MISS
+
+    @contextlib.contextmanager
+    def _contained(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - a policy's or the disk's; the model goes on
+            words = str(error) if isinstance(error, InputError) else describe(error)
+            self.warn_once((name, type(error)), f'a call of "{name}" was not traced: {words}')
+
+    def _record(self, name: str, caller: str, config: TracingConfig, args: Args) -> None:
+        if guarding.is_transformed() or any(getattr(value, "is_meta", False) for value in args):
+            return
+        if not all(map(guarding.is_plain, args)):
+            raise InputError("an argument is neither a plain tensor nor a number")
+        definition = self.definitions[name]
+        call = read_call(definition, guarding.shown_by(args))
+        if isinstance(call, str):
+            raise InputError(f"it has {call} than its definition")
+        with self._recording:
+            if name not in self._ledgers:
+                known = self._contents.workloads.get(name, ())
+                self._ledgers[name] = Ledger(self._root, definition, config, known)
+            ledger = self._ledgers[name]
+            ledger.counts[caller, ledger.bucket(call.axes)] += 1
+            self.calls += 1
+            self._start_writer()
+            if not isinstance(ledger.policy, Quota) or ledger.policy.admits(call.axes):
+                values = ledger.to_record(dict(zip(definition.inputs, args, strict=False)))
+                ledger.policy.submit(self._entry(name, call.axes, values))
+
+    def _entry(self, name: str, axes: dict[str, int], values: dict[str, Any]) -> WorkloadEntry:
+        tensors = {key: value for key, value in values.items() if torch.is_tensor(value)}
+        if any(tensor.is_cuda for tensor in tensors.values()) and guarding.is_capturing():
+            raise InputError("its tensors have no values under graph capture; trace an eager run")
+        form = torch.contiguous_format
+        copies = {n: t.detach().to("cpu", copy=True, memory_format=form) for n, t in tensors.items()}
+        entry = WorkloadEntry(name, axes, values | copies, next(self._order))
+        size = _ENTRY_BYTES + sum(tensor.nbytes for tensor in copies.values())
+        self._held_bytes += size
+        weakref.finalize(entry, self._release, size, os.getpid()).atexit = False
+        return entry
+
+    def _release(self, size: int, process: int) -> None:
+        self._held_bytes -= size * (process == os.getpid())
+
+    def _start_writer(self) -> None:
+        if self._stopping is None and self._is_started:
+            self._stopping = threading.Event()
+            threading.Thread(target=self._keep_writing, args=[self._stopping], daemon=True).start()
+            # A child of multiprocessing ends without running `atexit`.
+            multiprocessing.util.Finalize(None, _flush_all, exitpriority=100)
+
+    def _keep_writing(self, stopping: threading.Event) -> None:
+        while not stopping.wait(_WRITE_EVERY_S):
+            self._write(everything=False)
+
+    def flush(self) -> None:
+        """Write all that has been kept so far."""
+        with exiting.uninterrupted():
+            self._write(everything=True)
+
+    def _write(self, everything: bool) -> None:
+        with self._writing:
+            for name, ledger in list(self._ledgers.items()):
+                with self._contained(name):
+                    with self._recording:
+                        taken = ledger.take(everything)
+                    self.workloads += ledger.write(*taken)
+
+
+def _in_compiled_code(key: Hashable, args: Args) -> Any:
+    _warn_of_compiling()
+    return MISS
+
+
+@constant_when_compiled
+def _warn_of_compiling() -> None:
+    if switch.session:
+        remedy = "trace with TORCH_COMPILE_DISABLE=1"
+        switch.session.warn_once("compile", f"calls within torch.compile are not traced; {remedy}")
+
+
+def _flush_all() -> None:
+    for runtime in all_of(TracingRuntime):
+        runtime.flush()
+
+
+def _after_fork() -> None:
+    for runtime in all_of(TracingRuntime):
+        runtime._begin_process()
+
+
+atexit.register(_flush_all)
+os.register_at_fork(after_in_child=_after_fork)

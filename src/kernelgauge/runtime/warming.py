@@ -1,0 +1,128 @@
+"""Builds a solution and calls it on its workload, so that a model's call compiles nothing."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from kernelgauge.building import needs
+from kernelgauge.building.builder import build, build_reference
+from kernelgauge.building.runnable import Runnable, resolve, returned_values
+from kernelgauge.building.signature import signature_of, takes_destinations
+from kernelgauge.checking.inputs import Inputs
+from kernelgauge.checking.layout import lay_out
+from kernelgauge.errors import BuildError
+from kernelgauge.formats import Definition, Solution, Workload
+from kernelgauge.runtime.calls import thread
+from kernelgauge.runtime.capturing import replays
+from kernelgauge.runtime.constants import Copies, private_copy
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A solution that has run on one workload and device, and what that showed."""
+
+    function: Callable[..., Any]
+    takes_destinations: bool
+    is_tidy: bool = False
+    """It returns one dense tensor, or a tuple of them, as a caller expects."""
+    shares_results: bool = True
+    """What it returns lies in its inputs, or in memory that its next call uses again."""
+    is_capturable: bool = False
+    copies: Copies | None = None
+    """For a solution that keeps constant inputs: these are called in place of `function`."""
+
+
+def warm_up(
+    definition: Definition,
+    solution: Solution,
+    constants: Sequence[str],
+    workload: Workload,
+    root: Path | None,
+    device: torch.device,
+) -> Kernel:
+    """Raises whatever the build or the solution does."""
+    needs.check_device(solution, on_gpu=device.type == "cuda")
+    with _undisturbed(device):
+        runnable = build(definition, solution)
+        copies = Copies(definition, solution, constants) if constants else None
+        if copies and needs.is_compiled(solution):  # a call would give it our values for good
+            return Kernel(*resolve(runnable, (), fill_inputs=_refuse_trial), copies=copies)
+        if copies:
+            function = private_copy(solution)
+            signature = signature_of(function, solution.get_entry_symbol())
+            style = takes_destinations(signature, definition, solution.spec)
+            runnable = Runnable(function, definition, style)
+        inputs = _inputs(definition, workload, root, device)
+        kernel = Kernel(*resolve(runnable, inputs), copies=copies)
+        if kernel.takes_destinations:
+            runnable.call_value_returning(*inputs)
+        else:
+            kernel = _observe(kernel, [*definition.outputs], inputs)
+        if device.type != "cuda":
+            return kernel
+        is_capturable = replays(lambda: _written(definition, runnable, inputs), device)
+        return replace(kernel, is_capturable=is_capturable)
+
+
+def _refuse_trial() -> None:
+    raise BuildError("it keeps constants, so set its spec.destination_passing_style")
+
+
+@contextlib.contextmanager
+def _undisturbed(device: torch.device) -> Iterator[None]:
+    """The model's modes don't reach the solution, and its random numbers stay as they were."""
+    gpus = [device.index] if device.type == "cuda" else []
+    was_busy, states = thread.busy, (random.getstate(), numpy.random.get_state())
+    thread.busy = True
+    try:
+        with (
+            torch.cuda.device(gpus[0] if gpus else -1),
+            torch.random.fork_rng(gpus),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        thread.busy = was_busy
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+
+
+def _inputs(
+    definition: Definition, workload: Workload, root: Path | None, device: torch.device
+) -> list[Any]:
+    layout, own = lay_out(definition, workload.axes, ()), definition.custom_inputs_entrypoint
+    make = build_reference(definition, own) if own else None
+    source = Inputs(definition, workload, layout, root, 0, device, make)
+    heads = torch.empty((1, layout.head), dtype=torch.uint8, device=device)
+    source.fill(heads)
+    values = {**source.scalars, **{span.name: span.view(heads[0]) for span in layout.inputs}}
+    return [values[name] for name in definition.inputs]
+
+
+def _observe(kernel: Kernel, names: list[str], inputs: list[Any]) -> Kernel:
+    """The judge copies results away at once; a model keeps them over the next call."""
+    result, again = kernel.function(*inputs), kernel.function(*inputs)
+    values = returned_values(result, names)
+    made = [v for v in (*values, *returned_values(again, names)) if torch.is_tensor(v)]
+    given = {value.untyped_storage().data_ptr() for value in inputs if torch.is_tensor(value)}
+    homes = [tensor.untyped_storage().data_ptr() for tensor in made if tensor.numel()]
+    is_dense = all(torch.is_tensor(value) and value.is_contiguous() for value in values)
+    form = {0: type(None), 1: torch.Tensor}.get(len(names), tuple)
+    shares = len(set(homes) - given) != len(homes)
+    return replace(kernel, is_tidy=is_dense and type(result) is form, shares_results=shares)
+
+
+def _written(definition: Definition, runnable: Runnable, inputs: list[Any]) -> list[torch.Tensor]:
+    """One call on copies of the inputs that it updates: these, and its outputs."""
+    in_place = [spec.in_place for spec in definition.inputs.values()]
+    own = [x.clone() if updated else x for x, updated in zip(inputs, in_place, strict=True)]
+    values = returned_values(runnable.call_value_returning(*own), [*definition.outputs])
+    values += [value for value, updated in zip(own, in_place, strict=True) if updated]
+    return [value.contiguous() for value in values]
