@@ -126,7 +126,9 @@ def _keywords_in_order(
     is_named: bool,
 ) -> tuple[str, ...] | str | None:
     session = switch.session
-    return session and session.keywords_in_order(name, count, keys, given, parameters, is_named)
+    if session is None:
+        return None
+    return session.keywords_in_order(name, count, keys, given, parameters, is_named)
 
 
 @overload

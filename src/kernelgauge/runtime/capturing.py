@@ -1,4 +1,4 @@
-"""Finds out whether a kernel survives CUDA graph capture, before a model's capture depends on it."""
+"""Finds out whether a kernel survives CUDA graph capture, before a model depends on that."""
 
 import contextlib
 import functools
@@ -61,7 +61,7 @@ def _capture(call: Callable[[], Sequence[torch.Tensor]], stream: Any) -> tuple[A
 
 
 def _clear_error(device: torch.device) -> None:
-    """The runtime keeps a failed capture's error for the next launch, which would be the model's."""
+    """The runtime keeps a failed capture's error for the next launch: the model's."""
     with contextlib.suppress(RuntimeError):
         torch.ones(1, device=device)
 

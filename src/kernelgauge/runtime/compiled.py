@@ -42,11 +42,15 @@ def call(key: Hashable, args: Args) -> Any:
         return MISS
     numbers = [value for value in args if not isinstance(value, torch.Tensor)]
     numbers += [size for tensor in tensors for size in tensor.shape]
-    numbers += [part for part in key if isinstance(part, (int, float))] if isinstance(key, tuple) else []
+    numbers += (
+        [part for part in key if isinstance(part, (int, float))] if isinstance(key, tuple) else []
+    )
     if not all(has_static_value(number) for number in numbers):
         return MISS
     device = tensors[0].device
-    if not all(t.device == device and t.layout == torch.strided and t.is_contiguous() for t in tensors):
+    if not all(
+        t.device == device and t.layout == torch.strided and t.is_contiguous() for t in tensors
+    ):
         return MISS
     shown = tuple(
         (v.dtype, tuple(int(size) for size in v.shape)) if isinstance(v, torch.Tensor) else v
@@ -95,12 +99,14 @@ def _plan(
 def _run(handle: str, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor] = ()) -> Any:
     """The graph can't fall back any more, so tensors that don't suit the kernel are copied."""
     plan, sources = _plans[handle], (iter(read), iter(written))
-    given = [
+    given: list[Any] = [
         next(sources[place in plan.written]) if isinstance(shown, tuple) else shown
         for place, shown in enumerate(plan.shown)
     ]
     is_tangled = bool(written) and overlaps(tuple(given), plan.written)
-    args = [_suitable(v, is_tangled) if isinstance(v, torch.Tensor) else v for v in given]
+    args: list[Any] = [
+        _suitable(v, is_tangled) if isinstance(v, torch.Tensor) else v for v in given
+    ]
     plan.way.calls += 1
     result = plan.way.run(*args)
     for place, tensor in zip(plan.written, written, strict=True):

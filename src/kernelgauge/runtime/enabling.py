@@ -43,7 +43,10 @@ def enable_apply(
 
 def enable_tracing(
     dataset_path: _Path = None,
-    tracing_config: TracingConfig | TracingConfigRegistry | Mapping[str, TracingConfig] | None = None,
+    tracing_config: TracingConfig
+    | TracingConfigRegistry
+    | Mapping[str, TracingConfig]
+    | None = None,
 ) -> TracingRuntime:
     """Record calls as the dataset's workloads from now on. A missing folder is made."""
     configs = as_registry(tracing_config, config.get_full_configs(), TracingConfig)
@@ -76,27 +79,26 @@ def _root(path: _Path) -> Path:
 
 
 def _apply_runtime(path: _Path, apply_config: object, lock: _Path) -> ApplyRuntime:
-    root, configs = _root(path), as_registry(apply_config, config.get_default_registry(), ApplyConfig)
+    root, configs = (
+        _root(path),
+        as_registry(apply_config, config.get_default_registry(), ApplyConfig),
+    )
     if not root.is_dir():
         raise InputError(f"{root}: is not a folder; name a dataset's top folder")
     pinned = Path(lock) if lock else root / LOCK_NAME
     return ApplyRuntime(root, pinned if lock or pinned.exists() else None, configs)
 
 
-def _launch() -> Launch | None:
-    return parse(Launch, os.environ[VARIABLE], VARIABLE) if VARIABLE in os.environ else None
-
-
 def from_environment(kind: str) -> None:
     """A device is prepared at its first call: only then is it known which one a process uses."""
-    launch = _launch()
+    launch = parse(Launch, os.environ.get(VARIABLE, "{}"), VARIABLE)
     runtime: ApplyRuntime | TracingRuntime
     if kind == "apply":
-        runtime = _apply_runtime(None, launch and launch.applying, launch and launch.lock)
+        runtime = _apply_runtime(None, launch.applying, launch.lock)
         runtime.start()
     else:
-        runtime = enable_tracing(None, launch and launch.tracing)
-    if launch and launch.reports:
+        runtime = enable_tracing(None, launch.tracing)
+    if launch.reports:
         atexit.register(_report, runtime)
 
 

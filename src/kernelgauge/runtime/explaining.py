@@ -42,7 +42,14 @@ def agrees_with(lock: Path, rows: Sequence[Row]) -> bool:
 
     def picks(own: Sequence[Row]) -> set[tuple[object, ...]]:
         return {
-            (row.definition, row.hardware, row.caller, str(row.workload.axes), mode, p.solution_hash)
+            (
+                row.definition,
+                row.hardware,
+                row.caller,
+                str(row.workload.axes),
+                mode,
+                p.solution_hash,
+            )
             for row in own
             for mode in MODES
             if (p := row.pick(mode))
@@ -68,7 +75,9 @@ def as_data(decision: Decision, calls: int) -> dict[str, Any]:
     }
 
 
-def render(dataset: TraceSet, decisions: Sequence[Decision], calls: Sequence[int]) -> Iterator[Text]:
+def render(
+    dataset: TraceSet, decisions: Sequence[Decision], calls: Sequence[int]
+) -> Iterator[Text]:
     pairs = list(zip(decisions, calls, strict=True))
     for title, group in groupby(pairs, key=lambda pair: _title(pair[0].row)):
         yield plain(title, "bold")

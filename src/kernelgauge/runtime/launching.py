@@ -14,7 +14,7 @@ class Launch(Model):
     applying: ApplyConfigRegistry | None = None
     tracing: TracingConfigRegistry | None = None
     lock: Path | None = None
-    reports: bool = True
+    reports: bool = False
     """Each process that saw a call says so when it ends."""
 
 

@@ -45,7 +45,9 @@ class Ledger:
         self.policy = config.create_filter_policy()
         self.counts = Counter[tuple[str, Hashable]]()
         names = config.input_dump_policy
-        self._dump = (lambda _: names) if isinstance(names, list) else config.create_input_dump_policy().dump
+        self._dump = (
+            (lambda _: names) if isinstance(names, list) else config.create_input_dump_policy().dump
+        )
         self._is_shared = isinstance(self.policy, Quota) and self.policy.across_processes
         self._dataset, self._root = TraceSet(root, {definition.name: definition}), root
         self._stored: dict[Hashable, _Stored] = {}

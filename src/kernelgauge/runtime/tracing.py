@@ -98,7 +98,9 @@ class TracingRuntime(Session):
             yield
         except Exception as error:  # noqa: BLE001 - a policy's or the disk's; the model goes on
             words = str(error) if isinstance(error, InputError) else describe(error)
-            self.warn_once((name, type(error)), f'a call of "{name}" was not traced: {words}')
+            self.warn_once(
+                (name, type(error).__name__), f'a call of "{name}" was not traced: {words}'
+            )
 
     def _record(self, name: str, caller: str, config: TracingConfig, args: Args) -> None:
         if guarding.is_transformed() or any(getattr(value, "is_meta", False) for value in args):
@@ -126,7 +128,9 @@ class TracingRuntime(Session):
         if any(tensor.is_cuda for tensor in tensors.values()) and guarding.is_capturing():
             raise InputError("its tensors have no values under graph capture; trace an eager run")
         form = torch.contiguous_format
-        copies = {n: t.detach().to("cpu", copy=True, memory_format=form) for n, t in tensors.items()}
+        copies = {
+            n: t.detach().to("cpu", copy=True, memory_format=form) for n, t in tensors.items()
+        }
         entry = WorkloadEntry(name, axes, values | copies, next(self._order))
         size = _ENTRY_BYTES + sum(tensor.nbytes for tensor in copies.values())
         self._held_bytes += size

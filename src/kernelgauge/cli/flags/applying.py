@@ -12,7 +12,9 @@ def add_commands(command: NewCommand) -> None:
     explain = command("explain", "applying", "say which kernels apply would choose, and why")
     explain.add_argument("--json", action="store_true", help="print one choice per line")
     lock = command("lock", "applying", "pin the choices in a file that can be reviewed")
-    lock.add_argument("--output", type=Path, metavar="FILE", help="default: DATASET/apply.lock.json")
+    lock.add_argument(
+        "--output", type=Path, metavar="FILE", help="default: DATASET/apply.lock.json"
+    )
     for offline in (explain, lock):
         _add_dataset(offline)
         _add_choice(offline)

@@ -104,13 +104,22 @@ class _Kind:
             for name in self.tables()
         ]
         tables = ", ".join([*read, "sm_scale"])
-        return reference, _LIBRARY.format(parameters=parameters, first=first, tables=tables, **library)
+        return reference, _LIBRARY.format(
+            parameters=parameters, first=first, tables=tables, **library
+        )
 
     def form(
-        self, name: str, constants: dict[str, int], tensors: dict[str, str], sources: tuple[str, str]
+        self,
+        name: str,
+        constants: dict[str, int],
+        tensors: dict[str, str],
+        sources: tuple[str, str],
     ) -> list[Form]:
         inputs = {**tensors, **self.tables(), "sm_scale": None}
-        outputs = {"output": next(iter(tensors.values())), "lse": f"float32: {self.rows} num_qo_heads"}
+        outputs = {
+            "output": next(iter(tensors.values())),
+            "lse": f"float32: {self.rows} num_qo_heads",
+        }
         op_type = "_".join(name.split("_")[:2])
         name += f"_ps{self.page_size}" if self.page_size else ""
         constants = {**constants, "page_size": self.page_size or 1}

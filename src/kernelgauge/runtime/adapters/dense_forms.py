@@ -48,13 +48,20 @@ def rmsnorm(caller: str, width: int, eps: float) -> list[Form]:
 
 def fused_add_rmsnorm(caller: str, width: int, eps: float) -> list[Form]:
     """The second is the public one. Its two copies stand against the adapter's writing back."""
-    parameters, add = "hidden_states, residual, weight", "x = hidden_states.float() + residual.float()"
+    parameters, add = (
+        "hidden_states, residual, weight",
+        "x = hidden_states.float() + residual.float()",
+    )
     normed = f"{_normed(eps)} * weight.float()"
     call = f"flashinfer.norm.fused_add_rmsnorm({parameters}, {eps!r})"
     copy = "hidden_states, residual = hidden_states.clone(), residual.clone()"
-    variants = (
+    variants: tuple[tuple[dict[str, str], list[str], list[str]], ...] = (
         ({}, ["residual.copy_(x)", f"hidden_states.copy_({normed})"], [call]),
-        ({"output": _ROWS}, [f"return ({normed}).to(weight.dtype)"], [copy, call, "return hidden_states"]),
+        (
+            {"output": _ROWS},
+            [f"return ({normed}).to(weight.dtype)"],
+            [copy, call, "return hidden_states"],
+        ),
     )
     return [
         Form(

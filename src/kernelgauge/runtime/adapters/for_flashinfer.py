@@ -202,7 +202,8 @@ def _attend(wrapper: Any, given: _Given | None, describe: Function) -> Any:
     if q.is_cuda and torch.cuda.is_current_stream_capturing():  # replays follow later plans
         return MISS
     scale = 1 / math.sqrt(q.shape[2]) if wrapper._sm_scale is None else float(wrapper._sm_scale)
-    args, outputs = (*tensors, *tables.values(), scale), ()
+    args = (*tensors, *tables.values(), scale)
+    outputs: tuple[Any, ...] = ()
     if "out" in given or "lse" in given:
         out = given["out"] if "out" in given else q.new_empty(q.shape)
         lse = given["lse"] if "lse" in given else q.new_empty(q.shape[:2], dtype=torch.float32)

@@ -46,7 +46,9 @@ _registered: list[_Twin] = []
 """TorchScript knows them by address, which no other object may come to have."""
 
 
-def _linear(input: Any = None, weight: Any = None, bias: Any = None, *more: Any, **rest: Any) -> Any:
+def _linear(
+    input: Any = None, weight: Any = None, bias: Any = None, *more: Any, **rest: Any
+) -> Any:
     if bias is not None or more or rest or not (is_dense(input) and is_dense(weight)):
         return MISS
     if weight.dim() != 2 or weight.dtype is not input.dtype:

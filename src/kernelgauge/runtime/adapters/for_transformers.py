@@ -19,7 +19,7 @@ FAMILY = {
     "granite": "Granite",
     "smollm3": "SmolLM3",
 }
-"""Models whose two modules have Llama's code. Gemma's and OLMo's norms, for two, compute otherwise."""
+"""Models whose two modules have Llama's code. Gemma's norm, for one, computes otherwise."""
 
 
 def _norm(original: Function) -> Function:

@@ -32,7 +32,9 @@ def forms_of(operator: Operator) -> list[Form]:
     family, caller, _, *sizes = operator
     if family in _DENSE:
         return _DENSE[family](caller, *sizes)
-    return (attention_forms.mla if family.startswith("mla") else attention_forms.gqa)(family, *sizes)
+    return (attention_forms.mla if family.startswith("mla") else attention_forms.gqa)(
+        family, *sizes
+    )
 
 
 def names_of(operator: Operator) -> tuple[str, str]:
@@ -67,6 +69,9 @@ def _fits(definition: Definition, form: Form, dtype: str) -> bool:
 
 
 def _signature(definition: Definition) -> list[object]:
-    sizes, specs = definition.const_axes, [*definition.inputs.values(), *definition.outputs.values()]
-    shapes = [spec.shape and [sizes.get(axis) for axis in spec.shape] for spec in specs]
+    sizes, specs = (
+        definition.const_axes,
+        [*definition.inputs.values(), *definition.outputs.values()],
+    )
+    shapes = [None if s.shape is None else [sizes.get(axis) for axis in s.shape] for s in specs]
     return [[*definition.inputs], shapes, [(spec.dtype, spec.in_place) for spec in specs]]
