@@ -52,7 +52,8 @@ class Switch:
         self.routes = Routes(lambda key: lambda args: MISS)
         self.name = ""
         """Differs between runtimes, so that torch.compile keeps their code apart."""
-        self.is_compiling: Callable[[], bool] = bool
+        self.is_compiling: Callable[[], bool] = lambda: True
+        """Until a runtime starts, this sends each call the long way, by the environment."""
         self.in_compiled_code: Callable[[Hashable, Args], Any] = lambda key, args: MISS
 
 
@@ -184,7 +185,7 @@ def _decorate(resolver: str | Callable[..., str], fallback: Callable[..., Any]) 
     @functools.wraps(fallback)
     def routed(*args: Any, **kwargs: Any) -> Any:
         if not switch.off:
-            if kwargs or switch.unread or switch.is_compiling():
+            if kwargs or switch.is_compiling():
                 result = dispatch(resolver, args, kwargs, parameters)
             else:  # what `dispatch` would come to, a call sooner
                 result = switch.routes[resolver if is_named else resolver(*args)](args)  # type: ignore[operator]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelgauge.building import needs
 from kernelgauge.building.builder import build, build_reference
@@ -32,7 +33,7 @@ class Kernel:
     is_tidy: bool = False
     """It returns one dense tensor, or a tuple of them, as a caller expects."""
     shares_results: bool = True
-    """What it returns lies in its inputs, or in memory that its next call uses again."""
+    """What it returns lies in its inputs, or in memory that it keeps and may use again."""
     is_capturable: bool = False
     copies: Copies | None = None
     """For a solution that keeps constant inputs: these are called in place of `function`."""
@@ -108,15 +109,14 @@ def _inputs(
 
 def _observe(kernel: Kernel, names: list[str], inputs: list[Any]) -> Kernel:
     """The judge copies results away at once; a model keeps them over the next call."""
-    result, again = kernel.function(*inputs), kernel.function(*inputs)
+    result = kernel.function(*inputs)
     values = returned_values(result, names)
-    made = [v for v in (*values, *returned_values(again, names)) if torch.is_tensor(v)]
-    given = {value.untyped_storage().data_ptr() for value in inputs if torch.is_tensor(value)}
-    homes = [tensor.untyped_storage().data_ptr() for tensor in made if tensor.numel()]
-    is_dense = all(torch.is_tensor(value) and value.is_contiguous() for value in values)
     form = {0: type(None), 1: torch.Tensor}.get(len(names), tuple)
-    shares = len(set(homes) - given) != len(homes)
-    return replace(kernel, is_tidy=is_dense and type(result) is form, shares_results=shares)
+    is_tidy = type(result) is form and all(torch.is_tensor(v) and v.is_contiguous() for v in values)
+    homes = [StorageWeakRef(value.untyped_storage()) for value in values if torch.is_tensor(value)]
+    del result, values
+    is_own = len(set(homes)) == len(homes) and all(home.expired() for home in homes)
+    return replace(kernel, is_tidy=is_tidy, shares_results=not is_own)
 
 
 def _written(definition: Definition, runnable: Runnable, inputs: list[Any]) -> list[torch.Tensor]:

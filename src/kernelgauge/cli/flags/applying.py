@@ -1,6 +1,6 @@
 """`trace`, `apply`, `explain` and `lock`."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from kernelgauge.cli.flags.common import NewCommand, add_log_level
@@ -43,6 +43,19 @@ def _add_program(command: ArgumentParser) -> None:
     _add_dataset(command)
     command.usage = "%(prog)s DATASET [options] -- PROGRAM [ARGUMENT ...]"
     command.add_argument("program", nargs="+", metavar="PROGRAM", help="such as: python app.py")
+    parse = command.parse_known_args
+
+    def parse_known_args(words: list[str], namespace: None) -> tuple[Namespace, list[str]]:
+        """Some releases of argparse drop a `--` among the program's own arguments."""
+        parsed, unknown = parse(words, namespace)
+        if "--" in words:
+            program = words[words.index("--") + 1 :]
+            if len(parsed.program) > len(program):
+                command.error("name one dataset, and put all of the program after --")
+            parsed.program = program
+        return parsed, unknown
+
+    vars(command)["parse_known_args"] = parse_known_args
 
 
 def _add_choice(command: ArgumentParser) -> None:

@@ -39,7 +39,7 @@ def _place(patch: Patch) -> tuple[Any, str, Any]:
 def _install(patches: list[Patch]) -> None:
     for patch in patches:
         owner, name, original = _place(patch)
-        if original is not None and patch not in _installed:
+        if original is not None and _installed.get(patch, (original,))[0] is original:
             _installed[patch] = (original, patch.wrap(original))
             setattr(owner, name, _installed[patch][1])
 

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from kernelgauge.runtime.calls import switch
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_enabled():
+    yield
+    left = switch.session
+    while switch.session:
+        switch.session.stop()
+    assert left is None
+
+
+@pytest.fixture(autouse=True)
+def notices_reach_caplog(monkeypatch):
+    """A command that runs in this process sends them to the terminal instead."""
+    monkeypatch.setattr("kernelgauge.cli.console.show_notices", lambda level: None)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, each tiny operator would wait for its other threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -1,0 +1,143 @@
+"""The adapters for torch and transformers."""
+
+import copy
+import importlib
+import inspect
+import pickle
+import sys
+
+import pytest
+import torch
+from runtime.staging import crown, outcomes
+
+import kernelgauge as kg
+from kernelgauge.building.builder import build_reference
+from kernelgauge.runtime.adapters.for_transformers import FAMILY
+from kernelgauge.starter.catalog import write_starter
+
+F = torch.nn.functional
+LINEAR = F.linear
+
+
+def test_a_traced_call_is_stored_as_its_own_definition_and_baseline(tmp_path, device):
+    x, matrix, weight = (torch.randn(size, device=device) for size in [(2, 3, 8), (16, 8), 8])
+    with kg.enable_tracing(tmp_path / "new"):
+        expected = {
+            "gemm_n16_k8": ((x, matrix), F.linear(x, weight=matrix)),
+            "gemm_n16_k8_bfloat16": (own := (x.bfloat16(), matrix.bfloat16()), F.linear(*own)),
+            "rmsnorm_h8": ((x, weight), F.rms_norm(x, [8], weight, 1e-5)),
+            "rmsnorm_h8_float32_eps0.01": ((x, weight), F.rms_norm(x, (8,), weight, eps=0.01)),
+        }
+        F.linear(x[0], matrix, matrix[:, 0])
+        F.rms_norm(x[0], [8], weight)
+    dataset = kg.TraceSet.from_path(tmp_path / "new")
+    assert dataset.definitions.keys() == expected.keys()
+    for name, ((x, other), output) in expected.items():
+        definition, [library], [trace] = (
+            own[name] for own in (dataset.definitions, dataset.solutions, dataset.workloads)
+        )
+        assert (library.author, [*trace.workload.axes.values()]) == ("baseline", [6])
+        for function in (build_reference(definition), kg.build(definition, library)):
+            torch.testing.assert_close(function(x.flatten(0, 1), other), output.flatten(0, 1))
+
+
+def test_a_datasets_own_definition_serves_only_its_dtype_and_epsilon(tmp_path):
+    write_starter(tmp_path, large=False)
+    x, weight = torch.ones(64, 4096).bfloat16(), torch.ones(4096).bfloat16()
+    with kg.enable_tracing(tmp_path):
+        F.rms_norm(x, [4096], weight, 1e-5)
+    dataset = kg.TraceSet.from_path(tmp_path)
+    assert len(dataset.workloads["rmsnorm_h4096"]) == 2  # it had this size already
+    assert dataset.get_solution("rmsnorm_h4096_library_torch").author == "library"
+    crown(tmp_path, {"rmsnorm_h4096": "def run(x, w): return x + 100"})
+    with kg.enable_apply(tmp_path):
+        assert F.linear is LINEAR  # no product wins
+        assert [F.rms_norm(x, [4096], weight, eps)[0, 0] for eps in (1e-5, 1e-6)] == [101, 1]
+
+
+@pytest.fixture
+def linear_wins(tmp_path):
+    with kg.enable_tracing(tmp_path):
+        F.linear(torch.ones(6, 8), torch.ones(16, 8))
+    crown(tmp_path, {"gemm_n16_k8": "def run(A, B): return torch.nn.functional.linear(A, B) + 100"})
+    return tmp_path
+
+
+def test_a_layer_gets_the_kernel_whose_own_calls_get_none(linear_wins):
+    layer, x = torch.nn.Linear(8, 16, bias=False), torch.zeros(2, 3, 8)
+    before = (dict(vars(F)), list(sys.meta_path))
+    with kg.enable_apply(linear_wins) as runtime:
+        kept = F.linear
+        assert layer(x).sum() == 0  # it needs gradients
+        with torch.no_grad():
+            assert layer(x).equal(torch.full((2, 3, 16), 100.0))
+            assert [layer(odd).sum() for odd in (x.transpose(0, 1), x[0, 0], x[:0])] == [0] * 3
+            with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+                layer(torch.zeros(12, 4))
+    assert outcomes(runtime, "gemm_n16_k8")["gemm_n16_k8_won"] == 1
+    assert all(vars(F)[name] is own for name, own in before[0].items())
+    assert (sys.meta_path, kept(x, layer.weight.detach()).sum()) == (before[1], 0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_inspects_linear_still_knows_it(linear_wins):
+    class Quantised(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return function is F.linear, function in {LINEAR}
+
+    layer, x = torch.nn.Linear(8, 16, bias=False), torch.zeros(6, 8)
+    with kg.enable_apply(linear_wins), torch.no_grad():
+        assert F.linear(x, layer.weight.as_subclass(Quantised)) == (True, True)
+        assert pickle.loads(pickle.dumps(F.linear)) == copy.deepcopy(F.linear) == LINEAR
+        rewritten = [torch.jit.script(layer), torch.jit.trace(layer, x, check_trace=False)]
+        assert [own(x).sum() for own in rewritten] == [0, 0]
+        assert torch.fx.symbolic_trace(layer)(x[:2]).sum() == 0
+        with torch.device("cpu"):
+            assert layer(x).mean() == 100
+
+
+def test_a_later_patch_is_not_undone(linear_wins, monkeypatch):
+    monkeypatch.setattr(F, "linear", LINEAR)
+    with kg.enable_apply(linear_wins):
+        ours = F.linear
+        theirs = F.linear = lambda *args: ours(*args)
+    assert F.linear is theirs
+    assert F.linear(torch.zeros(6, 8), torch.ones(16, 8)).sum() == 0
+    F.linear = LINEAR
+    with kg.enable_apply(linear_wins):
+        assert F.linear(torch.zeros(6, 8), torch.ones(16, 8)).mean() == 100
+
+
+def modules_of(model):
+    module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+    return [getattr(module, FAMILY[model] + name) for name in ("RMSNorm", "MLP")]
+
+
+def test_the_whole_family_has_llamas_code_and_gets_its_kernels(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config, x = (
+        transformers.LlamaConfig(hidden_size=32, intermediate_size=48),
+        torch.randn(1, 3, 32),
+    )
+    with kg.enable_tracing(tmp_path), torch.no_grad():  # before the modules are imported
+        norm, mlp = modules_of("llama")
+        norm(32)(x), mlp(config)(x)
+    kernels = {
+        "rmsnorm_h32": "def run(x, w): return x + 100",
+        "gated_silu_i48": "def run(g, u): return g * 0",
+    }
+    dataset = kg.TraceSet.from_path(tmp_path)
+    assert dataset.definitions.keys() == {*kernels, "gemm_n32_k48", "gemm_n48_k32"}
+    crown(tmp_path, kernels)
+    for model in FAMILY:
+        norm, mlp = modules_of(model)
+        assert [own.forward.__code__.co_code for own in (norm, mlp)] == [
+            own.forward.__code__.co_code for own in modules_of("llama")
+        ]
+        with kg.enable_apply(tmp_path), torch.no_grad():
+            assert norm(32)(x).equal(x + 100) and not mlp(config)(x).any()
+            gelu = mlp(config)
+            gelu.act_fn = torch.nn.GELU()
+            assert gelu(x).any()
+        assert inspect.unwrap(norm.forward) is norm.forward

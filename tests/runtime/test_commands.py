@@ -1,0 +1,123 @@
+"""`trace`, `apply`, `explain` and `lock`, and the manual's example from end to end."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import making
+import pytest
+import torch
+from runtime.staging import crown, measurement, result, winning
+
+import kernelgauge as kg
+from kernelgauge.cli.main import main
+
+EXAMPLE = Path(__file__).parents[2] / "examples/llama"
+
+
+def test_an_unedited_llama_is_traced_run_and_applied(tmp_path, capsys):
+    pytest.importorskip("transformers")
+    dataset, logits = tmp_path / "llama", tmp_path / "logits.pt"
+    program = ["--", sys.executable, EXAMPLE / "generate.py", "--device", "cpu"]
+    alone = {"env": os.environ | {"OMP_NUM_THREADS": "1"}}  # threads starve on a busy machine
+    traced = making.cli("trace", dataset, *program, "--save", logits, **alone)
+    assert traced.returncode == 0, traced.stderr
+    only = ["--definitions", "rmsnorm_h256"]
+    packed = ["--definition", "rmsnorm_h256", "--output", f"{dataset}/solutions/rmsnorm.json"]
+    assert main(["pack", str(EXAMPLE / "rmsnorm.cpp"), *packed]) == 0
+    assert making.cli("run", dataset, "--device", "cpu", *only, **alone).returncode == 0
+    capsys.readouterr()
+    assert main(["explain", str(dataset), "--json", *only]) == 0
+    step, prompt = making.json_lines(capsys.readouterr().out)
+    assert (step["calls"], prompt["calls"]) == (6 * 32 * 5, 6 * 5)
+    assert step["replaces"] == "rmsnorm_h256_library_transformers"
+    assert step["saved_ms"]["eager"] > 0, step["reasons"]
+    applied = making.cli("apply", dataset, *program, "--compare", logits, **alone)
+    assert int(re.search(r"rmsnorm_h256: (\d+) hits", applied.stderr)[1]) >= step["calls"]
+    assert float(re.search(r"logits: (\S+)", applied.stdout)[1]) < 1e-5
+
+
+CHILD = """
+from kernelgauge import build  # torch is first imported from within kernelgauge
+import torch
+step = lambda x: torch.nn.functional.linear(x, torch.ones(4, 8))
+with torch.no_grad():
+    print(torch.compile(step, backend="aot_eager", fullgraph=True)(torch.zeros(2, 8)).mean().item())
+raise SystemExit(7)
+"""
+
+
+def test_a_child_process_is_reached_and_the_program_is_otherwise_as_it_was(tmp_path):
+    with kg.enable_tracing(tmp_path / "set"):
+        torch.nn.functional.linear(torch.ones(2, 8), torch.ones(4, 8))
+    crown(tmp_path / "set", {"gemm_n4_k8": "def run(A, B): return A @ B.T + 100"})
+    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.own = 'kept'")
+    parent = f"""
+import os, subprocess, sys
+print(own, sys.argv[1:], "torch" in sys.modules, flush=True)
+os.chdir("/")
+sys.exit(subprocess.call([sys.executable, "-c", {CHILD!r}]))
+"""
+    path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
+    program = [sys.executable, "-c", parent, "--lock", "a b", "--"]
+    done = making.cli(
+        "apply", "set", "--", *program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}
+    )
+    assert (done.returncode, done.stdout) == (7, "kept ['--lock', 'a b', '--'] False\n100.0\n"), (
+        done.stderr
+    )
+    assert "gemm_n4_k8: 1 hits, 0 misses" in done.stderr
+
+
+def test_explain_gives_each_loser_its_reason_and_the_time_saved(tmp_path, capsys, caplog):
+    names = ["quick", "second", "[red]slow", "wrong", "unrun"]
+    quick, second, slow, wrong, _ = solutions = [
+        making.solution(f"run = {n}", name) for n, name in enumerate(names)
+    ]
+    dataset = making.dataset(tmp_path, *solutions)
+    times = {quick: 7, second: 50, slow: 297}
+    dataset.add_traces(result(own, measurement(us, 5), on="Chip") for own, us in times.items())
+    dataset.add_traces([result(wrong, on="Chip", status="TIMEOUT")])
+    with kg.enable_tracing(tmp_path):
+        for _ in range(100):
+            kg.apply("double", (torch.ones(5, 64),), fallback=len)
+    assert main(["explain", str(tmp_path)]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[:8] == [
+        "double on Chip, against the reference",
+        "  rows=5 (100 traced calls)",
+        "    eager: quick, 10.00 us against 100.0 us, 10.00x, saves 9.00 ms",
+        "      [red]slow is slower: 300.0 us against 100.0 us",
+        "      second is behind quick",
+        "      unrun has no result for this size",
+        "      wrong failed at rows=5 (TIMEOUT)",
+        "    graph: [red]slow, 5.00 us against 100.0 us, 20.00x, saves 9.50 ms",
+    ]
+    assert "saved about 9.00 ms" in lines[-1]
+    assert [main([command, str(tmp_path)]) for command in ("lock", "explain")] == [0, 0]
+    assert caplog.messages == []
+    dataset.add_traces([result(quick, on="Chip", status="TIMEOUT")])
+    assert main(["explain", str(tmp_path)]) == 0
+    assert "chooses otherwise" in caplog.text
+
+
+@pytest.mark.parametrize(("words", "status", "message"), [
+    ("trace won -- no-such-program", 2, "is no program"),
+    ("trace file -- true", 2, "can't be made"),
+    ("apply absent -- true", 2, "is not a folder"),
+    ("apply won --lock file -- true", 2, "not valid JSON"),
+    ("apply won --aot-ratio 2 -- true", 2, "--aot-ratio: should be less"),
+    ("apply won --definitions typo -- true", 2, 'no definition "typo"'),
+    ("explain empty", 2, "has no results"),
+    ("explain won --hardware Chip", 2, "add --other-hardware"),
+    ("lock won --output absent/file", 1, "can't be written"),
+])  # fmt: skip
+def test_bad_input(tmp_path, monkeypatch, capsys, words, status, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "execvpe", lambda *args: pytest.fail("the program was started"))
+    winning(tmp_path / "won")
+    Path("file").write_text("text")
+    Path("empty").mkdir()
+    assert main(words.split()) == status
+    assert message in capsys.readouterr().err
