@@ -1,6 +1,6 @@
 """Greedy decoding with an unedited Llama from transformers, with random weights.
 
-On a GPU it has the size of Llama 3.1 8B, and on the CPU it is tiny. It knows nothing of Kernelgauge.
+On a GPU it has the size of Llama 3.1 8B, and on the CPU it is tiny.
 """
 
 import argparse

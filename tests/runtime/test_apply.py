@@ -95,6 +95,7 @@ def test_keywords(tmp_path):
             kg.apply("double", (x, w), {"w": w, "factor": 0.1}, fallback)
         with pytest.raises(RuntimeError, match="no fallback"):
             kg.apply("absent", (x,))
+        assert kg.apply(lambda x: None, (x,), fallback=len) == 5
         assert outcomes(runtime, "absent") == {"no such definition": 1}
 
 

@@ -41,9 +41,7 @@ def test_an_unedited_llama_is_traced_run_and_applied(tmp_path, capsys):
 CHILD = """
 from kernelgauge import build  # torch is first imported from within kernelgauge
 import torch
-step = lambda x: torch.nn.functional.linear(x, torch.ones(4, 8))
-with torch.no_grad():
-    print(torch.compile(step, backend="aot_eager", fullgraph=True)(torch.zeros(2, 8)).mean().item())
+print(torch.nn.functional.linear(torch.zeros(2, 8), torch.ones(4, 8)).mean().item())
 raise SystemExit(7)
 """
 

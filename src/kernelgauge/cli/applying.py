@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from importlib import import_module
+from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -20,23 +21,26 @@ from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import reading
 from kernelgauge.runtime import explaining
 from kernelgauge.runtime.choosing import Decision, decide, hardware_in
-from kernelgauge.runtime.config import ApplyConfig, ApplyConfigRegistry, get_full_configs
+from kernelgauge.runtime.config import (
+    ApplyConfig,
+    ApplyConfigRegistry,
+    TracingConfigRegistry,
+    one_of_each,
+)
 from kernelgauge.runtime.launching import Launch, environment_for, make_folder
 from kernelgauge.runtime.table import LOCK_NAME, lock_text
 
 _log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 def trace(arguments: Namespace) -> None:
     _find_program(arguments)
     make_folder(arguments.dataset)
-    configs = get_full_configs()
-    for config in filter(None, (configs.default, *configs.per_definition.values())):
-        config.filter_policy = arguments.keep or config.filter_policy
-        config.input_dump_policy = arguments.dump or config.input_dump_policy
-    if arguments.definitions:
-        chosen = {name: configs.get(name) for name in arguments.definitions}
-        configs = type(configs).model_validate({"per_definition": chosen})
+    config = one_of_each()
+    config.filter_policy = arguments.keep or config.filter_policy
+    config.input_dump_policy = arguments.dump or config.input_dump_policy
+    configs = TracingConfigRegistry(per_definition=_for_selected(arguments, config))
     _become_program(arguments, Launch(tracing=configs))
 
 
@@ -84,9 +88,11 @@ def _configs(arguments: Namespace) -> ApplyConfigRegistry:
     except ValidationError as error:
         name, _, rest = reading.explain(error).partition(":")
         raise InputError(f"--{name.replace('_', '-')}:{rest}") from None
-    if arguments.definitions:
-        return ApplyConfigRegistry(per_definition=dict.fromkeys(arguments.definitions, config))
-    return ApplyConfigRegistry(default=config)
+    return ApplyConfigRegistry(per_definition=_for_selected(arguments, config))
+
+
+def _for_selected(arguments: Namespace, config: T) -> dict[str, T]:
+    return dict.fromkeys(arguments.definitions or ["*"], config)
 
 
 def _check_names(arguments: Namespace, known: Collection[str]) -> None:

@@ -68,8 +68,8 @@ class ApplyRuntime(Session):
 
     def subject_of(self, key: str | Operator) -> tuple[str, str | None, str | None]:
         """The definition's name, the adapter if any, and why no such call gets a kernel."""
-        name = key if isinstance(key, str) else name_among(self.definitions, key)
-        caller = None if isinstance(key, str) else key[1]
+        name = name_among(self.definitions, key) if isinstance(key, tuple) else str(key)
+        caller = key[1] if isinstance(key, tuple) else None
         if name not in self.definitions:
             return name, caller, "no such definition"
         if self._configs.get(name) is None:

@@ -94,6 +94,10 @@ class TracingConfigRegistry(_Registry[TracingConfig]):
     pass
 
 
+def one_of_each() -> TracingConfig:
+    return TracingConfig(input_dump_policy="dump_int", filter_policy="attention")
+
+
 def get_default_registry() -> ApplyConfigRegistry:
     """Applies to every definition, with the default settings."""
     return ApplyConfigRegistry(default=ApplyConfig())
@@ -106,14 +110,12 @@ def get_default_configs() -> TracingConfigRegistry:
 
 def get_attention_only_configs() -> TracingConfigRegistry:
     """One call of attention for each mean length, with its index tensors."""
-    config = TracingConfig(input_dump_policy="dump_int", filter_policy="attention")
-    return TracingConfigRegistry(per_definition=dict.fromkeys(("gqa_*", "mla_*"), config))
+    return TracingConfigRegistry(per_definition=dict.fromkeys(("gqa_*", "mla_*"), one_of_each()))
 
 
 def get_full_configs() -> TracingConfigRegistry:
-    """Attention as above, and one call of each size for all else, with its index tensors."""
-    others = TracingConfig(input_dump_policy="dump_int", filter_policy="keep_first_k_by_axes")
-    return get_attention_only_configs().model_copy(update={"default": others})
+    """The same for every definition. What has no sequences is kept once for each size."""
+    return TracingConfigRegistry(default=one_of_each())
 
 
 def as_registry(given: object, default: _Self, kind: type[BaseModel]) -> _Self:

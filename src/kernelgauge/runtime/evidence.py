@@ -40,6 +40,7 @@ class Evidence:
         """One workload for each case that has a result."""
         self.has_gpu_times = False
         self._edited: set[str] = set()
+        self._passed: set[str] = set()
         self._passes: dict[tuple[str, Case], dict[str, Evaluation]] = {}
         self._failures: dict[str, list[tuple[Workload, Evaluation]]] = {}
         traces = dataset.traces.get(definition.name, [])
@@ -51,6 +52,7 @@ class Evidence:
             if not evaluation.performance or (record and record.limit and record.limit.implausible):
                 self._failures.setdefault(name, []).append((workload, evaluation))
             if evaluation.performance:
+                self._passed.add(name)
                 self._passes.setdefault((name, case), {})[workload.uuid] = evaluation
 
     def _current(self, traces: list[Trace]) -> Iterator[tuple[str, Workload, Evaluation]]:
@@ -78,7 +80,7 @@ class Evidence:
         return self._passes.get((solution.name, case), {})
 
     def absence(self, solution: Solution) -> str:
-        if solution.name in self._edited:
+        if solution.name in self._edited - self._passed:
             return "has no result since it or the definition was edited"
         return "has no result for this size"
 

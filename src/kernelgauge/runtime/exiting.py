@@ -22,8 +22,9 @@ def watch(flush: Callable[[], None] | None = None) -> None:
     """Only the main thread can set a handler, and one that C code has set can't be chained."""
     _flushes.extend([flush] if flush else [])
     handler = signal.getsignal(signal.SIGTERM)
-    if _is_main() and not _previous and handler not in (signal.SIG_IGN, None):
-        _previous.append(signal.signal(signal.SIGTERM, _on_signal))
+    may_call_ours = bool(_previous) and handler is not signal.SIG_DFL
+    if _is_main() and not may_call_ours and handler not in (signal.SIG_IGN, None):
+        _previous[:] = [signal.signal(signal.SIGTERM, _on_signal)]
 
 
 def unwatch(flush: Callable[[], None]) -> None:

@@ -68,7 +68,7 @@ class _ByAxes(_FirstK):
 
 
 class _Attention(_ByAxes):
-    """By the mean lengths of queries and keys, whatever the batch and the cache's size."""
+    """By the mean lengths of queries and keys, whatever the cache's size; else by the axes."""
 
     def bucket(self, axes: Mapping[str, int]) -> Hashable:
         if "len_indptr" not in axes:

@@ -74,11 +74,11 @@ class TracingRuntime(Session):
         return _in_compiled_code
 
     def route_for(self, key: str | Operator) -> Route:
-        caller = OWN_CALLS if isinstance(key, str) else key[1]
+        caller = key[1] if isinstance(key, tuple) else OWN_CALLS
         with exiting.uninterrupted(), self._contained(str(key)), self._recording:
-            name = key if isinstance(key, str) else name_among(self.definitions, key)
+            name = name_among(self.definitions, key) if isinstance(key, tuple) else str(key)
             if config := self._configs.get(name):
-                if not isinstance(key, str):
+                if isinstance(key, tuple):
                     name = store_operator(self._root, self._contents, key)
                 if name not in self.definitions:
                     raise InputError("the dataset has no such definition; add it to definitions/")

@@ -151,6 +151,8 @@ def _is_ordinary(wrapper: Any, plan: _Plan | None) -> bool:
         return False
     if state.get("_logits_soft_cap") or state.get("_window_left", -1) != -1:
         return False
+    if state.get("_custom_mask_buf") is not None:  # it outlives the plan that gave it
+        return False
     is_positional = state.get("_pos_encoding_mode", "NONE") != "NONE"
     return not is_positional and state.get("_kv_layout", "NHD") == "NHD"
 
