@@ -54,7 +54,9 @@ def test_the_environment_is_read_within_compiled_code(tmp_path, device, compiled
     kg.disable_apply()
 
 
-def test_symbolic_sizes_and_gradients_are_compiled_as_without_apply(tmp_path, device, compiled):
+def test_symbolic_sizes_and_gradients_are_compiled_as_without_apply(
+    tmp_path, device, compiled, caplog
+):
     x = torch.ones(5, 64, device=device)
     with kg.enable_apply(winning(tmp_path, on=device)):
         compiled(lambda x: double(x))(weight := x.clone().requires_grad_()).sum().backward()
@@ -63,6 +65,7 @@ def test_symbolic_sizes_and_gradients_are_compiled_as_without_apply(tmp_path, de
         assert values(model(x), weight.grad) == [2, 2]
         with torch.compiler.set_stance("fail_on_recompile"):
             assert values(model(x.repeat(2, 1))) == [2]
+    assert "symbolic sizes get no kernel" in caplog.text
 
 
 def test_compiled_code_sees_an_update_in_place(tmp_path, device, compiled):
@@ -89,6 +92,9 @@ def test_patched_layers_compile(tmp_path, device, compiled, caplog):
         crown(tmp_path, sources | {"rmsnorm_h16": "def run(x, w): return x + 100"}, device)
         with kg.enable_apply(tmp_path):
             assert compiled(model)(x).equal(x.new_full((2, 3, 16), 101))
+            assert (
+                "kernelgauge" not in torch.export.export(model, (x,), strict=True).graph_module.code
+            )
 
 
 def captured(function, *args):

@@ -64,10 +64,20 @@ def _can_be_matched(key: Hashable, args: Args, tensors: list[torch.Tensor]) -> b
     parts = [*args, *(key if isinstance(key, tuple) else ())]
     numbers = [part for part in parts if isinstance(part, (int, float))]
     numbers += [size for tensor in tensors for size in tensor.shape]
-    return all(has_static_value(number) for number in numbers) and all(
+    if not all(has_static_value(number) for number in numbers):
+        _warn_of_symbols()
+        return False
+    return all(
         t.device == tensors[0].device and t.layout == torch.strided and t.is_contiguous()
         for t in tensors
     )
+
+
+@constant_when_compiled
+def _warn_of_symbols() -> None:
+    if switch.session:
+        words = "calls with symbolic sizes get no kernel; give torch.compile dynamic=False"
+        switch.session.warn_once("symbols", words)
 
 
 @constant_when_compiled
@@ -81,6 +91,8 @@ def _plan(
         reason = "needs gradients"
     if guarding.is_autocast(device) or torch._C._are_functorch_transforms_active():
         reason = "under autocast or a transform"
+    if torch.compiler.is_exporting():  # the operator would mean nothing in another process
+        reason = "being exported"
     read = reason or read_call(runtime.definitions[name], shown)
     if isinstance(read, str):
         runtime.refuse(name, read)
