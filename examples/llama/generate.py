@@ -4,11 +4,12 @@ On a GPU it has the size of Llama 3.1 8B, and on the CPU it is tiny.
 """
 
 import argparse
+import inspect
 import statistics
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 128, 32, 5
 SIZES = {
@@ -37,11 +38,13 @@ def decode(model, tokens):
     """The logits of each step, and the steps per second. The tokens are given, so that one near
     tie can't send two runs down different paths.
     """
-    output = model(tokens[:, :PROMPT_TOKENS], logits_to_keep=1)
+    is_recent = "cache" in inspect.signature(model.forward).parameters
+    cache = {"cache" if is_recent else "past_key_values": DynamicCache()}
+    output = model(tokens[:, :PROMPT_TOKENS], logits_to_keep=1, **cache)
     logits = [output.logits[0, -1].cpu()]
     started = time.perf_counter()
     for token in tokens[:, PROMPT_TOKENS:].split(1, dim=1):
-        output = model(token, past_key_values=output.past_key_values)
+        output = model(token, **cache)
         logits.append(output.logits[0, -1].cpu())
     return torch.stack(logits).float(), NEW_TOKENS / (time.perf_counter() - started)
 

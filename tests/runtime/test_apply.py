@@ -160,6 +160,14 @@ def test_results_are_dense_and_the_callers_own(tmp_path, source):
     assert (value(first), value(second), first.is_contiguous()) == (101, 102, True)
 
 
+def test_expression_axes_and_destinations_that_must_start_at_zero(tmp_path):
+    fields = making.definition(outputs={"y": "float32 twice"}).model_dump() | {"dialect": "sol"}
+    fields["axes"]["twice"] = {"type": "expr", "expression": "2 * rows"}
+    with kg.enable_apply(winning(tmp_path, "def run(x, y): y += 100", kg.Definition(**fields))):
+        double(ones(), given := torch.ones(10))
+        assert double(ones()).tolist() == given.tolist() == [100] * 10
+
+
 def test_a_destination_that_overlaps_an_input_falls_back(tmp_path):
     block = ones(10)
     with kg.enable_apply(winning(tmp_path, FILLING)) as runtime:

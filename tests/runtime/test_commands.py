@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from kernelgauge.cli.main import main
 EXAMPLE = Path(__file__).parents[2] / "examples/llama"
 
 
-def test_an_unedited_llama_is_traced_run_and_applied(tmp_path, capsys):
+def test_an_unedited_llama_is_traced_run_and_applied(tmp_path, capsys, monkeypatch):
     pytest.importorskip("transformers")
     dataset, logits = tmp_path / "llama", tmp_path / "logits.pt"
     program = ["--", sys.executable, EXAMPLE / "generate.py", "--device", "cpu"]
@@ -33,9 +34,11 @@ def test_an_unedited_llama_is_traced_run_and_applied(tmp_path, capsys):
     assert (step["calls"], prompt["calls"]) == (6 * 32 * 5, 6 * 5)
     assert step["replaces"] == "rmsnorm_h256_library_transformers"
     assert step["saved_ms"]["eager"] > 0, step["reasons"]
-    applied = making.cli("apply", dataset, *program, "--compare", logits, **alone)
-    assert int(re.search(r"rmsnorm_h256: (\d+) hits", applied.stderr)[1]) >= step["calls"]
-    assert float(re.search(r"logits: (\S+)", applied.stdout)[1]) < 1e-5
+    monkeypatch.setattr(sys, "argv", ["generate.py", "--device", "cpu", "--compare", str(logits)])
+    with kg.enable_apply(dataset) as runtime:  # here, to spare a second import of transformers
+        runpy.run_path(str(EXAMPLE / "generate.py"), run_name="__main__")
+    assert runtime.stats()["rmsnorm_h256"]["hits"] >= step["calls"]
+    assert float(re.search(r"logits: (\S+)", capsys.readouterr().out)[1]) < 1e-5
 
 
 CHILD = """

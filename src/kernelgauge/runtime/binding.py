@@ -45,10 +45,16 @@ def written_places(definition: Definition, call: Call) -> list[int]:
 
 def output_makers(definition: Definition, call: Call, device: torch.device) -> list[Run]:
     shapes, dtypes = definition.get_output_shapes(call.axes), definition.torch_output_dtypes
+    new = torch.zeros if _wants_zeros(definition) else torch.empty
     return [
-        functools.partial(torch.empty, tuple(shape or ()), dtype=dtype, device=device)
+        functools.partial(new, tuple(shape or ()), dtype=dtype, device=device)
         for shape, dtype in zip(shapes, dtypes, strict=True)
     ]
+
+
+def _wants_zeros(definition: Definition) -> bool:
+    """Such solutions were checked with destinations that start at zero."""
+    return definition.dialect == "sol"
 
 
 def _styled(
@@ -57,7 +63,11 @@ def _styled(
     names, inputs = [*definition.outputs], len(definition.inputs)
     makers = output_makers(definition, call, device)
 
+    zeroed = slice(inputs if _wants_zeros(definition) else len(names) + inputs, None)
+
     def passing_on(*args: Any) -> None:
+        for destination in args[zeroed]:
+            destination.zero_()
         function(*args)
 
     def copying_in(*args: Any) -> None:

@@ -155,6 +155,8 @@ class _Contest:
         for evaluation in passes:
             if excess := beyond_tolerance(evaluation, self.config):
                 return excess
+            for name in evaluation.kernelgauge.omitted_outputs if evaluation.kernelgauge else ():
+                return f'leaves out the output "{name}", which a caller may read'
             timed = costs.own_time(evaluation)
             waits = isinstance(timed, Measurement) and timed.device and not timed.gated
             if waits and mode == "graph":

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from kernelgauge.building import needs, python
+from kernelgauge.building import needs
+from kernelgauge.building.builder import build
+from kernelgauge.building.runnable import Runnable, resolve
 from kernelgauge.formats import Definition, Solution
 from kernelgauge.formats.solution import solution_hash
 from kernelgauge.runtime.calls import Args
@@ -22,14 +24,15 @@ _libraries_in_use: set[str] = set()
 _claiming = threading.Lock()
 
 
-def private_copy(solution: Solution) -> Callable[..., Any]:
-    sources = {source.path: source.content for source in solution.sources}
-    return python.load(sources, solution.spec.entry_point, secrets.token_hex(16))
+def private_copy(definition: Definition, solution: Solution) -> Runnable:
+    """`build` shares a module between equal contents only."""
+    unique = f"{definition.reference}\n# {secrets.token_hex(16)}\n"
+    return build(definition.model_copy(update={"reference": unique}), solution)
 
 
 class Copies:
     def __init__(self, definition: Definition, solution: Solution, names: Sequence[str]) -> None:
-        self._solution = solution
+        self._definition, self._solution = definition, solution
         self._places = [
             place
             for place, (name, spec) in enumerate(definition.inputs.items())
@@ -44,7 +47,7 @@ class Copies:
         key = tuple(tensor.data_ptr() for tensor in tensors)
         if key not in self._known and not is_capturing():  # a captured repacking has not run
             with _claiming:
-                if key not in self._known and (function := self._claim(shared)):
+                if key not in self._known and (function := self._claim(args, shared)):
                     held = [tensor.detach() for tensor in tensors]
                     self._known[key] = (held, _versions(tensors), function)
         if key not in self._known:
@@ -52,9 +55,12 @@ class Copies:
         held, versions, function = self._known[key]
         return function if _versions(held) == versions == _versions(tensors) else None
 
-    def _claim(self, shared: Callable[..., Any]) -> Callable[..., Any] | None:
+    def _claim(self, args: Args, shared: Callable[..., Any]) -> Callable[..., Any] | None:
         if not needs.is_compiled(self._solution):
-            return private_copy(self._solution) if len(self._known) < _MOST_COPIES else None
+            if len(self._known) >= _MOST_COPIES:
+                return None
+            inputs = args[: len(self._definition.inputs)]
+            return resolve(private_copy(self._definition, self._solution), inputs)[0]
         if (library := solution_hash(self._solution)) in _libraries_in_use:
             return None
         _libraries_in_use.add(library)

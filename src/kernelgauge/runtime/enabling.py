@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from kernelgauge.dataset.traceset import _default_root
-from kernelgauge.errors import InputError
 from kernelgauge.formats.reading import parse
 from kernelgauge.runtime import config
 from kernelgauge.runtime.applying import ApplyRuntime
@@ -83,8 +82,6 @@ def _apply_runtime(path: _Path, apply_config: object, lock: _Path) -> ApplyRunti
         _root(path),
         as_registry(apply_config, config.get_default_registry(), ApplyConfig),
     )
-    if not root.is_dir():
-        raise InputError(f"{root}: is not a folder; name a dataset's top folder")
     pinned = Path(lock) if lock else root / LOCK_NAME
     return ApplyRuntime(root, pinned if lock or pinned.exists() else None, configs)
 

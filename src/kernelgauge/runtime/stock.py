@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from kernelgauge.building.python import describe
-from kernelgauge.dataset.loading import load
+from kernelgauge.dataset.loading import open_dataset
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.devices import environment_of
@@ -42,9 +42,12 @@ class Stock:
         configs: ApplyConfigRegistry,
         warn_once: Callable[[Hashable, str], None],
     ) -> None:
-        self._root, self._configs, self._warn_once = root, configs, warn_once
-        dataset = TraceSet(root, **vars(load(root, results=False))) if lock else None
-        dataset = dataset or TraceSet.from_path(root)
+        if lock:
+            top, contents = open_dataset(root, results=False)
+            dataset = TraceSet(top, **vars(contents))
+        else:
+            dataset = TraceSet.from_path(root)
+        self._root, self._configs, self._warn_once = dataset.root, configs, warn_once
         self.definitions = dataset.definitions
         self._solutions = {s.name: s for own in dataset.solutions.values() for s in own}
         self.rows = list(self._pinned(lock)) if lock else _chosen(dataset, configs)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from kernelgauge.building.python import describe
-from kernelgauge.dataset.loading import load
+from kernelgauge.dataset.loading import open_dataset
 from kernelgauge.errors import InputError
 from kernelgauge.runtime import exiting, guarding
 from kernelgauge.runtime.adapters.operators import Operator, name_among
@@ -35,7 +35,7 @@ _WRITE_EVERY_S = 1.0
 
 class TracingRuntime(Session):
     def __init__(self, root: Path, configs: TracingConfigRegistry) -> None:
-        self._contents = load(root, results=False)
+        root, self._contents = open_dataset(root, results=False)
         super().__init__(self._contents.definitions)
         for problem in self._contents.problems:
             self.warn_once(problem, problem)

@@ -14,7 +14,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from kernelgauge.building import needs
 from kernelgauge.building.builder import build, build_reference
 from kernelgauge.building.runnable import Runnable, resolve, returned_values
-from kernelgauge.building.signature import signature_of, takes_destinations
 from kernelgauge.checking.inputs import Inputs
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import BuildError
@@ -55,10 +54,7 @@ def warm_up(
         if copies and needs.is_compiled(solution):  # a call would give it our values for good
             return Kernel(*resolve(runnable, (), fill_inputs=_refuse_trial), copies=copies)
         if copies:
-            function = private_copy(solution)
-            signature = signature_of(function, solution.get_entry_symbol())
-            style = takes_destinations(signature, definition, solution.spec)
-            runnable = Runnable(function, definition, style)
+            runnable = private_copy(definition, solution)
         inputs = _inputs(definition, workload, root, device)
         kernel = Kernel(*resolve(runnable, inputs), copies=copies)
         if kernel.takes_destinations:

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from kernelgauge.dataset.loading import Contents, load
+from kernelgauge.dataset.contents import Contents
+from kernelgauge.dataset.loading import load
 from kernelgauge.dataset.writing import place_of, write_definition, write_solution
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Solution
