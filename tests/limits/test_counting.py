@@ -49,6 +49,11 @@ def test_temporaries_and_dead_work_count_for_nothing(floats):
     assert figures(run, floats(8, 64), floats(100, 64), 2.0) == (8 * ROW, 8 * ROW, 4 * 8 * 64)
 
 
+def test_a_modules_own_weights_are_read_too(floats, device):
+    module = torch.nn.Linear(64, 8, bias=False, device=device)
+    assert figures(module, floats(2, 64)) == ((2 + 8) * ROW, 2 * 8 * 4, 2 * 2 * 8 * 64)
+
+
 def overwritten(x):
     y = x * 2
     y[:15] = 0

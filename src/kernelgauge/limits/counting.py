@@ -27,14 +27,16 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Work:
     reads: dict[int, int]
     """Bytes, for each tensor argument by its position."""
-    sectors: dict[int, torch.Tensor]
-    """Which sectors those are, for the arguments that are read in part."""
+    buffers: dict[int, Buffer]
+    """Which bytes those are. Their masks can be large."""
     written_bytes: int
     flops: int
+    held_bytes: int = 0
+    """Read from tensors that the reference keeps for itself, such as a module's weights."""
 
     @property
     def read_bytes(self) -> int:
-        return sum(self.reads.values())
+        return sum(self.reads.values()) + self.held_bytes
 
 
 def count(
@@ -54,19 +56,16 @@ def count(
     for at in in_place:
         changed = _changed(arguments[at], copies[at])
         inputs[at].add(changed.view(inputs[at].shape))
-        written_bytes += _bytes(sectors_of(changed, inputs[at].item_bytes), inputs[at].buffer)
+        sectors = count_set(sectors_of(changed, inputs[at].item_bytes))
+        written_bytes += min(SECTOR_BYTES * sectors, inputs[at].distinct_bytes)
     del returned, copies
     flops = sum(step() for step in reversed(tape.steps))
-    sectors = {
-        at: sectors_of(view.buffer.need, view.buffer.grain_bytes)
-        for at, view in inputs.items()
-        if isinstance(view.buffer.need, torch.Tensor)
-    }
-    reads = {at: view.buffer.size_bytes * (view.buffer.need is True) for at, view in inputs.items()}
-    reads |= {at: _bytes(own, inputs[at].buffer) for at, own in sectors.items()}
+    reads = {at: view.buffer.needed_bytes() for at, view in inputs.items()}
     if written_bytes and inputs and not any(reads.values()):
         raise Uncountable("the reference reads its inputs through none of torch's operators")
-    return Work(reads, sectors, written_bytes, round(flops))
+    buffers = {at: view.buffer for at, view in inputs.items()}
+    held_bytes = sum(buffer.needed_bytes() for buffer in tape.held)
+    return Work(reads, buffers, written_bytes, round(flops), held_bytes)
 
 
 def copies_of(arguments: Sequence[Any]) -> list[Any]:
@@ -77,10 +76,6 @@ def _changed(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
     """By bits, so that a NaN equals itself."""
     kind = _INTEGERS[before.itemsize]
     return bytes_of(before).view(kind) != bytes_of(after).view(kind)
-
-
-def _bytes(sectors: torch.Tensor, buffer: Buffer) -> int:
-    return min(SECTOR_BYTES * count_set(sectors), buffer.size_bytes)
 
 
 class _Schema(NamedTuple):
@@ -111,6 +106,7 @@ class _Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
+        self.held: list[Buffer] = []
         self._buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
         self._kept_bytes = 0
 
@@ -124,6 +120,8 @@ class _Tape(TorchDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
         returned = func(*args, **kwargs)
+        if schema.name == "lift_fresh":  # as from `torch.tensor`, which no weight is
+            self.view(returned)
         if func.is_view or schema.is_view:
             return returned
         arguments = dict(zip(schema.parameters, args, strict=False))
@@ -133,7 +131,7 @@ class _Tape(TorchDispatchMode):
         return returned
 
     def _record(self, call: Call, schema: _Schema) -> None:
-        sources = [self.view(tensor).buffer for tensor in call.inputs]
+        sources = [self.view(tensor, is_read=True).buffer for tensor in call.inputs]
         targets = [self.view(tensor).buffer for tensor in call.results]
         if targets and not schema.mutates and all(target in sources for target in targets):
             return  # a view that its schema does not admit to
@@ -146,7 +144,7 @@ class _Tape(TorchDispatchMode):
             for target in targets:
                 target.masked = True
 
-    def view(self, tensor: torch.Tensor) -> View:
+    def view(self, tensor: torch.Tensor, is_read: bool = False) -> View:
         if tensor.layout is not torch.strided:
             raise Uncountable("the reference uses sparse tensors")
         storage, width = tensor.untyped_storage(), tensor.itemsize
@@ -154,6 +152,7 @@ class _Tape(TorchDispatchMode):
         if buffer is None:
             is_mask = tensor.dtype is torch.bool
             buffer = self._buffers[storage] = Buffer(0, width, tensor.device, is_mask)
+            self.held += [buffer] * is_read
         buffer.size_bytes = max(buffer.size_bytes, storage.nbytes())
         buffer.grain_bytes = min(buffer.grain_bytes, width)
         offset = int(tensor.storage_offset())

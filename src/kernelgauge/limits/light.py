@@ -1,5 +1,6 @@
 """A workload's speed of light, and each measured time held against it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from kernelgauge.limits.peaks import peaks_of
 from kernelgauge.limits.probing import bytes_that_matter
 from kernelgauge.limits.roofline import floor_ms, limit_of
 
-_ACCEPTED = {"fp16": DType.FLOAT16, "bf16": DType.BFLOAT16, "tf32": DType.FLOAT32}
+_ACCEPTED = {"fp16": DType.FLOAT16, "bf16": DType.BFLOAT16, "fp8": DType.FLOAT8_E4M3FN}
 _RECOUNTS = 8
 _UNPROVEN = "the time is too short for the bytes counted, and not all of them provably matter"
 
@@ -40,7 +41,7 @@ class SpeedOfLight:
         self._scalars, self._heads = scalars, heads
         self._in_place = [at for at, spec in enumerate(definition.inputs.values()) if spec.in_place]
         self._dtypes = {span.dtype for span in layout.inputs}
-        if settings.precision:
+        if settings.precision in _ACCEPTED:
             self._dtypes.add(_ACCEPTED[settings.precision])
         self._limits: dict[tuple[Clock, Cache], Limit] = {}
 
@@ -69,22 +70,25 @@ class SpeedOfLight:
 
     @functools.cached_property
     def _work(self) -> Work:
-        return self._count(0)
+        return self._figures(0)
 
     @functools.cached_property
     def _proven(self) -> tuple[float, int]:
         """The bytes that every call must read and write. Random routing makes calls differ."""
         sets = len(self._heads)
-        works = [self._work, *map(self._count, range(1, min(sets, _RECOUNTS)))]
+        works = [self._work, *map(self._figures, range(1, min(sets, _RECOUNTS)))]
         least = min(range(len(works)), key=lambda index: works[index].read_bytes)
         read_bytes = bytes_that_matter(
             build_reference(self._definition),
             self._arguments(least),
             self._arguments((least + 1) % sets),
-            works[least],
+            self._count(least),
             self._in_place,
         )
         return read_bytes, min(work.written_bytes for work in works)
+
+    def _figures(self, index: int) -> Work:
+        return dataclasses.replace(self._count(index), buffers={})
 
     def _count(self, index: int) -> Work:
         return count(build_reference(self._definition), self._arguments(index), self._in_place)

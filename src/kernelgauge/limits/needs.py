@@ -30,6 +30,15 @@ class Buffer:
     """Its values have been through a mask, so that its zeros are there by design."""
     need: bool | torch.Tensor = False
 
+    def needed_sectors(self) -> torch.Tensor | None:
+        """None where all or none are."""
+        return None if isinstance(self.need, bool) else sectors_of(self.need, self.grain_bytes)
+
+    def needed_bytes(self) -> int:
+        if (sectors := self.needed_sectors()) is None:
+            return self.size_bytes * (self.need is True)
+        return min(SECTOR_BYTES * count_set(sectors), self.size_bytes)
+
 
 @dataclass(frozen=True)
 class Need:

@@ -59,7 +59,8 @@ def bytes_that_matter(
         return 0
     chooser, deadline = random.Random(0), time.monotonic() + _BUDGET_S
     sizes = [work.reads[at] for at in probed]
-    places = {at: work.sectors[at].nonzero() for at in probed if at in work.sectors}
+    masks = {at: work.buffers[at].needed_sectors() for at in probed}
+    places = {at: mask.nonzero() for at, mask in masks.items() if mask is not None}
     hits = []
     for at in chooser.choices(probed, sizes, k=_PROBES):
         sector = chooser.randrange(-(-work.reads[at] // SECTOR_BYTES))
