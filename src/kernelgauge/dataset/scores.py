@@ -1,9 +1,10 @@
-"""Solution and author scores against a baseline author, as FlashInfer-Bench defines them."""
+"""The scores of FlashInfer-Bench, KernelBench and SOL-ExecBench."""
 
-import math
+import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
+from kernelgauge.dataset.standings import PASSED, Result, results_of, standings
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Solution, Trace
 from kernelgauge.formats.base import Model
@@ -37,21 +38,39 @@ def baseline_among(solutions: Sequence[Solution], author: str) -> Solution:
 
 
 def solution_score(name: str, baseline: str, traces: Sequence[Trace]) -> SpeedupMetrics | None:
-    """The mean speedup over the workloads that both ran. One failure makes it zero."""
-    own = [trace for trace in traces if trace.solution == name and trace.evaluation]
-    baseline_ms = _best_latencies(trace for trace in traces if trace.solution == baseline)
-    shared = baseline_ms.keys() & set(map(_setting, own))
-    if name == baseline or not shared:
+    """Times are only ever divided by those of the same workload under the same conditions."""
+    results = results_of(trace for trace in traces if trace.solution in (name, baseline))
+    for result in results:
+        if result.status == PASSED and not result.latency_ms:
+            raise InputError(
+                f'"{result.solution}" passed workload {result.case.uuid} with no latency; '
+                "remove that trace and run it again"
+            )
+    pairs = [
+        (result, table.get((definition, baseline, case)))
+        for table in standings(results).values()
+        for (definition, solution, case), result in table.items()
+        if solution == name
+    ]
+    return None if name == baseline else score_of(pairs)
+
+
+def score_of(pairs: Sequence[tuple[Result, Result | None]]) -> SpeedupMetrics | None:
+    """The mean speedup of a solution's results over the baseline's. One rejection makes it 0."""
+    passed = all(own.status == PASSED for own, _ in pairs)
+    speedups = [
+        baseline.latency_ms / own.latency_ms if passed else 0.0
+        for own, baseline in pairs
+        if baseline and baseline.status == PASSED
+    ]
+    if not speedups:
         return None
-    passed = all(trace.is_successful() for trace in own)
-    own_ms = _best_latencies(own)
-    speedups = [baseline_ms[key] / own_ms[key] if passed else 0.0 for key in sorted(shared)]
     return SpeedupMetrics(
         avg_speedup=fmean(speedups),
         definitions=1,
-        workloads=len(shared),
+        workloads=len(speedups),
         success_rate=float(passed),
-        win_rate=fmean(speedup > 1 for speedup in speedups),
+        win_rate=sum(speedup > 1 for speedup in speedups) / len(speedups),
     )
 
 
@@ -75,20 +94,16 @@ def author_score(scores: Mapping[str, Mapping[str, SpeedupMetrics]]) -> SpeedupM
     )
 
 
-def _setting(trace: Trace) -> tuple[str, str]:
-    """Times are only ever divided by those of the same workload on the same hardware."""
-    return trace.workload.uuid, trace.evaluation.environment.hardware if trace.evaluation else ""
+def shares_above(speedups: Iterable[float], total: int, ps: Iterable[float]) -> list[float]:
+    """fast_p and win@p: for each p, the share of `total` workloads whose speedup is above it."""
+    ordered = sorted(speedups)
+    return [(len(ordered) - bisect.bisect_right(ordered, p)) / total for p in ps]
 
 
-def _best_latencies(traces: Iterable[Trace]) -> dict[tuple[str, str], float]:
-    best: dict[tuple[str, str], float] = {}
-    for trace in traces:
-        if trace.evaluation and (performance := trace.evaluation.performance):
-            if performance.latency_ms <= 0:
-                raise InputError(
-                    f'"{trace.solution}" passed workload {trace.workload.uuid} with no latency; '
-                    "remove that trace and run it again"
-                )
-            key = _setting(trace)
-            best[key] = min(performance.latency_ms, best.get(key, math.inf))
-    return best
+def sol_score(latency_ms: float, baseline_ms: float, limit_ms: float) -> float:
+    """0.5 at the baseline's time and 1 at the speed of light. A measured limit can be beaten by a
+    little, which earns no more.
+    """
+    if latency_ms <= limit_ms or baseline_ms <= limit_ms:
+        return float(latency_ms <= limit_ms)
+    return 1 / (1 + (latency_ms - limit_ms) / (baseline_ms - limit_ms))

@@ -9,17 +9,21 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelgauge.evaluating.plan import Skip
-from kernelgauge.formats import Measurement, Trace, Workload
+from kernelgauge.formats import Measurement, Record, Trace, Workload
 from kernelgauge.formats.measurement import format_time
 
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _REASONS_SHOWN = 2
 _LOG_LINES = 20
 
 
 def plain(words: str, style: str = "") -> Text:
     """Users' text as text: neither markup nor terminal control codes take effect."""
-    return Text(_CONTROLS.sub("?", words), style=style)
+    return Text(printable(words), style=style)
+
+
+def printable(words: str) -> str:
+    return _CONTROLS.sub("?", words)
 
 
 def render(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
@@ -63,6 +67,7 @@ def _table(traces: Sequence[Trace]) -> Table:
         table.add_column(title, overflow="fold", no_wrap=title == "verdict")
     for title in ("device", "host", "speedup"):
         table.add_column(title, justify="right", no_wrap=True)
+    table.add_column("of limit", no_wrap=True)
     for trace in traces:
         if trace.evaluation is None:
             continue
@@ -74,8 +79,16 @@ def _table(traces: Sequence[Trace]) -> Table:
             limit = "*" if measurement.device and measurement.limited_by == "host" else " "
             speedup = f"{performance.speedup_factor:.2f}x" if performance.speedup_factor else "-"
             cells += map(plain, (device, format_time(measurement.host_ms) + limit, speedup))
+            cells.append(_share(trace.evaluation.kernelgauge))
         table.add_row(*cells)
     return table
+
+
+def _share(record: Record | None) -> Text:
+    limit = record.limit if record else None
+    if limit and limit.implausible:
+        return plain("implausible", "red")
+    return plain(f"{limit.share:4.0%} {limit.bound}" if limit and limit.share else "   -")
 
 
 def _notes(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
@@ -108,6 +121,10 @@ def _remarks(result: Trace | Skip) -> list[tuple[str, str]]:
     own = record.measurement.warnings
     theirs = record.reference.warnings if record.reference else ()
     added = [f"in the reference's time, {warning}" for warning in theirs if warning not in own]
+    if record.limit and record.limit.implausible:
+        added.append("its time is below what the memory allows, so it is never applied or ranked")
+    elif record.limit and record.limit.note:
+        added.append(f"the speed of light is unknown: {record.limit.note}")
     return [("warning", warning) for warning in (*own, *added)]
 
 

@@ -1,0 +1,151 @@
+"""A dataset's results, sorted into boards on which every time compares with every other."""
+
+import difflib
+import logging
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kernelgauge.dataset.standings import PASSED, Case, Conditions, Result, results_of, standings
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError
+from kernelgauge.formats import Solution
+
+REFERENCE = "reference"
+_USUAL_BASELINE = "baseline"
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Choices:
+    baselines: Sequence[str] = ()
+    """Names of solutions or authors. For each definition, the first that fits counts."""
+    definitions: Collection[str] = ()
+    mix: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Contest:
+    """One definition on a board."""
+
+    definition: str
+    baseline: str | None
+    cases: dict[Case, dict[str, Result]]
+    """From small to large, each with its results by solution: the fastest first, rejections last."""
+
+    def baseline_ms(self, case: Case) -> float:
+        """0 where the baseline has no time."""
+        result = self.cases[case].get(self.baseline or "")
+        return result.latency_ms if result and result.status == PASSED else 0.0
+
+
+@dataclass(frozen=True)
+class Board:
+    conditions: Conditions
+    contests: list[Contest]
+    solutions: Mapping[str, Solution]
+    workloads: Mapping[str, int]
+    """How many each definition has, whether or not they have results."""
+
+    def author_of(self, solution: str) -> str:
+        return self.solutions[solution].author if solution in self.solutions else "(unknown)"
+
+
+def boards_of(dataset: TraceSet, choices: Choices) -> list[Board]:
+    """The board with the most results comes first."""
+    solutions = {own.name: own for group in dataset.solutions.values() for own in group}
+    names = sorted(set(choices.definitions) or _definitions(dataset))
+    baselines = {
+        name: _baseline(dataset.solutions.get(name, ()), choices.baselines) for name in names
+    }
+    tables = standings(current_results(dataset, names), choices.mix)
+    boards = []
+    for conditions, table in sorted(tables.items(), key=lambda item: -len(item[1])):
+        grouped: dict[str, dict[Case, list[Result]]] = {}
+        for result in table.values():
+            grouped.setdefault(result.definition, {}).setdefault(result.case, []).append(result)
+        contests = [_contest(name, baselines[name], grouped[name]) for name in sorted(grouped)]
+        workloads = {name: _count(dataset, name, grouped.get(name, ())) for name in names}
+        boards.append(Board(conditions, contests, solutions, workloads))
+    return boards
+
+
+def check_choices(datasets: Sequence[TraceSet], choices: Choices) -> None:
+    """Raise InputError for a name that none of the datasets has."""
+    definitions = {name for dataset in datasets for name in _definitions(dataset)}
+    for name in choices.definitions:
+        if name not in definitions:
+            raise InputError(f'there is no definition "{name}"; {suggestion(name, definitions)}')
+    groups = [group for dataset in datasets for group in dataset.solutions.values()]
+    known = {REFERENCE, *(word for group in groups for s in group for word in (s.name, s.author))}
+    for word in choices.baselines:
+        if word not in known:
+            remedy = suggestion(word, known)
+            raise InputError(f'--baseline: there is no solution or author "{word}"; {remedy}')
+
+
+def _definitions(dataset: TraceSet) -> set[str]:
+    return {*dataset.definitions, *dataset.traces}
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(known), 1)
+    return f'did you mean "{near[0]}"?' if near else "check its name"
+
+
+def current_results(dataset: TraceSet, names: Sequence[str]) -> list[Result]:
+    """Says how many are left out, and why."""
+    results = results_of(trace for name in names for trace in dataset._current(name))
+    if stale := sum(len(dataset.traces.get(name, ())) for name in names) - len(results):
+        _log.warning(
+            "%d results are left out, because their solution, definition or workload has changed "
+            'since; "kernelgauge run --resume" renews them',
+            stale,
+        )
+    usable = [result for result in results if result.latency_ms or result.status != PASSED]
+    if untimed := len(results) - len(usable):
+        _log.warning("%d passes are left out, because they have no time; run them again", untimed)
+    return usable
+
+
+def _contest(name: str, baseline: str | None, cases: Mapping[Case, list[Result]]) -> Contest:
+    ordered = {
+        case: {result.solution: result for result in sorted(cases[case], key=_rank)}
+        for case in sorted(cases, key=size_order)
+    }
+    return Contest(name, baseline, ordered)
+
+
+def size_order(case: Case) -> tuple[object, ...]:
+    return math.prod(size for _, size in case.axes), case.axes, case.uuid
+
+
+def _rank(result: Result) -> tuple[float, str]:
+    return result.latency_ms if result.status == PASSED else math.inf, result.solution
+
+
+def _count(dataset: TraceSet, name: str, cases: Iterable[Case]) -> int:
+    with_results = Counter(case.uuid for case in cases)
+    listed = {trace.workload.uuid for trace in dataset.workloads.get(name, ())}
+    return with_results.total() + len(listed - with_results.keys())
+
+
+def _baseline(solutions: Sequence[Solution], asked: Sequence[str]) -> str | None:
+    """The solution of one definition that the others are held against; None is the reference."""
+    for word in [*asked, _USUAL_BASELINE]:
+        named = [own for own in solutions if own.name == word and word in asked]
+        found = named or [own for own in solutions if own.author == word]
+        if len(found) == 1:
+            return found[0].name
+        if found:
+            problem = (
+                f'"{found[0].definition}" has {len(found)} solutions by "{word}", so none is its '
+                f'baseline; name one, as in "--baseline {found[0].name}"'
+            )
+            if word in asked:
+                raise InputError(problem)
+            _log.warning("%s", problem)
+        elif word == REFERENCE:
+            break
+    return None

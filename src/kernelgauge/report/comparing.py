@@ -1,0 +1,129 @@
+"""`compare`: two solutions or two runs, workload by workload."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from kernelgauge.dataset.standings import PASSED, Conditions, Key, Result, standings
+from kernelgauge.errors import InputError
+from kernelgauge.formats.measurement import format_time
+from kernelgauge.report.boards import size_order
+from kernelgauge.report.output import Column, Report, Row, Section
+
+THRESHOLD = 0.02
+"""Results from different processes differ by this much, however narrow their intervals."""
+
+_WITHOUT_INTERVAL = 0.1
+_KEYS = (
+    *("hardware", "clock", "cache", "definition", "workload", "axes", "verdict", "speedup"),
+    *(f"{side}_{key}" for side in "ab" for key in ("solution", "status", "latency_ms", "gated")),
+    "reason",
+)
+_COLUMNS = (
+    Column("definition", "definition"),
+    Column("name", "solution"),
+    Column("size", "workload"),
+    Column("a_latency_ms", "A", format_time),
+    Column("b_latency_ms", "B", format_time),
+    Column("speedup", "speedup", "{:.2f}x".format),
+    Column("verdict", "B is"),
+    Column("note", "note"),
+)
+
+
+def verdict_on(a: Result, b: Result, threshold: float = THRESHOLD) -> str:
+    """Of two passes: whether B's interval lies clear of A's, and its median far enough away."""
+    (a_low, a_high), (b_low, b_high) = _interval(a), _interval(b)
+    if b_high < a_low and a.latency_ms > (1 + threshold) * b.latency_ms:
+        return "faster"
+    if a_high < b_low and b.latency_ms > (1 + threshold) * a.latency_ms:
+        return "slower"
+    return "can't tell"
+
+
+def _interval(result: Result) -> tuple[float, float]:
+    if result.low_ms and result.high_ms:
+        return result.low_ms, result.high_ms
+    return result.latency_ms * (1 - _WITHOUT_INTERVAL), result.latency_ms * (1 + _WITHOUT_INTERVAL)
+
+
+def compare(
+    names: Sequence[str],
+    a: Sequence[Result],
+    b: Sequence[Result],
+    mix: Collection[str] = (),
+    threshold: float = THRESHOLD,
+) -> Report:
+    """Each side's latest results count. They pair by solution, unless each side has only one."""
+    by_name = not all(len({result.solution for result in side}) == 1 for side in (a, b))
+    tables = _tables(a, b, mix, by_name)
+    report = Report("compare", _KEYS, facts={"a": names[0], "b": names[1]})
+    for conditions, (first, second) in tables.items():
+        keys = sorted({*first, *second}, key=lambda key: (*key[:2], size_order(key[2])))
+        rows = [_row(key, first.get(key), second.get(key), threshold) for key in keys]
+        rows = [conditions._asdict() | row for row in rows]
+        report.sections.append(Section(str(conditions), _COLUMNS, rows))
+    if not any(first.keys() & second.keys() for first, second in tables.values()):
+        raise InputError(f"{names[0]} and {names[1]} {_why_apart(a, b)}")
+    counts = Counter(row["verdict"] for section in report.sections for row in section.rows)
+    report.facts["verdicts"] = dict(counts)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    report.notes = [f"A is {names[0]}, and B is {names[1]}: {tally}."]
+    return report
+
+
+def _tables(
+    a: Sequence[Result], b: Sequence[Result], mix: Collection[str], by_name: bool
+) -> dict[Conditions, tuple[dict[Key, Result], dict[Key, Result]]]:
+    """The sides are sorted out together, so that a side of rejections alone meets the other."""
+    marked = [
+        result._replace(solution=side + result.solution)
+        for side, results in (("a", a), ("b", b))
+        for result in results
+    ]
+    tables = {}
+    for conditions, table in standings(marked, mix, latest=True).items():
+        tables[conditions] = (dict(_side(table, "a", by_name)), dict(_side(table, "b", by_name)))
+    return tables
+
+
+def _side(table: Mapping[Key, Result], side: str, by_name: bool) -> Iterator[tuple[Key, Result]]:
+    for (definition, marked, case), result in table.items():
+        if marked[0] == side:
+            yield (definition, marked[1:] * by_name, case), result._replace(solution=marked[1:])
+
+
+def _row(key: Key, a: Result | None, b: Result | None, threshold: float) -> Row:
+    definition, name, case = key
+    row: Row = {"definition": definition, "name": name, "workload": case.uuid}
+    row |= {"axes": dict(case.axes), "size": str(case), "reason": (b and b.reason) or None}
+    for side, result in (("a", a), ("b", b)):
+        if result:
+            row |= {
+                f"{side}_{key}": getattr(result, key) for key in ("solution", "status", "gated")
+            }
+            row[f"{side}_latency_ms"] = result.latency_ms if result.status == PASSED else None
+    ungated = [side.upper() for side in "ab" if row.get(f"{side}_gated") is False]
+    row["note"] = row["reason"] or f"{' and '.join(ungated)} ungated" * bool(ungated)
+    if b is None:
+        row["verdict"] = "missing"
+    elif b.status != PASSED:
+        row["verdict"] = "broken" if a and a.status == PASSED else "rejected"
+    elif a is None or a.status != PASSED:
+        row["verdict"] = "fixed" if a else "new"
+    else:
+        row |= {"verdict": verdict_on(a, b, threshold), "speedup": a.latency_ms / b.latency_ms}
+    return row
+
+
+def _why_apart(a: Sequence[Result], b: Sequence[Result]) -> str:
+    first, second = ({(own.definition, own.case): own for own in side} for side in (a, b))
+    for key in sorted(first.keys() & second.keys()):
+        one, other = first[key].conditions, second[key].conditions
+        if differing := [
+            name for name, x, y in zip(one._fields, one, other, strict=True) if x != y
+        ]:
+            return (
+                f"were timed under different conditions, {one} and {other}; "
+                f'run both alike, or add "--mix {",".join(differing)}"'
+            )
+    return "have no result for the same workload and solution; run both on the same workloads"

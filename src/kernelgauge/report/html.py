@@ -1,0 +1,65 @@
+"""`html`: one page with the results, their charts and the charting library in it.
+
+The data is compressed and in base64, so no string of a user's is ever in the page's markup. The
+scripts show strings as text alone, and the page's policy allows no other script and no request.
+"""
+
+import base64
+import gzip
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+from string import Template
+
+from kernelgauge import __version__
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.dataset.writing import replace
+from kernelgauge.errors import InputError, StorageError, UnavailableError
+from kernelgauge.report.boards import Board
+from kernelgauge.report.output import Report, Section
+from kernelgauge.report.page_data import page_data
+
+_SCRIPTS = ("elements.js", "tables.js", "charts.js", "definition.js", "main.js")
+
+
+def write_page(path: Path, title: str, dataset: TraceSet, boards: Sequence[Board]) -> Report:
+    if not boards:
+        raise InputError(f'{dataset.root}: has no results to show; "kernelgauge run" makes them')
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for a name that is too long
+        raise InputError(f"{path}: is a folder; name a file, such as {path / 'report.html'}")
+    data = page_data(dataset, boards) | {"title": title, "release": __version__}
+    page = _page(json.dumps(data, separators=(",", ":"), allow_nan=False).encode()).encode()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace(path, page)
+    except OSError as error:
+        raise StorageError(f"{path}: can't be written ({error}); name another file") from None
+    row = {"path": str(path), "bytes": len(page)}
+    return Report("html", [*row], [Section("", (), [row])], [str(path)])
+
+
+def _page(data: bytes) -> str:
+    parts = files(__package__) / "page"
+    own = "\n".join((parts / name).read_text("utf-8") for name in _SCRIPTS)
+    scripts = {"library": _library(), "script": f'"use strict";\n{own}'}
+    digests = [hashlib.sha256(script.encode()).digest() for script in scripts.values()]
+    return Template((parts / "page.html").read_text("utf-8")).substitute(
+        scripts,
+        allowed=" ".join(f"'sha256-{base64.b64encode(own).decode()}'" for own in digests),
+        style=(parts / "page.css").read_text("utf-8"),
+        data=base64.b64encode(gzip.compress(data, compresslevel=1, mtime=0)).decode(),
+    )
+
+
+def _library() -> str:
+    """plotly.js, as the Python package ships it. That package itself is slow to import."""
+    spec = find_spec("plotly")
+    path = Path(spec.origin).parent / "package_data/plotly.min.js" if spec and spec.origin else None
+    if path is None or not path.is_file():
+        raise UnavailableError('the page needs plotly; run: pip install "plotly>=6"')
+    # In a script, both can only be within a string or a pattern, where the escape is the same "<".
+    return path.read_text("utf-8").replace("</script", r"\x3c/script").replace("<!--", r"\x3c!--")

@@ -1,0 +1,159 @@
+// The three charts. Plotly reads tags and templates in its strings, so names go through `label`.
+
+const LONGEST_LABEL = 36;
+const MOST_LINES = 8;
+
+function label(text) {
+  const letters = [...text];
+  const half = LONGEST_LABEL / 2;
+  const shown = letters.length > LONGEST_LABEL ? [...letters.slice(0, half), "…", ...letters.slice(-half)] : letters;
+  return shown.join("").replace(/[&<>%{}$]/g, (letter) => `&#${letter.charCodeAt(0)};`);
+}
+
+const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+
+function seriesColor(place) {
+  const colors = style("--series").split(" ");
+  return colors[place % colors.length];
+}
+
+function plot(id, traces, xaxis, yaxis, message = "") {
+  const axis = ({ title, ...rest }) => ({
+    title: { text: title, standoff: 6, font: { size: 12, color: style("--quiet") } },
+    gridcolor: style("--line"),
+    zeroline: false,
+    automargin: true,
+    visible: !message,
+    ...rest,
+  });
+  const layout = {
+    xaxis: axis(xaxis),
+    yaxis: axis(yaxis),
+    margin: { l: 10, r: 10, t: 10, b: 10 },
+    paper_bgcolor: style("--card"),
+    plot_bgcolor: style("--card"),
+    font: { family: "system-ui, sans-serif", size: 11, color: style("--text") },
+    showlegend: true,
+    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
+    hovermode: "closest",
+    annotations: message ? [{ text: message, showarrow: false, xref: "paper", yref: "paper" }] : [],
+  };
+  const config = { responsive: true, displayModeBar: false, showTips: false };
+  return Plotly.react(byId(id), traces, layout, config);
+}
+
+// A logarithmic axis, with round ticks that `show` writes out.
+function logAxis(title, values, show, base = 10) {
+  const logs = values.filter((value) => value > 0).map((value) => Math.log(value) / Math.log(base));
+  const low = Math.floor(logs.reduce((a, b) => Math.min(a, b), logs[0] ?? 0));
+  const high = Math.ceil(logs.reduce((a, b) => Math.max(a, b), logs[0] ?? 0));
+  const steps = base === 10 && high - low <= 3 ? [1, 2, 5] : [1];
+  const tickvals = [];
+  for (let power = low; power <= high; power += Math.ceil((high - low + 1) / 9)) {
+    tickvals.push(...steps.map((step) => step * base ** power));
+  }
+  return { title, type: "log", tickvals, ticktext: tickvals.map(show) };
+}
+
+function guide(name, x, y, dash, hovertext) {
+  const line = { color: style(dash === "solid" ? "--text" : "--quiet"), width: 1.3, dash };
+  const mode = new Set(x).size > 1 ? "lines" : "markers";
+  const marker = { symbol: "line-ew", size: 40, line };
+  return { name, x, y, mode, line, marker, hovertext, hoverinfo: hovertext ? "text" : "name" };
+}
+
+function drawCurves(ps, authors, kind) {
+  const drawn = authors.slice(0, MOST_LINES);
+  const isChange = (_, place) => drawn.some((own) => own[kind][place] !== own[kind][place - 1]);
+  const changes = ps.filter(isChange).filter((p) => p > 0);
+  const [low, high] = [Math.min(0.5, ...changes) / 1.2, Math.max(2, ...changes) * 1.2];
+  const traces = drawn.map((own, place) => ({
+    name: label(own.author),
+    x: ps.slice(1),
+    y: own[kind].slice(1),
+    mode: "lines",
+    line: { shape: "vh", color: seriesColor(place), width: 2 },
+    hoverinfo: "text",
+    hovertext: ps.slice(1).map((p, at) => `${label(own.author)}<br>${percent(own[kind][at + 1])} above ${times(p)}`),
+  }));
+  const best = authors.length > drawn.length ? `, for the first ${drawn.length} authors` : "";
+  const xaxis = logAxis(`speedup p${best}`, [low, high], (p) => `${p}×`, 2);
+  const yaxis = { title: kind === "fast" ? "of all workloads" : "of those tried", tickformat: ".0%", range: [-0.02, 1.03] };
+  return plot("curves", traces, { ...xaxis, range: [low, high].map(Math.log10) }, yaxis, drawn.length ? "" : "No author matches.");
+}
+
+// One solution's passes. An ungated time has an open marker.
+function points(name, place, passes, x, y, describe) {
+  return {
+    name: label(name),
+    x: passes.map(x),
+    y: passes.map(y),
+    line: { color: seriesColor(place), width: 1.6 },
+    marker: { color: seriesColor(place), size: 7, symbol: passes.map((own) => (own.ungated ? "circle-open" : "circle")) },
+    hoverinfo: "text",
+    hovertext: passes.map((own) => [label(name), label(own.workload.label), describe(own) + (own.ungated ? ", ungated" : "")].join("<br>")),
+  };
+}
+
+function drawLatency(lines, cases, size) {
+  const ordered = (items, of) => [...items].sort((a, b) => size.of(of(a)) - size.of(of(b)));
+  const describe = (own) => time(own.ms) + (own.low ? ` (${time(own.low)} to ${time(own.high)})` : "");
+  const traces = lines.map(([name, unordered], place) => {
+    const passes = ordered(unordered, (own) => own.workload);
+    return {
+      ...points(name, place, passes, (own) => size.of(own.workload), (own) => own.ms, describe),
+      mode: "lines+markers",
+      error_y: {
+        array: passes.map((own) => (own.high ?? own.ms) - own.ms),
+        arrayminus: passes.map((own) => own.ms - (own.low ?? own.ms)),
+        color: seriesColor(place),
+        thickness: 1,
+      },
+    };
+  });
+  for (const [name, dash, of] of [
+    ["reference", "dot", (own) => own.reference_ms],
+    ["speed of light", "solid", (own) => own.limit?.time_ms],
+  ]) {
+    const known = ordered(cases.filter(of), (own) => own);
+    const texts = known.map((own) => `${name}<br>${label(own.label)}<br>${time(of(own))}`);
+    if (known.length) traces.push(guide(name, known.map(size.of), known.map(of), dash, texts));
+  }
+  const sizes = cases.map(size.of);
+  const xaxis = size.ticks ?? (sizes.includes(0) ? { type: "linear" } : logAxis("", sizes, size.show, size.base));
+  const yaxis = logAxis("latency", traces.flatMap((trace) => trace.y), time);
+  return plot("latency", traces, { ...xaxis, title: label(size.name) }, yaxis, lines.length ? "" : "No solution has passed.");
+}
+
+// Work with no arithmetic has no place on the usual chart, and gets bandwidth against size.
+function drawRoofline(lines, cases) {
+  const moved = (limit) => limit.read_bytes + limit.written_bytes;
+  const isCounted = (limit) => limit?.time_ms && limit.bytes_per_s && moved(limit);
+  const computes = cases.some(({ limit }) => isCounted(limit) && limit.flops);
+  const work = computes ? (limit) => limit.flops : moved;
+  const across = computes ? (limit) => limit.flops / moved(limit) : moved;
+  const fits = ({ limit }) => isCounted(limit) && work(limit);
+  const limits = cases.filter(fits).map(({ limit }) => limit);
+  if (!limits.length) {
+    byId("roof").textContent = cases.find(({ limit }) => limit?.note)?.limit.note ?? "";
+    return plot("roofline", [], {}, {}, "The speed of light is not known for these results.");
+  }
+  const unit = computes ? "FLOP/s" : "B/s";
+  const rate = (own) => (1e3 * work(own.workload.limit)) / own.ms;
+  const describe = (own) => `${amount(rate(own), unit)}, ${percent(own.workload.limit.time_ms / own.ms)} of the limit`;
+  const traces = lines.map(([name, passes], place) => ({
+    ...points(name, place, passes.filter((own) => fits(own.workload)), (own) => across(own.workload.limit), rate, describe),
+    mode: "markers",
+  }));
+  const peak = limits.reduce((a, b) => (b.bytes_per_s > a.bytes_per_s ? b : a));
+  const [slope, top] = computes ? [peak.bytes_per_s, peak.flops_per_s] : [1e3 / peak.launch_ms, peak.bytes_per_s];
+  const reach = limits.map(across).concat(top / slope);
+  const x = [reach.reduce((a, b) => Math.min(a, b)) / 3, top / slope, reach.reduce((a, b) => Math.max(a, b)) * 3];
+  traces.push(guide("speed of light", x, x.map((at) => Math.min(top, slope * at)), "solid"));
+  byId("roof").textContent =
+    `Measured peaks: ${amount(peak.bytes_per_s, "B/s")}, ${amount(peak.flops_per_s, "FLOP/s")} in ${peak.peak_dtype}, ` +
+    `${time(peak.launch_ms)} for a launch.` +
+    (limits.length < cases.length ? ` Not drawn: ${counted(cases.length - limits.length, "workload")} without a count.` : "");
+  const xaxis = computes ? logAxis("operations per byte", x, (at) => `${Number(at.toPrecision(3))}`) : logAxis("bytes moved", x, (at) => amount(at, "B"));
+  return plot("roofline", traces, xaxis, logAxis("", traces.flatMap((trace) => trace.y), (at) => amount(at, unit)));
+}

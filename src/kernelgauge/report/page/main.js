@@ -1,0 +1,122 @@
+// Unpacks the data, and connects the controls to the leaderboard, the curves and the definition.
+
+const SCORES = [
+  numbers("passed", "Passed", (passed, row) => element("span", { className: passed < row.workloads ? "bad" : "" }, `${passed}/${row.workloads}`)),
+  numbers("fastest", "Wins", count, "Workloads on which it is the fastest"),
+  { ...numbers("score", "Score", times, "The mean speedup over the baseline, and 0 after any rejection"), optional: true },
+  { ...numbers("sol_score", "SOL", (score) => score.toFixed(2), "0.5 at the baseline's time, 1 at the speed of light"), optional: true },
+  { ...numbers("speedup", "vs ref.", times, "The geometric mean of the speedups over the reference"), optional: true },
+  { ...numbers("limit_share", "Of limit", meter, "The geometric mean of the shares of the speed of light"), optional: true },
+  { ...numbers("ungated", "Ungated", (value) => (value ? count(value) : ""), "Times that include the gaps between launches"), optional: true },
+];
+
+class Page {
+  constructor(data) {
+    this.data = data;
+    this.ranking = new Table(byId("ranking"), 12, "Nothing matches.");
+    this.definition = new DefinitionView(data);
+    document.title = `${data.title} · Kernelgauge`;
+    byId("title").textContent = data.title;
+    byId("release").textContent = `Written by Kernelgauge ${data.release}. Charts by plotly.js.`;
+    offer(byId("board"), data.boards.map(({ name }) => name));
+    byId("board").onchange = () => this.showBoard();
+    byId("definition").onchange = () => this.showDefinition();
+    byId("curve").onchange = () => this.drawCurves();
+    for (const id of ["kind", "filter", "only-right"]) byId(id).oninput = () => this.rank();
+  }
+
+  get board() {
+    return this.data.boards[byId("board").value];
+  }
+
+  showBoard() {
+    const { contests, solutions } = this.board;
+    const sum = (key) => solutions.reduce((total, row) => total + row[key], 0);
+    const others = this.data.boards.length - 1;
+    byId("totals").textContent =
+      `${counted(solutions.length, "solution")} of ${counted(contests.length, "definition")}: ` +
+      `${counted(sum("passed"), "result")} passed, ${count(sum("workloads") - sum("passed"))} rejected.` +
+      (others ? ` Not shown: results under ${counted(others, "other condition")}.` : "");
+    const results = (contest) => contest.passes.length + contest.rejections.length;
+    const first =
+      contests.find(({ definition }) => definition === this.definition.contest?.definition) ??
+      contests.reduce((a, b) => (results(b) > results(a) ? b : a));
+    offer(byId("definition"), contests.map(({ definition }) => definition), contests.indexOf(first));
+    return Promise.all([this.rank(), this.showDefinition()]);
+  }
+
+  showDefinition(solution) {
+    const contest = this.board.contests[byId("definition").value];
+    const rows = this.board.solutions.filter((row) => row.definition === contest.definition);
+    return this.definition.show(contest, rows.map((row) => row.solution), solution);
+  }
+
+  open(row, solution, part) {
+    byId("definition").value = this.board.contests.findIndex((own) => own.definition === row.definition);
+    this.showDefinition(solution);
+    byId(part).scrollIntoView();
+  }
+
+  matching(kind) {
+    const matches = matcher(byId("filter").value);
+    const isRight = (row) => !byId("only-right").checked || row.passed === row.workloads;
+    return this.board[kind].filter((row) => isRight(row) && matches(row.solution, row.definition, row.author));
+  }
+
+  rank() {
+    const kind = byId("kind").value;
+    const names =
+      kind === "authors"
+        ? [{ key: "author", title: "Author" }, numbers("definitions", "Definitions", count), numbers("solutions", "Solutions", count)]
+        : [
+            { key: "definition", title: "Definition", show: (name, row) => link(name, () => this.open(row, undefined, "contest")) },
+            { key: "solution", title: "Solution", show: (name, row) => link(name, () => this.open(row, name, "source-section")) },
+            { key: "author", title: "Author" },
+          ];
+    const shares = kind === "authors" ? ["fast_1", "win@1"].map((key) => numbers(key, key, percent)) : [];
+    this.ranking.show([...names, ...SCORES, ...shares], this.matching(kind));
+    return this.drawCurves();
+  }
+
+  // Of the authors who have a row on the leaderboard.
+  drawCurves() {
+    const listed = new Set(this.matching(byId("kind").value).map((row) => row.author));
+    return drawCurves(this.data.curve, this.board.authors.filter((row) => listed.has(row.author)), byId("curve").value);
+  }
+
+  redraw() {
+    return Promise.all([this.drawCurves(), this.definition.draw()]);
+  }
+}
+
+function setTheme(isDark) {
+  document.documentElement.dataset.theme = isDark ? "dark" : "light";
+  byId("theme").textContent = isDark ? "Light" : "Dark";
+}
+
+function unpacked(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+async function start() {
+  const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+  setTheme(prefersDark.matches);
+  const page = new Page(await unpacked(byId("data").textContent));
+  const retheme = (isDark) => {
+    setTheme(isDark);
+    page.redraw();
+  };
+  prefersDark.onchange = () => retheme(prefersDark.matches);
+  byId("theme").onclick = () => retheme(document.documentElement.dataset.theme !== "dark");
+  document.querySelector("main").hidden = false;
+  await page.showBoard();
+  document.body.dataset.ready = "";
+}
+
+start().catch((error) => {
+  byId("totals").textContent = `The page could not be shown (${error}). Write it again, or use a newer browser.`;
+  throw error;
+});

@@ -1,0 +1,122 @@
+"""What the page shows, as plain data. Every score is computed here, and none in its scripts."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from kernelgauge.dataset.standings import PASSED, Case, Result
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.formats import Solution
+from kernelgauge.report import ranking, views
+from kernelgauge.report.boards import Board, Contest
+from kernelgauge.report.output import Row, finite
+
+_CURVE = [0, *(round(2 ** (step / 16), 4) for step in range(-64, 129))]
+"""The values of p on the curves: zero, and from 1/16 to 256."""
+
+_LOG_ENDS = 1000
+
+
+class _Texts(dict[str, int]):
+    """Numbers each text once: a build's log is the same for all of a solution's workloads."""
+
+    def __missing__(self, text: str) -> int:
+        self[text] = len(self)
+        return self[text]
+
+
+def page_data(dataset: TraceSet, boards: Sequence[Board]) -> Row:
+    texts = _Texts()
+    drawn = [_board(board, texts) for board in boards]
+    names = {row["solution"] for board in drawn for row in board["solutions"]}
+    return {
+        "boards": drawn,
+        "curve": _CURVE,
+        "texts": list(texts),
+        "solutions": [_solution(own) for name, own in boards[0].solutions.items() if name in names],
+        "definitions": [
+            {"name": name, "description": own.description, "reference": own.reference}
+            for name, own in dataset.definitions.items()
+        ],
+    }
+
+
+def _solution(solution: Solution) -> Row:
+    return {
+        "name": solution.name,
+        "author": solution.author,
+        "language": solution.spec.language.value,
+        "description": solution.description,
+        "sources": [[source.path, source.content] for source in solution.sources],
+    }
+
+
+def _board(board: Board, texts: _Texts) -> Row:
+    solutions = ranking.solutions_on(board)
+    authors = ranking.authors_among(solutions, board)
+    return {
+        "name": str(board.conditions),
+        "solutions": [_plain(entrant.row([1])) for entrant in solutions],
+        "authors": [_plain(entrant.row([1])) | _curves(entrant) for entrant in authors],
+        "contests": [_contest(board, contest, texts) for contest in board.contests],
+    }
+
+
+def _curves(entrant: ranking.Entrant) -> Row:
+    curves = {"fast": entrant.fast(_CURVE), "win": entrant.win(_CURVE)}
+    return {name: [round(share, 4) for share in curve] for name, curve in curves.items()}
+
+
+def _contest(board: Board, contest: Contest, texts: _Texts) -> Row:
+    passes, rejections = [], []
+    for place, results in enumerate(contest.cases.values()):
+        for result in results.values():
+            name = texts[result.solution]
+            if result.status == PASSED:
+                times = map(_short, (result.latency_ms, result.low_ms, result.high_ms))
+                passes.append([place, name, *times, int(result.gated is False)])
+            else:
+                words = (result.status, _ends(result.reason), _ends(result.evaluation.log))
+                rejections.append([place, name, *(texts[word] for word in words)])
+    return {
+        "definition": contest.definition,
+        "baseline": contest.baseline,
+        "cases": [_case(case, [*results.values()]) for case, results in contest.cases.items()],
+        "winners": [_plain(row, _WINNER) for row in views.winners(board, contest)],
+        "passes": passes,
+        "rejections": rejections,
+    }
+
+
+_WINNER = (
+    *("size", "solution", "latency_ms", "baseline_speedup", "speedup", "limit_share", "bound"),
+    *("runner_up", "lead", "note"),
+)
+
+
+def _case(case: Case, results: Sequence[Result]) -> Row:
+    passes = [result for result in results if result.status == PASSED]
+    limits = [result.limit for result in passes if result.limit]
+    limit = next((own for own in limits if own.time_ms), limits[0] if limits else None)
+    return {
+        "label": str(case),
+        "axes": case.axes,
+        "reference_ms": _short(ranking.reference_ms(passes)),
+        "limit": limit and _plain(vars(limit)),
+    }
+
+
+def _plain(row: Row, keys: Sequence[str] = ()) -> Row:
+    return {key: finite(row.get(key)) for key in keys or row}
+
+
+def _short(value: float) -> Any:
+    """Five digits, which is more than any clock gives."""
+    return float(f"{value:.5g}") if 0 < value < math.inf else None
+
+
+def _ends(log: str) -> str:
+    """A compiler's first words matter, and a traceback's last."""
+    if (cut := len(log) - 2 * _LOG_ENDS) <= 0:
+        return log
+    return f"{log[:_LOG_ENDS]}\n[{cut} more characters are in the result]\n{log[-_LOG_ENDS:]}"

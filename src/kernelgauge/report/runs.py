@@ -1,0 +1,57 @@
+"""Finds the results that the two sides of a comparison name."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from kernelgauge.dataset.standings import Result
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError
+from kernelgauge.formats import Trace
+from kernelgauge.formats.reading import parse
+from kernelgauge.report.boards import Choices, check_choices, current_results, suggestion
+
+
+def sides_of(
+    names: Sequence[str], home: Path | None, definitions: Collection[str]
+) -> list[list[Result]]:
+    """A name is a solution of the dataset at `home`, or else a dataset or a file of results."""
+    dataset = TraceSet.from_path(home) if home else TraceSet()
+    sides = [_solution(name, dataset) or _run(name, dataset) for name in names]
+    check_choices(sides, Choices(definitions=definitions))
+    found = [current_results(side, sorted(definitions or side.traces)) for side in sides]
+    for name, results in zip(names, found, strict=True):
+        if not results:
+            raise InputError(f'{name}: has no current results; "kernelgauge run" makes them')
+    return found
+
+
+def _solution(name: str, dataset: TraceSet) -> TraceSet | None:
+    traces = {
+        definition: own
+        for definition, group in dataset.traces.items()
+        if (own := [trace for trace in group if trace.solution == name])
+    }
+    if not traces and not dataset.get_solution(name):
+        return None
+    return TraceSet(None, dataset.definitions, dataset.solutions, traces=traces)
+
+
+def _run(name: str, dataset: TraceSet) -> TraceSet:
+    path = Path(name)
+    try:
+        if path.is_dir():
+            return TraceSet.from_path(path)
+        lines = path.read_bytes().splitlines()
+    except OSError as error:
+        known = [own.name for group in dataset.solutions.values() for own in group]
+        remedy = "name a dataset or a file of results, or with --local a solution"
+        raise InputError(
+            f"{name}: is no solution, and can't be read ({error.strerror}); "
+            f"{suggestion(name, known) if known else remedy}"
+        ) from None
+    run = TraceSet()
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            trace = parse(Trace, line, f"{name}:{number}")
+            run.traces.setdefault(trace.definition, []).append(trace)
+    return run

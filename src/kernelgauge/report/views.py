@@ -1,0 +1,190 @@
+"""`summary`, `best` and `visualize`."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from kernelgauge.dataset.standings import PASSED, Case, Result
+from kernelgauge.formats.measurement import format_time
+from kernelgauge.report import ranking
+from kernelgauge.report.boards import Board, Contest
+from kernelgauge.report.comparing import verdict_on
+from kernelgauge.report.output import Column, Report, Row, Section
+
+Boards = Mapping[str, Sequence[Board]]
+"""By the name of their dataset."""
+
+times, percent = "{:.2f}x".format, "{:.0%}".format
+
+_WHERE = ("dataset", "hardware", "clock", "cache")
+_SCORES = (
+    *("workloads", "passed", "fastest", "ungated", "score", "success_rate", "win_rate"),
+    *("sol_score", "speedup", "limit_share"),
+)
+_FACTS = {
+    "author": ("author", "definitions", "solutions"),
+    "solution": ("definition", "solution", "author", "baseline"),
+}
+_RESULT = (
+    *("definition", "workload", "axes", "solution", "author", "status", "latency_ms", "low_ms"),
+    *("high_ms", "gated", "speedup", "baseline", "baseline_speedup", "limit_ms", "limit_share"),
+    *("bound", "max_absolute_error", "max_relative_error", "reason"),
+)
+_TIMES = (
+    Column("latency_ms", "time", format_time),
+    Column("baseline_speedup", "vs baseline", times),
+    Column("speedup", "vs reference", times),
+    Column("limit_share", "of limit", percent),
+    Column("bound", "bound"),
+)
+_UNGATED = "An ungated time includes the gaps between launches."
+
+
+def summary(boards: Boards, by: str, ps: Sequence[float] | None) -> Report:
+    """The text has both rankings, and p = 1 unless others are asked for."""
+    ps, shown = (ps, ps) if ps else (ranking.THRESHOLDS, [1])
+    curves = [f"{name}{p:g}" for name in ("fast_", "win@") for p in ps]
+    report = Report("summary", [*_WHERE, "rank", *_FACTS[by], *_SCORES, *curves])
+    report.facts["totals"] = []
+    for title, where, board in _each(boards):
+        statuses = Counter(result.status for _, result in _results(board))
+        passed, total = statuses[PASSED], statuses.total()
+        totals = {"total": total, "passed": passed, "failed": total - passed}
+        report.facts["totals"].append(where | totals)
+        title += f": {total} results, {passed} passed, {total - passed} rejected"
+        solutions = ranking.solutions_on(board)
+        entrants = {"author": ranking.authors_among(solutions, board), "solution": solutions}
+        for kind in ("author", "solution"):
+            rows = [where | entrant.row(ps) for entrant in entrants[kind]]
+            ranks: Counter[str] = Counter()
+            for row in rows:
+                ranks[row.get("definition", "")] += 1
+                row["rank"], row["note"] = ranks[row.get("definition", "")], _score_note(row)
+                row["tally"] = f"{row['passed']}/{row['workloads']}"
+            report.sections.append(Section(title, _score_columns(kind, shown), rows, kind == by))
+            title = ""
+    report.notes = [
+        "score: the mean speedup over the baseline, and 0 after any rejection. "
+        "SOL: 0.5 at the baseline's time, 1 at the limit.",
+        "fast_p: the share of all workloads above p times the reference's speed. "
+        "win@p: of those tried, above p times the baseline's.",
+    ]
+    return _finished(report)
+
+
+def _score_columns(kind: str, ps: Sequence[float]) -> list[Column]:
+    names = ("definition", "solution", "author") if kind == "solution" else ("author",)
+    return [
+        Column("rank", "#", str),
+        *(Column(name, name) for name in names),
+        Column("tally", "passed", str),
+        Column("fastest", "fastest", str),
+        Column("score", "score", times),
+        Column("sol_score", "SOL", "{:.2f}".format),
+        Column("speedup", "vs reference", times),
+        Column("limit_share", "of limit", percent),
+        *(Column(f"{n}{p:g}", f"{n}{p:g}", percent) for n in ("fast_", "win@") for p in ps),
+        Column("note", "note"),
+    ]
+
+
+def _score_note(row: Row) -> str:
+    notes = ["baseline"] * (row.get("solution", "") == row.get("baseline"))
+    return ", ".join(notes + [f"{row['ungated']} ungated"] * bool(row["ungated"]))
+
+
+def best(boards: Boards) -> Report:
+    report = Report("best", [*_WHERE, *_RESULT, "runner_up", "lead", "tied", "rejected_elsewhere"])
+    columns = [Column("size", "workload"), Column("solution", "winner"), *_TIMES]
+    columns += [Column("runner_up", "runner-up"), Column("lead", "lead", times)]
+    for title, where, board in _each(boards):
+        for contest in board.contests:
+            rows = [where | row for row in winners(board, contest)]
+            heading = f"{contest.definition} on {title}{_against(contest)}"
+            report.sections.append(Section(heading, [*columns, Column("note", "note")], rows))
+    return _finished(report)
+
+
+def winners(board: Board, contest: Contest) -> Iterator[Row]:
+    """A row for each workload, with no solution in it if none has passed."""
+    everyone = (result for results in contest.cases.values() for result in results.values())
+    rejected = {result.solution for result in everyone if result.status != PASSED}
+    for case, results in contest.cases.items():
+        passes = [result for result in results.values() if result.status == PASSED]
+        if not passes:
+            yield _workload(contest, case) | {"note": "no solution passed"}
+            continue
+        first, *rest = passes
+        row = _row(board, contest, first)
+        row["rejected_elsewhere"] = first.solution in rejected
+        if rest:
+            row["runner_up"], row["lead"] = rest[0].solution, rest[0].latency_ms / first.latency_ms
+            row["tied"] = verdict_on(rest[0], first) != "faster"
+        notes = [row["note"], "too close to tell" * row.get("tied", False)]
+        notes.append("rejected on another workload" * row["rejected_elsewhere"])
+        yield row | {"note": ", ".join(filter(None, notes))}
+
+
+def visualize(boards: Boards) -> Report:
+    report = Report("visualize", [*_WHERE, *_RESULT])
+    columns = [Column("size", "workload"), Column("solution", "solution")]
+    columns += [Column("status", "verdict"), *_TIMES]
+    columns += [Column("max_absolute_error", "error", "{:.2g}".format), Column("note", "note")]
+    for title, where, board in _each(boards):
+        for contest in board.contests:
+            everyone = (own for results in contest.cases.values() for own in results.values())
+            rows = [where | _row(board, contest, result) for result in everyone]
+            heading = f"{contest.definition} on {title}{_against(contest)}"
+            report.sections.append(Section(heading, columns, rows))
+    return _finished(report)
+
+
+def _workload(contest: Contest, case: Case) -> Row:
+    place = {"definition": contest.definition, "baseline": contest.baseline}
+    return place | {"workload": case.uuid, "axes": dict(case.axes), "size": str(case)}
+
+
+def _row(board: Board, contest: Contest, result: Result) -> Row:
+    row, errors = _workload(contest, result.case), result.evaluation.correctness
+    row |= {"solution": result.solution, "author": board.author_of(result.solution)}
+    row |= {"status": result.status, "gated": result.gated, "reason": result.reason or None}
+    row["note"] = row["reason"] or "ungated" * (result.gated is False)
+    if errors:
+        row["max_absolute_error"] = errors.max_absolute_error
+        row["max_relative_error"] = errors.max_relative_error
+    if result.status == PASSED:
+        figures: dict[str, Any] = {key: getattr(result, key) for key in _FIGURES}
+        figures["baseline_speedup"] = contest.baseline_ms(result.case) / result.latency_ms
+        row |= {key: value or None for key, value in figures.items()}
+        if limit := result.limit:
+            row |= {"limit_ms": limit.time_ms, "limit_share": limit.share, "bound": limit.bound}
+    return row
+
+
+_FIGURES = ("latency_ms", "low_ms", "high_ms", "speedup")
+
+
+def _against(contest: Contest) -> str:
+    return f", against {contest.baseline}" if contest.baseline else ""
+
+
+def _results(board: Board) -> Iterator[tuple[Contest, Result]]:
+    for contest in board.contests:
+        for results in contest.cases.values():
+            yield from ((contest, result) for result in results.values())
+
+
+def _each(boards: Boards) -> Iterator[tuple[str, Row, Board]]:
+    for dataset, own in boards.items():
+        for board in own:
+            title = f"{board.conditions}{f' in {dataset}' * (len(boards) > 1)}"
+            yield title, {"dataset": dataset, **board.conditions._asdict()}, board
+
+
+def _finished(report: Report) -> Report:
+    rows = [row for section in report.sections for row in section.rows]
+    if not rows:
+        report.notes = ['There are no results; "kernelgauge run" makes them.']
+    elif any(row.get("ungated") or row.get("gated") is False for row in rows):
+        report.notes.append(_UNGATED)
+    return report
