@@ -1,5 +1,7 @@
 """The limit from counts and peaks, the cache of peaks, and the proof behind a flag."""
 
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +10,7 @@ from making import definition
 
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.formats import DType, Estimate, Measurement, Settings
+from kernelgauge.formats.limit import Limit
 from kernelgauge.limits import light
 from kernelgauge.limits.counting import Work, count
 from kernelgauge.limits.peaks import Peaks
@@ -39,6 +42,11 @@ CHIP = SimpleNamespace(
 def test_the_slowest_resource_is_the_limit(moved, flops, cache, time_ms, bound):
     limit = limit_of(Work({0: moved - 1}, {}, 1, flops), [], CHIP, cache)
     assert (limit.time_ms, limit.bound) == (pytest.approx(time_ms), bound)
+
+
+def test_version_1_of_a_stored_limit_is_kept():
+    text = Path(__file__).with_name("limit_v1.json").read_text()
+    assert Limit.model_validate_json(text).model_dump() == json.loads(text)
 
 
 def test_the_floor_leaves_out_what_the_cache_can_hold():

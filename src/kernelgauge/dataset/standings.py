@@ -1,11 +1,22 @@
 """Which result stands for a solution on a workload, and which results may be compared."""
 
-import math
+import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from kernelgauge.formats import Evaluation, EvaluationStatus, Settings, Trace
+from kernelgauge.dataset.briefs import Brief, brief_of
+from kernelgauge.formats import (
+    Definition,
+    Evaluation,
+    EvaluationStatus,
+    Record,
+    Settings,
+    Solution,
+    Trace,
+)
+from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.limit import Limit
+from kernelgauge.formats.solution import solution_hash
 
 PASSED = EvaluationStatus.PASSED.value
 IMPLAUSIBLE = "IMPLAUSIBLE"
@@ -73,47 +84,56 @@ Key = tuple[str, str, Case]
 """Definition, solution and workload."""
 
 
-def results_of(traces: Iterable[Trace]) -> list[Result]:
-    """In order of time, without those from before a workload's contents last changed."""
-    results, cases, versions = [], dict[int, Case](), {}
+def results_of(
+    traces: Iterable[Trace],
+    definition: Definition | None = None,
+    solutions: Iterable[Solution] = (),
+) -> list[Result]:
+    """One definition's results, in order of time. Those are left out that came before an edit of
+    the definition, of one of these solutions, or of their workload.
+    """
+    own_hash = definition_hash(definition) if definition else None
+    hashes = {solution.name: solution_hash(solution) for solution in solutions}
+    found, cases, versions = [], dict[int, Case](), dict[str, str]()
     for trace in sorted(traces, key=lambda t: t.evaluation.timestamp if t.evaluation else ""):
-        if (evaluation := trace.evaluation) is None or trace.solution is None:
+        evaluation, solution, workload = trace.evaluation, trace.solution, trace.workload
+        if evaluation is None or solution is None:
             continue
-        workload = trace.workload
+        record = evaluation.kernelgauge and brief_of(evaluation.kernelgauge)
+        if record:
+            is_edited = hashes.get(solution) not in (None, record.solution_hash)
+            if is_edited or own_hash not in (None, record.definition_hash):
+                continue
+            versions[workload.uuid] = record.workload_hash
         if (case := cases.get(id(workload))) is None:
             case = cases[id(workload)] = Case(workload.uuid, tuple(sorted(workload.axes.items())))
-        results.append(_result(trace.definition, trace.solution, case, evaluation))
-        if record := evaluation.kernelgauge:
-            versions[trace.definition, case.uuid] = record.workload_hash
-    return [
-        result
-        for result in results
-        if (record := result.evaluation.kernelgauge) is None
-        or record.workload_hash == versions[result.definition, result.case.uuid]
-    ]
+        found.append((_result((trace.definition, solution, case), evaluation, record), record))
+    return [own for own, r in found if not r or r.workload_hash == versions[own.case.uuid]]
 
 
-def _result(definition: str, solution: str, case: Case, evaluation: Evaluation) -> Result:
-    record, performance = evaluation.kernelgauge, evaluation.performance
-    measurement, limit = (record.measurement, record.limit) if record else (None, None)
-    clock, cache = (measurement.clock, measurement.cache) if measurement else (None, None)
-    conditions = Conditions(evaluation.environment.hardware, clock, cache)
-    status = IMPLAUSIBLE if limit and limit.implausible else evaluation.status.value
+def _result(key: Key, evaluation: Evaluation, record: Brief | Record | None) -> Result:
+    hardware, performance = evaluation.environment.hardware, evaluation.performance
     if performance is None:
-        return Result(definition, solution, case, conditions, status, evaluation)
-    times = _finite(performance.latency_ms), _finite(performance.speedup_factor)
-    interval, gated = (0.0, 0.0), None
-    if measurement:
-        estimate = measurement.device or measurement.host
-        interval = _finite(estimate.low_ms), _finite(estimate.high_ms)
-        gated = measurement.gated if measurement.device else None
-    return Result(
-        definition, solution, case, conditions, status, evaluation, *times, *interval, gated, limit
-    )
+        return Result(*key, _conditions(hardware, None, None), evaluation.status.value, evaluation)
+    latency_ms, speedup = _finite(performance.latency_ms), _finite(performance.speedup_factor)
+    measurement, limit = (record.measurement, record.limit) if record else (None, None)
+    status = IMPLAUSIBLE if limit and limit.implausible else PASSED
+    if measurement is None:
+        conditions = _conditions(hardware, None, None)
+        return Result(*key, conditions, status, evaluation, latency_ms, speedup, limit=limit)
+    conditions = _conditions(hardware, measurement.clock, measurement.cache)
+    estimate = measurement.device or measurement.host
+    times = latency_ms, speedup, _finite(estimate.low_ms), _finite(estimate.high_ms)
+    gated = measurement.gated if measurement.device else None
+    return Result(*key, conditions, status, evaluation, *times, gated, limit)
+
+
+_conditions = functools.lru_cache(Conditions)
 
 
 def _finite(value: float) -> float:
-    return value if 0 < value < math.inf else 0.0
+    """No clock gives a time, or a ratio of two, outside these ends. Ratios of those overflow."""
+    return value if 1e-12 < value < 1e12 else 0.0
 
 
 def standings(

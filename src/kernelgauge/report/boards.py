@@ -32,7 +32,7 @@ class Contest:
     definition: str
     baseline: str | None
     cases: dict[Case, dict[str, Result]]
-    """From small to large, each with its results by solution: the fastest first, rejections last."""
+    """From small to large, with their results by solution: fastest first, rejections last."""
 
     def baseline_ms(self, case: Case) -> float:
         """0 where the baseline has no time."""
@@ -96,7 +96,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def current_results(dataset: TraceSet, names: Sequence[str]) -> list[Result]:
     """Says how many are left out, and why."""
-    results = results_of(trace for name in names for trace in dataset._current(name))
+    results = []
+    for name in names:
+        sources = dataset.definitions.get(name), dataset.solutions.get(name, ())
+        results += results_of(dataset.traces.get(name, ()), *sources)
     if stale := sum(len(dataset.traces.get(name, ())) for name in names) - len(results):
         _log.warning(
             "%d results are left out, because their solution, definition or workload has changed "

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from kernelgauge.dataset.standings import PASSED, Conditions, Key, Result, standings
+from kernelgauge.dataset.briefs import brief_of
+from kernelgauge.dataset.standings import PASSED, Case, Conditions, Key, Result, standings
 from kernelgauge.errors import InputError
 from kernelgauge.formats.measurement import format_time
 from kernelgauge.report.boards import size_order
@@ -55,6 +56,7 @@ def compare(
 ) -> Report:
     """Each side's latest results count. They pair by solution, unless each side has only one."""
     by_name = not all(len({result.solution for result in side}) == 1 for side in (a, b))
+    b = _apart_if_changed(a, b)
     tables = _tables(a, b, mix, by_name)
     report = Report("compare", _KEYS, facts={"a": names[0], "b": names[1]})
     for conditions, (first, second) in tables.items():
@@ -69,6 +71,26 @@ def compare(
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     report.notes = [f"A is {names[0]}, and B is {names[1]}: {tally}."]
     return report
+
+
+def _apart_if_changed(a: Sequence[Result], b: Sequence[Result]) -> list[Result]:
+    """A workload that has other inputs in B is another workload."""
+
+    def inputs_of(result: Result) -> str | None:
+        record = result.evaluation.kernelgauge
+        return brief_of(record).workload_hash if record else None
+
+    def is_changed(own: Result) -> bool:
+        first, second = before.get((own.definition, own.case)), inputs_of(own)
+        return bool(first and second and first != second)
+
+    before = {(result.definition, result.case): inputs_of(result) for result in a}
+    return [
+        own._replace(case=Case(f"{own.case.uuid} (changed)", own.case.axes))
+        if is_changed(own)
+        else own
+        for own in b
+    ]
 
 
 def _tables(

@@ -1,1 +1,254 @@
-def merge(folders, output): ...
+"""`merge`: several datasets as one. Where a name means two things, the later one is renamed."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from kernelgauge.dataset.blobs import file_hash, locate, workload_hash
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.dataset.writing import path_part, replace
+from kernelgauge.errors import InputError, StorageError
+from kernelgauge.formats import Definition, SafetensorsInput, Solution, Trace, Workload
+from kernelgauge.formats.base import Model, digest
+from kernelgauge.formats.definition import definition_hash
+from kernelgauge.formats.solution import solution_hash
+from kernelgauge.report.originals import Data, Originals
+from kernelgauge.report.output import Column, Report, Row, Section
+
+_KEYS = ("dataset", "kind", "name", "conflict", "kept_as")
+_COUNTED = ("definitions", "solutions", "workloads", "results", "duplicates")
+_RENAMED = "an earlier dataset has another of this name"
+
+
+def merge(folders: Sequence[Path], output: Path) -> Report:
+    """The output appears whole or not at all, and the sources are only read."""
+    for folder in folders:
+        if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises for too long a name
+            raise InputError(f"{folder}: is not a folder; name a dataset's top folder")
+    try:
+        if output.exists() and (not output.is_dir() or any(output.iterdir())):
+            raise InputError(f"{output}: is not empty; name a new folder")
+        target = output.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".merging-", dir=target.parent) as scratch:
+            merged = _Merged(Path(scratch, "dataset"))
+            for number, folder in enumerate(folders, 1):
+                _Source(folder, number, merged).add()
+            merged.root.rename(target)
+    except OSError as error:
+        raise StorageError(
+            f"{output}: can't be made ({error}); the sources are as they were, "
+            "so free space or fix the permissions, and merge again"
+        ) from None
+    counts = {name: merged.counts[name] for name in _COUNTED}
+    columns = [Column(key, key.replace("_", " ")) for key in _KEYS] * bool(merged.conflicts)
+    tally = ", ".join(f"{count} {name}" for name, count in counts.items())
+    notes = [f"{output}: {tally} left out, {len(merged.conflicts)} conflicts"]
+    sections = [Section("", columns, merged.conflicts)]
+    return Report("merge", _KEYS, sections, notes, {"output": str(output), **counts})
+
+
+class _Merged:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        (root / "definitions").mkdir(parents=True)
+        self.conflicts: list[Row] = []
+        self.counts: Counter[str] = Counter()
+        self.meanings: dict[tuple[str, ...], set[str]] = {}
+        """For each name that is taken, the hashes by which the same thing is known again."""
+        self.written: dict[tuple[str, ...], str] = {}
+        """For each record that is there, the hash of its data."""
+        self.op_types: dict[str, str] = {}
+
+    def free_name(self, scope: tuple[str, ...], name: str, *hashes: str) -> str:
+        while not self.meanings.setdefault((*scope, name), set(hashes)).intersection(hashes):
+            name = f"{name}_{hashes[0][:8]}"
+        return name
+
+    def place_of(self, definition: str) -> Path:
+        return Path(path_part(self.op_types.get(definition, "unknown")), path_part(definition))
+
+    def path(self, place: Path) -> Path:
+        (self.root / place).parent.mkdir(parents=True, exist_ok=True)
+        return self.root / place
+
+
+class _Source:
+    def __init__(self, folder: Path, number: int, merged: _Merged) -> None:
+        self._name, self._merged = str(folder), merged
+        dataset = self._dataset = TraceSet.from_path(folder)
+        self._root = dataset.root or folder
+        self._originals = Originals(self._root)
+        self._aside = Path("merged_from", f"{number}-{path_part(folder.resolve().name)}")
+        self._definitions: dict[str, str] = {}
+        self._solutions: dict[str | None, Solution] = {}
+        self._uuids: dict[tuple[str, str], str] = {}
+        self._blobs: dict[Path, str] = {}
+
+    def add(self) -> None:
+        dataset = self._dataset
+        for definition in dataset.definitions.values():
+            self._add_definition(definition)
+        for solutions in dataset.solutions.values():
+            for solution in solutions:
+                self._add_solution(solution)
+        for shelf in (dataset.workloads, dataset.traces):
+            for traces in shelf.values():
+                for trace in reversed(traces):  # a uuid means what it was last used for
+                    self._name_workload(trace)
+                for trace in traces:
+                    self._add_trace(trace)
+        for path in list(self._originals.unsettled()):
+            self._keep(path)
+
+    def _add_definition(self, definition: Definition) -> None:
+        name = self._free_name("definition", (), definition.name, definition_hash(definition))
+        self._definitions[definition.name] = name
+        self._merged.op_types.setdefault(name, definition.op_type)
+        place = Path(f"definitions/{self._merged.place_of(name)}.json")
+        self._write(("definition", name), definition, {"name": name}, place)
+
+    def _add_solution(self, solution: Solution) -> None:
+        definition = self._definitions.get(solution.definition, solution.definition)
+        meaning = digest([solution_hash(solution), definition, solution.author])
+        name = self._free_name("solution", (), solution.name, meaning)
+        self._solutions[solution.name] = solution.model_copy(update={"name": name})
+        folder = Path("solutions", path_part(solution.author), self._merged.place_of(definition))
+        changes = {"name": name, "definition": definition}
+        self._write(("solution", name), solution, changes, folder / f"{path_part(name)}.json")
+
+    def _name_workload(self, trace: Trace) -> None:
+        workload = trace.workload
+        if (trace.definition, workload.uuid) not in self._uuids:
+            scope = (self._definitions.get(trace.definition, trace.definition),)
+            uuid = self._free_name("workload", scope, workload.uuid, *self._meanings(workload))
+            self._uuids[trace.definition, workload.uuid] = uuid
+
+    def _meanings(self, workload: Workload) -> list[str]:
+        """By its values; and by its blobs' paths, which is all there is if a copy lacks them."""
+        tolerance = workload.tolerance and workload.tolerance.model_dump()
+        by_path = _changed(workload.model_dump(mode="json"), {"inputs": self._paths(workload)})
+        try:
+            return [digest([workload_hash(self._root, workload), tolerance]), _hash(by_path)]
+        except InputError:
+            return [_hash(by_path)]
+
+    def _add_trace(self, trace: Trace) -> None:
+        definition = self._definitions.get(trace.definition, trace.definition)
+        uuid = self._uuids[trace.definition, trace.workload.uuid]
+        workload = {"uuid": uuid, "inputs": self._paths(trace.workload)}
+        changes: Data = {"definition": definition, "workload": workload}
+        file = f"{self._merged.place_of(definition)}.jsonl"
+        if trace.is_workload_trace():
+            key = ("workload", uuid, definition, _hash(trace.workload.axes))
+            self._write(key, trace, changes, Path("workloads", file))
+            return
+        solution = self._solutions.get(trace.solution)
+        changes |= {"solution": solution.name} if solution else {}
+        author = path_part(solution.author if solution else "unknown")
+        self._write(None, trace, changes, Path("traces", author, file))
+
+    def _write(
+        self, key: tuple[str, ...] | None, record: Model, changes: Data, place: Path
+    ) -> None:
+        """A result has no key but its data."""
+        merged, (source, data) = self._merged, self._originals.take(record)
+        data = _changed(data, changes)
+        own = _hash(data)
+        key = key or ("result", own)
+        if key not in merged.written:
+            merged.written[key] = own
+            merged.counts[f"{key[0]}s"] += 1
+            if place.suffix == ".json":
+                replace(merged.path(place), to_json(data, indent=2) + b"\n")
+            else:
+                with merged.path(place).open("ab") as file:
+                    file.write(to_json(data) + b"\n")
+        elif merged.written[key] == own:
+            merged.counts["duplicates"] += 1
+        else:
+            words = "it differs from an earlier one, but not in what runs; the earlier one counts"
+            self._report(key[0], key[1], words, str(self._aside))
+            return
+        self._originals.settle(source)
+
+    def _paths(self, workload: Workload) -> Data:
+        """Copies the workload's blobs, and returns the changes to its inputs."""
+        changes = {}
+        for name, source in workload.inputs.items():
+            if isinstance(source, SafetensorsInput):
+                path = locate(self._root, source.path)
+                is_elsewhere = Path(source.path).is_absolute() and not self._holds(path)
+                if os.path.isfile(path) and not is_elsewhere:  # noqa: PTH113
+                    changes[name] = {"path": self._blob(path)}
+        return changes
+
+    def _holds(self, path: Path) -> bool:
+        return Path(os.path.normpath(path.absolute())).is_relative_to(self._root.resolve())
+
+    def _blob(self, path: Path) -> str:
+        if path not in self._blobs:
+            place, content = Path(os.path.relpath(path, self._root)), file_hash(path)
+            if place.parts[0] != "blob":
+                place = Path("blob/merged", content[:16], path.name)
+            if not self._merged.meanings.setdefault(("blob", str(place)), {content}) & {content}:
+                renamed = place.with_name(f"{place.stem[:200]}_{content[:16]}{place.suffix}")
+                self._report("blob", str(place), _RENAMED, str(renamed))
+                place = renamed
+            self._copy(path, place)
+            self._originals.settle(path)
+            self._blobs[path] = str(place)
+        return self._blobs[path]
+
+    def _keep(self, path: Path) -> None:
+        """Any file that is not in the merged dataset whole is copied beside it as it is."""
+        inside = path.relative_to(self._root)
+        if not path.is_file():
+            self._report("file", str(inside), "it is a broken link, or no regular file", None)
+        elif inside.parts[0] == "blob":
+            self._blob(path)
+        else:
+            self._copy(path, self._aside / inside)
+            words = "not all of it is part of the merged dataset"
+            self._report("file", str(inside), words, str(self._aside / inside))
+
+    def _copy(self, path: Path, place: Path) -> None:
+        """A dataset can name any file of the user's. From outside it, only tensors are copied."""
+        real, target = path.resolve(), self._merged.path(place)
+        with real.open("rb") as file:
+            is_tensors = file.read(9)[8:] == b"{"
+        if os.path.lexists(target):
+            return  # an earlier dataset has the same
+        if is_tensors or self._holds(real):
+            shutil.copyfile(real, target)
+        else:
+            target.symlink_to(real)
+
+    def _free_name(self, kind: str, scope: tuple[str, ...], name: str, *hashes: str) -> str:
+        free = self._merged.free_name((kind, *scope), name, *hashes)
+        if free != name:
+            self._report(kind, name, _RENAMED, free)
+        return free
+
+    def _report(self, *values: str | None) -> None:
+        self._merged.conflicts.append(dict(zip(_KEYS, (self._name, *values), strict=True)))
+
+
+def _changed(data: Data, changes: Data) -> Data:
+    changed = dict(data)
+    for key, value in changes.items():
+        if not isinstance(value, dict):
+            changed[key] = value
+        elif value:
+            changed[key] = _changed(data.get(key) or {}, value)
+    return changed
+
+
+def _hash(data: Data) -> str:
+    return digest(json.dumps(data, sort_keys=True))

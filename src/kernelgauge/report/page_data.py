@@ -1,8 +1,6 @@
 """What the page shows, as plain data. Every score is computed here, and none in its scripts."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 from kernelgauge.dataset.standings import PASSED, Case, Result
 from kernelgauge.dataset.traceset import TraceSet
@@ -73,8 +71,10 @@ def _contest(board: Board, contest: Contest, texts: _Texts) -> Row:
         for result in results.values():
             name = texts[result.solution]
             if result.status == PASSED:
-                times = map(_short, (result.latency_ms, result.low_ms, result.high_ms))
-                passes.append([place, name, *times, int(result.gated is False)])
+                times_ns = [
+                    round(1e6 * ms) for ms in (result.latency_ms, result.low_ms, result.high_ms)
+                ]
+                passes.append([place, name, *times_ns, int(result.gated is False)])
             else:
                 words = (result.status, _ends(result.reason), _ends(result.evaluation.log))
                 rejections.append([place, name, *(texts[word] for word in words)])
@@ -101,18 +101,13 @@ def _case(case: Case, results: Sequence[Result]) -> Row:
     return {
         "label": str(case),
         "axes": case.axes,
-        "reference_ms": _short(ranking.reference_ms(passes)),
+        "reference_ms": ranking.reference_ms(passes),
         "limit": limit and _plain(vars(limit)),
     }
 
 
 def _plain(row: Row, keys: Sequence[str] = ()) -> Row:
     return {key: finite(row.get(key)) for key in keys or row}
-
-
-def _short(value: float) -> Any:
-    """Five digits, which is more than any clock gives."""
-    return float(f"{value:.5g}") if 0 < value < math.inf else None
 
 
 def _ends(log: str) -> str:

@@ -36,14 +36,17 @@ class Entrant:
         return scores.shares_above(speedups, self.workloads, ps)
 
     def win(self, ps: Sequence[float]) -> list[float]:
-        """Over the baseline, or else the fastest solution, as a share of the workloads tried."""
-        speedups = [
+        """Over the baseline, as a share of the workloads tried."""
+        return scores.shares_above(self.over_rivals(), len(self.results), ps)
+
+    def over_rivals(self) -> list[float]:
+        """The speedup of each pass over the baseline, or else the fastest solution."""
+        return [
             (contest.baseline_ms(own.case) or _winner(contest, own.case).latency_ms)
             / own.latency_ms
             for contest, own in self.results
             if own.status == PASSED
         ]
-        return scores.shares_above(speedups, len(self.results), ps)
 
     def row(self, ps: Sequence[float]) -> Row:
         passes = [(contest, own) for contest, own in self.results if own.status == PASSED]
@@ -141,11 +144,14 @@ def _author(name: str, by_definition: dict[str, list[Entrant]], workloads: int) 
 
 
 def _ranked(entrants: Iterable[Entrant]) -> list[Entrant]:
+    """By score. Those without one follow, by their share of passes and then their speed."""
+
     def merit(entrant: Entrant) -> tuple[object, ...]:
         score, name = entrant.score, entrant.facts.get("solution", entrant.facts["author"])
         if score:
             return 0, -score.avg_speedup, name
-        return 1, -entrant.win([0])[0], -sum(entrant.win([0.5, 0.8, 0.9, 0.95, 0.999])), name
+        speedups = entrant.over_rivals()
+        return 1, -len(speedups) / len(entrant.results), -(_geometric_mean(speedups) or 0), name
 
     return sorted(entrants, key=merit)
 

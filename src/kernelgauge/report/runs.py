@@ -1,5 +1,6 @@
 """Finds the results that the two sides of a comparison name."""
 
+import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Trace
 from kernelgauge.formats.reading import parse
+from kernelgauge.formats.text import read_lines
 from kernelgauge.report.boards import Choices, check_choices, current_results, suggestion
 
 
@@ -38,20 +40,15 @@ def _solution(name: str, dataset: TraceSet) -> TraceSet | None:
 
 def _run(name: str, dataset: TraceSet) -> TraceSet:
     path = Path(name)
-    try:
-        if path.is_dir():
-            return TraceSet.from_path(path)
-        lines = path.read_bytes().splitlines()
-    except OSError as error:
+    if os.path.isdir(name):  # noqa: PTH112 - Path.is_dir raises for a name that is too long
+        return TraceSet.from_path(path)
+    if not name or not os.path.lexists(name):
         known = [own.name for group in dataset.solutions.values() for own in group]
         remedy = "name a dataset or a file of results, or with --local a solution"
-        raise InputError(
-            f"{name}: is no solution, and can't be read ({error.strerror}); "
-            f"{suggestion(name, known) if known else remedy}"
-        ) from None
+        remedy = suggestion(name, known) if known else remedy
+        raise InputError(f"{name}: is no file, folder or solution; {remedy}")
     run = TraceSet()
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            trace = parse(Trace, line, f"{name}:{number}")
-            run.traces.setdefault(trace.definition, []).append(trace)
+    for number, line in read_lines(path):
+        trace = parse(Trace, line, f"{name}:{number}")
+        run.traces.setdefault(trace.definition, []).append(trace)
     return run

@@ -37,7 +37,6 @@ _TIMES = (
     Column("limit_share", "of limit", percent),
     Column("bound", "bound"),
 )
-_UNGATED = "An ungated time includes the gaps between launches."
 
 
 def summary(boards: Boards, by: str, ps: Sequence[float] | None) -> Report:
@@ -185,6 +184,8 @@ def _finished(report: Report) -> Report:
     rows = [row for section in report.sections for row in section.rows]
     if not rows:
         report.notes = ['There are no results; "kernelgauge run" makes them.']
-    elif any(row.get("ungated") or row.get("gated") is False for row in rows):
-        report.notes.append(_UNGATED)
+    if any(row.get("ungated") or row.get("gated") is False for row in rows):
+        report.notes.append("An ungated time includes the gaps between launches.")
+    if any((row.get("limit_share") or 0) > 1.005 for row in rows):
+        report.notes.append("A share can pass 100%, as when a kernel's last writes end in L2.")
     return report

@@ -97,15 +97,15 @@ function points(name, place, passes, x, y, describe) {
 
 function drawLatency(lines, cases, size) {
   const ordered = (items, of) => [...items].sort((a, b) => size.of(of(a)) - size.of(of(b)));
-  const describe = (own) => time(own.ms) + (own.low ? ` (${time(own.low)} to ${time(own.high)})` : "");
+  const describe = (own) => time(own.ms) + (own.low < own.high ? ` (${time(own.low)} to ${time(own.high)})` : "");
   const traces = lines.map(([name, unordered], place) => {
     const passes = ordered(unordered, (own) => own.workload);
     return {
       ...points(name, place, passes, (own) => size.of(own.workload), (own) => own.ms, describe),
       mode: "lines+markers",
       error_y: {
-        array: passes.map((own) => (own.high ?? own.ms) - own.ms),
-        arrayminus: passes.map((own) => own.ms - (own.low ?? own.ms)),
+        array: passes.map((own) => own.high - own.ms),
+        arrayminus: passes.map((own) => own.ms - own.low),
         color: seriesColor(place),
         thickness: 1,
       },

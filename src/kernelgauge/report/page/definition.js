@@ -1,5 +1,7 @@
 // The lower part of the page: one definition's charts, winners, rejections and sources.
 
+const ABOVE_THE_LIMIT = "It can pass 100%, as when a kernel's last writes end in the L2 cache";
+
 class DefinitionView {
   constructor(data) {
     this.texts = data.texts;
@@ -16,7 +18,8 @@ class DefinitionView {
   show(contest, names, chosen = names[0]) {
     Object.assign(this, { contest, names, sizes: measuresOfSize(contest.cases) });
     this.passes = new Map();
-    for (const [place, name, ms, low, high, ungated] of contest.passes) {
+    for (const [place, name, ns, lowNs, highNs, ungated] of contest.passes) {
+      const [ms, low, high] = [ns, lowNs || ns, highNs || ns].map((value) => Math.max(1, value) / 1e6);
       if (!this.passes.has(this.texts[name])) this.passes.set(this.texts[name], []);
       this.passes.get(this.texts[name]).push({ workload: contest.cases[place], ms, low, high, ungated });
     }
@@ -76,7 +79,7 @@ class DefinitionView {
         numbers("latency_ms", "Time", time),
         { ...numbers("baseline_speedup", "vs baseline", times), optional: true },
         { ...numbers("speedup", "vs reference", times), optional: true },
-        { ...numbers("limit_share", "Of limit", meter), optional: true },
+        { ...numbers("limit_share", "Of limit", meter, ABOVE_THE_LIMIT), optional: true },
         { key: "bound", title: "Bound by", optional: true },
         { key: "runner_up", title: "Runner-up", show, optional: true },
         { ...numbers("lead", "Lead", times), optional: true },
@@ -98,7 +101,7 @@ class DefinitionView {
       [
         { key: "solution", title: "Solution", show: (name) => this.sourceLink(name) },
         this.sizeColumn(),
-        { key: "status", title: "Verdict", className: "bad" },
+        { key: "status", title: "Verdict", show: (status) => element("span", { className: "bad" }, status) },
         { key: "reason", title: "Reason", show: explain, className: "words" },
       ],
       rows.filter((row) => matches(row.solution, row.status, row.reason)),

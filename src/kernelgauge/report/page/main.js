@@ -13,7 +13,7 @@ const SCORES = [
 class Page {
   constructor(data) {
     this.data = data;
-    this.ranking = new Table(byId("ranking"), 12, "Nothing matches.");
+    this.ranking = new Table(byId("ranking"), 15, "Nothing matches.");
     this.definition = new DefinitionView(data);
     document.title = `${data.title} · Kernelgauge`;
     byId("title").textContent = data.title;

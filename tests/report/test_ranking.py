@@ -1,0 +1,277 @@
+"""`summary`, `best` and `visualize`, against figures worked out by hand."""
+
+import csv
+import io
+import json
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from making import result, solution
+from ranked import (
+    BASE,
+    BROKEN,
+    DOUBLE,
+    FAST,
+    RESULTS,
+    SLOW,
+    SOLUTIONS,
+    report,
+    rows_of,
+    stored,
+    timed,
+)
+
+import kernelgauge as kg
+from kernelgauge.dataset.scores import shares_above, sol_score
+from kernelgauge.report import views
+from kernelgauge.report.boards import Choices, boards_of
+from kernelgauge.report.output import Report, Section, write_csv
+
+PINNED = Path(__file__).parent / "reports_v1"
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return stored(tmp_path_factory.mktemp("ranked"))
+
+
+def pick(rows, *keys):
+    return [tuple(row[key] for key in keys) for row in rows]
+
+
+def rounded(text):
+    return re.sub(r"\d+\.\d+", lambda number: f"{float(number[0]):.9g}", text)
+
+
+def in_memory(results):
+    return kg.TraceSet(None, {"double": DOUBLE}, {"double": SOLUTIONS}, {}, {"double": results})
+
+
+def winners(results, **choices):
+    rows = views.best({"": boards_of(in_memory(results), Choices(**choices))}).rows()
+    return pick(rows, "solution", "latency_ms")
+
+
+def test_the_scores_of_solutions(root, capsys):
+    rows = rows_of(capsys, "summary", root, "--by", "solution")
+    assert pick(rows, "rank", "solution", "passed", "workloads", "fastest", "ungated") == [
+        (1, "fast", 3, 3, 1, 1),
+        (2, "base", 3, 3, 0, 0),
+        (3, "slow", 2, 2, 1, 0),
+        (4, "broken", 1, 2, 1, 0),
+    ]
+    fast, base, _, broken = rows
+    assert (fast["score"], fast["win_rate"]) == pytest.approx(((4 + 0.5 + 2) / 3, 2 / 3))
+    assert fast["sol_score"] == pytest.approx((1 + 1 / (1 + 14 / 6) + 1 / (1 + 3 / 9)) / 3)
+    assert fast["speedup"] == pytest.approx((12 * 0.75 * 2) ** (1 / 3))
+    assert fast["limit_share"] == pytest.approx((1 * 0.125 * 0.5) ** (1 / 3))
+    assert pick([fast], "fast_0", "fast_0.8", "fast_2", "win@0.5", "win@2") == [
+        (0.75, 0.5, 0.25, 2 / 3, 1 / 3)
+    ]
+    assert pick([base, broken], "score", "sol_score", "win@1") == [(1, 0.5, 0), (0, 0.5, 0.5)]
+
+
+def test_an_author_has_their_best_time_on_each_workload(root, capsys):
+    ann, bob, baseline = rows_of(capsys, "summary", "--local", root, "--p", "1,1.25")
+    assert pick([ann, bob, baseline], "author", "fast_1.25", "win@1", "win@1.25") == [
+        ("ann", 0.75, 1, 2 / 3),
+        ("bob", 0.25, 0.5, 0.5),
+        ("baseline", 0.5, 0, 0),
+    ]
+    assert (ann["score"], bob["score"], baseline["score"]) == (pytest.approx(6.5 / 3), 0, None)
+
+
+@given(st.randoms(use_true_random=False))
+def test_the_report_and_the_python_names_agree_whatever_the_order(chooser):
+    results = [
+        timed(
+            chooser.choice(SOLUTIONS), chooser.choice([None, 1, 2, 3, 5, 8]), chooser.randint(1, 3)
+        )
+        for _ in range(10)
+    ]
+    dataset = in_memory(results)
+    expected = [(name, pytest.approx(score.avg_speedup)) for name, score in dataset.rank_authors()]
+    random.Random(0).shuffle(results)
+    rows = views.summary({"": boards_of(dataset, Choices())}, "author", None).rows()
+    assert [pair for pair in pick(rows, "author", "score") if pair[1] is not None] == expected
+
+
+def test_the_formulas_at_their_edges():
+    assert shares_above([1, 2, 0.5], 4, [0, 0.5, 1, 2]) == [0.75, 0.5, 0.25, 0]
+    assert [sol_score(ms, 4, 2) for ms in (0.001, 2, 4, 8)] == [1, 1, 0.5, 0.25]
+    assert [sol_score(ms, 2, 3) for ms in (3, 3.1)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "baseline", "speedup"),
+    [((), "base", 4), (("--baseline", "slow"), "slow", 8), (("--baseline", "bob"), "broken", None), (("--baseline", "reference"), None, None)],
+)  # fmt: skip
+def test_the_baseline_can_be_named(root, capsys, flags, baseline, speedup):
+    first = rows_of(capsys, "best", root, *flags)[0]
+    assert (first["baseline"], first["baseline_speedup"], first["speedup"]) == (
+        baseline,
+        speedup,
+        12,
+    )
+
+
+def test_without_a_baseline_the_fastest_stands_in(root, capsys):
+    rows = rows_of(capsys, "summary", root, "--baseline", "reference", "--p", "0.9")
+    assert pick(rows, "author", "score", "win@0.9") == [
+        ("ann", None, 2 / 3),
+        ("baseline", None, 1 / 3),
+        ("bob", None, 0.5),
+    ]
+
+
+def test_the_winner_of_each_size(root, capsys):
+    assert pick(rows_of(capsys, "best", root), "axes", "solution", "runner_up", "tied", "rejected_elsewhere") == [
+        ({"rows": 1}, "fast", "base", False, False),
+        ({"rows": 2}, "slow", "base", True, False),
+        ({"rows": 3}, "broken", "fast", False, True),
+    ]  # fmt: skip
+    assert winners([timed(FAST)]) == [(None, None)]
+
+
+def test_the_text_labels_ungated_times_and_gives_reasons(root, capsys):
+    lines = report(capsys, "visualize", root)[1].splitlines()
+    assert lines[0] == "double on Chip (cupti clock, cold cache), against base"
+    assert " ".join(lines[2].split()) == "rows=1 fast PASSED 1.00 ms 4.00x 12.00x 100% memory 0"
+    assert [line.split()[1] for line in lines if line.endswith("ungated")] == ["fast"]
+    assert [line.split()[1] for line in lines if line.endswith("it raised")] == ["broken"]
+    assert "10 results, 9 passed, 1 rejected" in report(capsys, "summary", root)[1]
+
+
+@pytest.mark.parametrize(
+    ("condition", "other"), [("hardware", "Big chip"), ("clock", "events"), ("cache", "warm")]
+)
+def test_other_conditions_are_ranked_apart_unless_mixed(condition, other):
+    results = [timed(SLOW, 5), timed(BASE, 6), timed(FAST, 1, **{condition: other})]
+    assert winners(results) == [("slow", 5), ("fast", 1)]
+    assert winners(results, mix=[condition]) == [("fast", 1)]
+    assert in_memory(results).get_solution_score("fast") is None
+
+
+def test_results_without_a_recorded_clock_are_apart_too():
+    results = [timed(SLOW, 5, 5), timed(BASE, 6, 5), result("fast", 1)]
+    assert winners(results) == [("slow", 5), ("fast", 1)]
+    assert winners(results, mix=["clock"]) == [("fast", 1)]
+
+
+@pytest.mark.parametrize(
+    ("results", "is_right"),
+    [
+        ([timed(FAST, None), timed(FAST, 1, day=2)], False),
+        ([timed(FAST, 1), timed(FAST, None, day=2, settings={"cache": "warm"})], False),
+        ([timed(FAST, None), timed(FAST, 1, day=2, settings={"iterations": 5, "timeout_seconds": 9})], False),
+        ([timed(FAST, None), timed(FAST, 1, day=2, settings={"precision": "tf32"})], True),
+        ([timed(FAST, None, day=2), timed(FAST, 1, settings={"precision": "tf32"})], False),
+        ([timed(FAST, None, status="TIMEOUT"), timed(FAST, 1, day=2, settings={"timeout_seconds": 900})], True),
+        ([timed(FAST, None, hardware="Other"), timed(FAST, 1)], True),
+        ([timed(FAST, 1, limit={"implausible": True})], False),
+    ],
+)  # fmt: skip
+def test_a_rejection_stands_until_a_pass_under_other_rules(results, is_right):
+    assert winners([*results, timed(BASE, 4)])[0] == (("fast", 1) if is_right else ("base", 4))
+
+
+def test_results_from_before_an_edit_are_left_out_with_a_warning(tmp_path, capsys):
+    results = [
+        timed(FAST, 1, solution_hash="older"),
+        timed(SLOW, 1, definition_hash="older"),
+        timed(BROKEN, 1, workload_hash="older"),
+        timed(BASE, 4, day=2),
+    ]
+    status, out, errors = report(capsys, "best", stored(tmp_path, results), "--json")
+    assert (status, pick(json.loads(out)["rows"], "solution")) == (0, [("base",)])
+    assert "3 results are left out" in errors
+
+
+def test_odd_results_break_no_report(tmp_path, capsys):
+    stored(tmp_path, [result("fast", 1e-300), result("slow", float("inf")), result("base", 1, error=float("nan")), result("broken", status="TIMEOUT"), timed(FAST, 1, reference_ms=0)])  # fmt: skip
+    (tmp_path / "traces/more.jsonl").write_text(result("stranger", 2).model_dump_json())
+    for view in ("summary", "best", "visualize"):
+        assert report(capsys, view, tmp_path)[0] == 0
+        assert "NaN" not in report(capsys, view, tmp_path, "--json")[1]
+    status, _, errors = report(capsys, "html", tmp_path, "--output", tmp_path / "page.html")
+    assert (status, "2 passes are left out" in errors) == (0, True)
+    assert ("(unknown)", 0.2) in pick(rows_of(capsys, "summary", tmp_path), "author", "fast_0")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["best"], "no dataset was named"),
+        (["best", "ROOT", "--definitions", "doubel"], 'did you mean "double"'),
+        (["best", "ROOT", "--baseline", "slo"], 'did you mean "slow"'),
+        (["best", "ROOT", "--baseline", "ann"], 'has 2 solutions by "ann"'),
+        (["html", "ROOT", "--output", "ROOT"], "is a folder"),
+        (["html", "ROOT", "EMPTY", "--output", "page.html"], "a page shows one dataset"),
+        (["html", "EMPTY", "--output", "page.html"], "has no results"),
+    ],
+)
+def test_bad_input_is_named(root, tmp_path, capsys, arguments, words):
+    status, out, errors = report(
+        capsys, *({"ROOT": root, "EMPTY": tmp_path}.get(a, a) for a in arguments)
+    )
+    assert (status, out, words in errors) == (2, "", True)
+
+
+def test_each_of_several_datasets_is_ranked_by_itself(root, tmp_path, capsys):
+    rows = rows_of(capsys, "best", "--local", root, "--local", stored(tmp_path, [timed(SLOW, 0.1)]))
+    assert pick(rows, "dataset", "solution")[::3] == [(str(root), "fast"), (str(tmp_path), "slow")]
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+x", "-x", "@SUM(A1)", " =1", "\n=1", "\N{FULLWIDTH EQUALS SIGN}1", "1e5", "007", "3-4", "'x"])  # fmt: skip
+def test_text_that_a_spreadsheet_would_convert_is_marked_as_text(text):
+    file = io.StringIO()
+    write_csv(
+        Report("", ["a", "b", "c"], [Section("", (), [{"a": text, "b": -1.5, "c": 'x;=1,"'}])]),
+        file,
+    )
+    assert file.getvalue() == f'"a","b","c"\n"\'{text}",-1.5,"x;=1,"""\n'
+
+
+def test_names_are_never_markup_or_control_codes(tmp_path, capsys):
+    own = solution(name="[red]\x1b[2J\t=cmd|x\r:smile:", author="=1+1")
+    stored(tmp_path, [timed(own, 1)], [own])
+    assert "[red]?[2J?=cmd|x?:smile:" in report(capsys, "summary", tmp_path)[1]
+    (row,) = csv.DictReader(io.StringIO(report(capsys, "best", tmp_path, "--csv")[1]))
+    assert (row["author"], row["axes"], row["latency_ms"]) == ("'=1+1", "rows=1", "1.0")
+    assert rows_of(capsys, "best", tmp_path)[0]["solution"] == own.name
+
+
+@pytest.mark.parametrize("form", ["json", "csv"])
+def test_version_1_of_the_output_is_kept(root, capsys, monkeypatch, form):
+    monkeypatch.chdir(root)
+    commands = [
+        "summary .",
+        "summary . --by solution",
+        "best .",
+        "visualize .",
+        "compare base fast --local .",
+    ]
+    found = [report(capsys, *command.split(), f"--{form}")[1] for command in commands]
+    assert rounded("".join(found)) == rounded((PINNED / f"all.{form}").read_text())
+
+
+def test_reports_import_no_torch(root, tmp_path):
+    views = [
+        ["summary"],
+        ["html", "--output", f"{tmp_path}/page.html"],
+        ["merge", "--output", f"{tmp_path}/all"],
+    ]
+    script = f"""
+import sys
+from kernelgauge.cli.main import main
+sys.modules["torch"] = None
+sys.exit(sum(main(["report", *view, {str(root)!r}]) for view in {views!r}))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr, f"{len(RESULTS)} results" in done.stdout) == (0, "", True)
