@@ -19,7 +19,7 @@ function seriesColor(place) {
 
 function plot(id, traces, xaxis, yaxis, message = "") {
   const axis = ({ title, ...rest }) => ({
-    title: { text: title, standoff: 6, font: { size: 12, color: style("--quiet") } },
+    title: { text: title, font: { size: 12, color: style("--quiet") } },
     gridcolor: style("--line"),
     zeroline: false,
     automargin: true,
@@ -42,17 +42,21 @@ function plot(id, traces, xaxis, yaxis, message = "") {
   return Plotly.react(byId(id), traces, layout, config);
 }
 
-// A logarithmic axis, with round ticks that `show` writes out.
+// A logarithmic axis, with round ticks that `show` writes out. Two or more are always in view.
 function logAxis(title, values, show, base = 10) {
-  const logs = values.filter((value) => value > 0).map((value) => Math.log(value) / Math.log(base));
-  const low = Math.floor(logs.reduce((a, b) => Math.min(a, b), logs[0] ?? 0));
-  const high = Math.ceil(logs.reduce((a, b) => Math.max(a, b), logs[0] ?? 0));
-  const steps = base === 10 && high - low <= 3 ? [1, 2, 5] : [1];
+  const positive = values.filter((value) => value > 0).sort((a, b) => a - b);
+  const [least, most] = [positive[0] ?? 1, positive.at(-1) ?? 1];
+  const power = (value) => Math.log(value) / Math.log(base);
+  const [low, high] = [Math.floor(power(least / 1.1)), Math.ceil(power(most * 1.1))];
+  const steps = base === 10 && high - low <= 4 ? [1, 2, 5] : [1];
   const tickvals = [];
-  for (let power = low; power <= high; power += Math.ceil((high - low + 1) / 9)) {
-    tickvals.push(...steps.map((step) => step * base ** power));
+  for (let at = low; at <= high; at += Math.ceil((high - low + 1) / 10)) {
+    tickvals.push(...steps.map((step) => step * base ** at));
   }
-  return { title, type: "log", tickvals, ticktext: tickvals.map(show) };
+  const axis = { title, type: "log", tickvals, ticktext: tickvals.map(show) };
+  if (tickvals.filter((tick) => least <= tick && tick <= most).length > 1) return axis;
+  const ends = [tickvals.findLast((tick) => tick <= least) / 1.1, tickvals.find((tick) => tick >= most * 1.05) * 1.1];
+  return { ...axis, range: ends.map(Math.log10) };
 }
 
 function guide(name, x, y, dash, hovertext) {

@@ -117,7 +117,7 @@ function measuresOfSize(cases) {
   sizes.push({ name: "bytes moved", of: moved, show: (bytes) => amount(bytes, "B") });
   const places = new Map(cases.map((own, place) => [own, place]));
   const ticked = cases.filter((_, place) => place % Math.ceil(cases.length / 6) === 0);
-  const ticks = { type: "linear", tickvals: ticked.map((own) => places.get(own)), ticktext: ticked.map((own) => label(own.label)) };
+  const ticks = { type: "linear", tickvals: ticked.map((own) => places.get(own)), ticktext: ticked.map((own) => label(own.axes.map(([, size]) => size).join(", ") || own.label)) };
   const told = ({ of }) => new Set(cases.map(of)).size;
   const usable = sizes.filter((size) => cases.every((own) => size.of(own) !== undefined) && told(size) > 1);
   return [...usable.sort((a, b) => told(b) - told(a)), { name: "workload", of: (own) => places.get(own), ticks }];
