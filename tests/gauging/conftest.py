@@ -38,7 +38,7 @@ class Project:
         assert old in text
         (self.root / file).write_text(text.replace(old, new))
 
-    def pytest(self, *flags, gauge="", **environment):
+    def pytest(self, *flags, gauge="", tests=("suite.py",), **environment):
         """A real run. The plugin is named, because the package may not be installed."""
         report, junit = self.root / "report.json", self.root / "junit.xml"
         flags = [*flags, *(f"--gauge=lib:{name}" for name in gauge.split())]
@@ -48,7 +48,7 @@ class Project:
         shutil.rmtree(self.root / "__pycache__", ignore_errors=True)
         plugins = ["-p", "kernelgauge.gauging.plugin", "-p", "no:cacheprovider"]
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "suite.py", f"--junitxml={junit}", *plugins, *flags],
+            [sys.executable, "-m", "pytest", *tests, f"--junitxml={junit}", *plugins, *flags],
             cwd=self.root,
             env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} | environment,
             capture_output=True,

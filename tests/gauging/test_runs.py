@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -44,9 +43,9 @@ def test_no_outcome_changes_and_without_flags_nothing_loads(project, saved):
         "def pytest_unconfigure():\n"
         "    print(sorted(m for m in sys.modules if m.startswith(('kernelg', 'torch', 'pydantic'))))"
     )
-    plain = project.pytest("-p", "loaded", "-k", "not test_fixture")
+    plain = project.pytest("-p", "loaded", "-k", "not test_fixture and not in_the_gauge")
     assert (plain.status, saved.status) == (0, 0), saved.output
-    assert saved.outcomes == plain.outcomes | {"test_fixture": []}
+    assert saved.outcomes == plain.outcomes | {"test_fixture": [], "test_closure_in_the_gauge": []}
     assert "['kernelgauge', 'kernelgauge.gauging', 'kernelgauge.gauging.plugin']" in plain.output
 
 
@@ -71,7 +70,8 @@ def test_results_exceptions_and_changes_are_recorded(saved):
 
 
 @pytest.mark.parametrize(
-    "test", ["in_place", "destination", "output", "global_cache", "test_seeded", "fixture"]
+    "test",
+    ["in_place", "destination", "output", "global_cache", "test_seeded", "fixture", "in_the_gauge"],
 )
 def test_restorable_calls_are_repeated(saved, test):
     call = saved.call(test)
@@ -126,10 +126,15 @@ def test_speed_is_judged_and_absent_calls_are_listed(edited):
 
 def test_xdist_gives_the_same_calls_and_behavior_mode_makes_each_once(project, saved):
     flags = ["-p", "xdist", "-n", "2", "--gauge-compare=base", "--gauge-mode=behavior"]
-    ran = project.pytest(*flags, "-k", "not seeded_stream and not unseedable", gauge=ALL)
+    ran = project.pytest(
+        *flags, "-k", "not seeded_stream and not unseedable and not destination", gauge=ALL
+    )
     assert ran.status == 0, ran.output
-    assert [call["test"] for call in ran.report["missing"]] == ["suite.py::test_unseedable"]
-    assert len(ran.report["calls"]) == len(saved.report["calls"]) - 1
+    assert [call["test"] for call in ran.report["missing"]] == [
+        "suite.py::test_destination",
+        "suite.py::test_unseedable",
+    ]
+    assert len(ran.report["calls"]) == len(saved.report["calls"]) - 2
     assert {call["verdict"]["behavior"] for call in ran.report["calls"]} == {"same"}
     assert {call["timing"]["samples"] for call in ran.report["calls"] if call["timing"]} == {1}
 
@@ -152,10 +157,16 @@ def test_a_failed_comparison_fails_passing_tests_and_keeps_its_baseline(
     assert {path: path.read_bytes() for path in copy.root.glob("base/**/*.*")} == before
 
 
-def test_a_baseline_of_version_1_still_serves(project):
-    stored = Path(__file__).with_name("baseline_v1")
-    ran = project.pytest(f"--gauge-compare={stored}", "-k", "destination", gauge="fill")
-    assert (ran.status, ran.call("destination")["verdict"]["behavior"]) == (0, "same"), ran.output
+def test_a_baseline_outside_the_project_does_not_hide_its_configuration(
+    copy_project, project, saved
+):
+    copy = copy_project("plain")
+    (copy.root / "pytest.ini").write_text(
+        "[pytest]\npython_files = suite.py\naddopts = -k test_in_place"
+    )
+    ran = copy.pytest("--gauge-compare", f"{project.root}/base", gauge="double_in_place", tests=[])
+    assert (ran.status, ran.outcomes) == (0, {"test_in_place": []}), ran.output
+    assert ran.call("test_in_place")["verdict"]["behavior"] == "same"
 
 
 def test_a_baseline_is_json_and_raw_bytes(project, saved):

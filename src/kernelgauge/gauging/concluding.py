@@ -71,18 +71,17 @@ def _account_for_targets(
 ) -> None:
     found = {name for batch in batches for name in batch.found}
     called = {call.target for call in conclusion.run.calls}
-    passed_over = sum((Counter(batch.passed_over) for batch in batches), Counter[str]())
-    for name, count in passed_over.items():
-        conclusion.notes.append(
-            f"{name}: {count_of(count)} left alone, being traced, captured or profiled"
-        )
+    passed_over = Counter(each for batch in batches for each in batch.passed_over)
+    for (name, why), count in passed_over.items():
+        conclusion.notes.append(f"{name}: {count_of(count)} left alone, {why}")
+        called.add(name)
     for target in options.targets:
         if str(target) not in found and not _exists(target.module):
             conclusion.errors.append(
                 f"--gauge {target}: there is no module {target.module}; "
                 "name it as the tests import it"
             )
-        elif str(target) not in {*called, *passed_over} and not conclusion.errors:
+        elif str(target) not in called and not conclusion.errors:
             conclusion.notes.append(f"{target} was never called")
 
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 from kernelgauge.errors import InputError, StorageError
@@ -24,6 +25,7 @@ from kernelgauge.timing.frameworks import finish, gpu_of
 from kernelgauge.timing.once import Once, measure_once
 
 __tracebackhide__ = True
+_CACHED = type(functools.cache(int))
 
 
 class Gauging:
@@ -48,6 +50,8 @@ class Gauging:
         self._function, self._options = function, options
         self._again = functools.partial(function, *args, **kwargs)
         self._arguments, self._defaulted = _named(function, args, kwargs)
+        if not target.path:
+            self._arguments = _bound_to(function) | self._arguments
         self._before = self._generators = Snapshot()
         self._gpu: int | None = None
         self._hits = _cache_hits(function)
@@ -60,9 +64,11 @@ class Gauging:
             self._gpu = gpu if is_alone and active_gpu() in (gpu, None) else None
 
     def signature(self) -> str:
-        """Equal for calls whose arguments have the same types, shapes and numbers."""
+        """Equal for calls that differ only in their floats and in what their arrays hold."""
         leaves = self._before.leaves.values()
-        return str([str(leaf) for leaf in leaves if isinstance(leaf, Contents)])
+        return str(
+            [str(x) if isinstance(x, Contents) else x.kind == "exact" and x.text for x in leaves]
+        )
 
     def make(self, run: Callable[[], Any]) -> Once:
         self._once = once = Once(run)
@@ -170,12 +176,18 @@ def _named(function: Any, args: Args, kwargs: Kwargs) -> tuple[dict[str, Any], s
     return dict(bound), defaulted
 
 
+def _bound_to(function: Any) -> dict[str, Any]:
+    """What a closure, a partial, a method or a callable object brings along to its call."""
+    if isinstance(function, functools.partial):
+        return _bound_to(function.func) | {"bound": (function.args, function.keywords)}
+    if isinstance(function, FunctionType):
+        return dict(inspect.getclosurevars(function).nonlocals)
+    return {"self": getattr(function, "__self__", function)}
+
+
 def _cache_hits(function: Any) -> int | None:
     """A call that `functools.cache` did not know would be timed as a look-up from then on."""
     return function.cache_info().hits if type(function) is _CACHED else None
-
-
-_CACHED = type(functools.cache(int))
 
 
 def _on_host(measurement: Measurement, time_ns: int) -> Measurement:

@@ -27,8 +27,10 @@ _ATOMS = (
 _TORCH_ATOMS = ("dtype", "device", "layout", "memory_format")
 # Their objects hold caches and settings, which a second call leaves as the first one did.
 _HARMLESS = frozenset(
-    {"triton", "logging", "typing", "_thread", "weakref", "os", "__future__", "kernelgauge"}
+    {"triton", "logging", "typing", "_thread", "_contextvars", "weakref", "os", "__future__"}
 )
+_NATIVE = ("builtin_function_or_method", "wrapper_descriptor")
+_IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
 _LONGEST_TEXT = 200
 
 
@@ -68,10 +70,6 @@ def _is_written_in_python(kind: type) -> bool:
     own = vars(kind)
     native = any(type(own.get(name)).__name__ in _NATIVE for name in ("__new__", "__init__"))
     return not native and bool(kind.__flags__ & _HEAP_TYPE) and not kind.__flags__ & _IMMUTABLE
-
-
-_NATIVE = ("builtin_function_or_method", "wrapper_descriptor")
-_IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 
 def slots_of(thing: object) -> list[str]:

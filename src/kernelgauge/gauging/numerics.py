@@ -30,8 +30,8 @@ def difference(
 ) -> str | None:
     """The words that follow the value's name, or None if it is the same within rounding.
 
-    `leaves` are all of the call's values. Its narrowest floats set the limits; Python's own floats
-    count only where there are no arrays, since they may hold what an array computed.
+    `leaves` are all of the call's values. The narrowest floats among them set the limits, for
+    Python's floats too, which may hold what an array computed.
     """
     with torch.device("cpu"), torch.no_grad():
         expected, found = _tensor(old), _tensor(new)

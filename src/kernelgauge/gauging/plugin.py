@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from kernelgauge.gauging.session import Gauge, Session
 
 _NAME = "kernelgauge-standby"
-_WAKING_FLAGS = ("gauge", "gauge_save", "gauge_compare", "gauge_json", "gauge_fail_slower")
+_PATH_FLAGS = ("--gauge-save", "--gauge-compare", "--gauge-json")
+_SEEDING_FLAGS = ("gauge_save", "gauge_compare")
+_WAKING_FLAGS = ("gauge", *_SEEDING_FLAGS, "gauge_json", "gauge_fail_slower")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -76,7 +78,7 @@ class _Standby:
             self._imports, cleanup = ImportWatch(), ExitStack()
             cleanup.callback(self._imports.close)
             self._config.add_cleanup(cleanup.close)
-            if flags.gauge_save or flags.gauge_compare:
+            if any(getattr(flags, name) for name in _SEEDING_FLAGS):
                 self._seeds = Seeds(self._imports, cleanup)
         return self._imports
 
@@ -102,11 +104,34 @@ def _standby(config: pytest.Config) -> _Standby:
     return found  # type: ignore[no-any-return]
 
 
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Seeding begins ahead of the conftest files, so that their own seeds are respected."""
-    flags = early_config.known_args_namespace
-    if getattr(flags, "gauge_save", None) or getattr(flags, "gauge_compare", None):
-        _standby(early_config).watch_imports(flags)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    if _respelled(early_config) is not None:
+        args.clear()  # this run only starts another
+        early_config.known_args_namespace.noconftest = True
+    elif any(getattr(early_config.known_args_namespace, name, None) for name in _SEEDING_FLAGS):
+        # Ahead of the conftest files, so that their own seeds are respected.
+        _standby(early_config).watch_imports(early_config.known_args_namespace)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    args = _respelled(config)
+    return None if args is None else pytest.main(args, config.invocation_params.plugins)
+
+
+def _respelled(config: pytest.Config) -> list[str] | None:
+    """The command line with `--flag=PATH` for `--flag PATH`, if pytest may have been misled.
+
+    It looks for its configuration before it knows our flags, and takes their paths for tests. One
+    outside the project leads it to another file, or none.
+    """
+    start, args = config.invocation_params.dir, [str(a) for a in config.invocation_params.args]
+    for index in reversed(range(len(args) - 1)):
+        if args[index] in _PATH_FLAGS:
+            path = (start / args[index + 1]).resolve()
+            if path.exists() and not path.is_relative_to(start.resolve()):
+                args[index : index + 2] = [f"{args[index]}={args[index + 1]}"]
+    return args if len(args) < len(config.invocation_params.args) else None
 
 
 def pytest_configure(config: pytest.Config) -> None:

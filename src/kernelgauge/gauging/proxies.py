@@ -54,6 +54,10 @@ class Proxy:
         return self._diversion.original.__reduce_ex__(protocol)
 
 
+def stood_for(thing: Any) -> Any:
+    return stood_for(thing._diversion.original) if type(thing) is Proxy else thing
+
+
 def stand_in(holder: object, name: str, original: Any, handler: Handler) -> Callable[[], None]:
     """Replace `holder.name` and its aliases so far. Returns what ends the diversion."""
     diversion = Diversion(object, handler)  # gets the original once its aliases are replaced

@@ -21,7 +21,7 @@ from kernelgauge.gauging.trampolines import Args, Kwargs
 from kernelgauge.timing.measuring import repeating
 
 __tracebackhide__ = True
-_MOST_REPEATED = 3
+_MOST_ALIKE, _MOST_PER_LINE = 3, 24
 _now_ns = time.perf_counter_ns
 
 
@@ -66,36 +66,52 @@ class Recorder:
         self, target: Target, function: Callable[..., Any], args: Args, kwargs: Kwargs
     ) -> tuple[Any, Measurement | None]:
         """Returns or raises what the function does."""
-        thread, entered_ns = self._thread, _now_ns()
         if self._is_part_of_another(target) or os.getpid() != self.owner.process:
             return function(*args, **kwargs), None
+        running, entered_ns = self._thread.running, _now_ns()
         caller = caller_of(sys._getframe())
         run = as_if_from(caller, function, args, kwargs)
-        if contexts.is_being_traced((*args, *kwargs.values())):
-            with self._lock:
-                self.batch.passed_over[str(target)] = self.batch.passed_over.get(str(target), 0) + 1
+        gauging = self._begin_or_pass_over(target, function, args, kwargs, caller)
+        if gauging is None:
             return run(), None
-        with self._as_ours():
-            gauging = self._begin(target, function, args, kwargs, caller)
-        thread.running.append(gauging)
+        running.append(gauging)
         try:
             once = gauging.make(run)
         finally:
-            thread.running.pop()
+            running.pop()
         if not isinstance(once.error, KeyboardInterrupt):
-            with self._as_ours(exclusively=gauging.record.once is None):
-                gauging.conclude(self._baseline.get(gauging.record.key))
-            with self._lock:
-                self.batch.calls.append(gauging.record)
-                self.batch.errors += [gauging.error] if gauging.error else []
-        if thread.running:
-            thread.running[-1].overhead_ns += _now_ns() - entered_ns - gauging.own_ns
-        if once.error is not None:
-            try:
-                raise once.error
-            finally:
-                once.error = None  # or its traceback would keep the arguments alive
-        return once.result, gauging.measurement
+            self._conclude(gauging)
+        if running:
+            running[-1].overhead_ns += _now_ns() - entered_ns - gauging.own_ns
+        if once.error is None:
+            return once.result, gauging.measurement
+        context = once.error.__context__
+        try:
+            raise once.error
+        finally:
+            once.error.__context__ = context
+            once.error = context = None  # or their tracebacks would keep the arguments alive
+
+    def _conclude(self, gauging: Gauging) -> None:
+        with self._as_ours(exclusively=gauging.record.once is None):
+            gauging.conclude(self._baseline.get(gauging.record.key))
+        with self._lock:
+            self.batch.calls.append(gauging.record)
+            self.batch.errors += [gauging.error] if gauging.error else []
+
+    def _begin_or_pass_over(
+        self, target: Target, function: Callable[..., Any], args: Args, kwargs: Kwargs, caller: Any
+    ) -> Gauging | None:
+        why = "being traced, captured or profiled"
+        try:
+            with self._as_ours():
+                if not contexts.is_being_traced((*args, *kwargs.values())):
+                    return self._begin(target, function, args, kwargs, caller)
+        except Exception as error:  # noqa: BLE001  # a test may have patched anything that we use
+            why = f"after {type(error).__name__}: {error}"
+        with self._lock:
+            self.batch.passed_over.append((str(target), why))
+        return None
 
     def _is_part_of_another(self, target: Target) -> bool:
         """A recursive call, or one that a repeat or some other measurement makes."""
@@ -120,10 +136,12 @@ class Recorder:
             record.once = "behavior mode"
         elif not is_alone:
             record.once = "it runs on a thread of the test's own"
-        elif self._count(str(target), site.key, gauging.signature()) > _MOST_REPEATED:
-            record.once = f"this line's first {_MOST_REPEATED} calls like it stand for the rest"
-        else:
-            record.once = owner.no_repeats or contexts.reason_not_to_repeat()
+        elif reason := owner.no_repeats or contexts.reason_not_to_repeat():
+            record.once = reason
+        elif self._count(str(target), site.key, gauging.signature()) > _MOST_ALIKE:
+            record.once = f"this line's first {_MOST_ALIKE} calls like it stand for the rest"
+        elif self._count(str(target), site.key, "repeated") > _MOST_PER_LINE:
+            record.once = f"{_MOST_PER_LINE} calls from this line have been repeated"
         return gauging
 
     def _count(self, *key: str) -> int:

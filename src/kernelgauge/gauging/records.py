@@ -77,7 +77,9 @@ class Identity(Model):
         return self.target, self.test, self.site, self.order
 
     def __str__(self) -> str:
-        return f"{self.test} at {self.place}{f' #{self.order}' if self.order > 1 else ''}"
+        file, _, line = self.place.rpartition(":")
+        place = f"line {line}" if self.test.partition("::")[0] == file else self.place
+        return f"{self.test}, {place}{f' #{self.order}' if self.order > 1 else ''}"
 
 
 class GaugedCall(Identity):
@@ -96,7 +98,8 @@ class Batch(Model):
     calls: list[GaugedCall] = []
     found: list[str] = []
     errors: list[str] = []
-    passed_over: dict[str, int] = {}
+    passed_over: list[tuple[str, str]] = []
+    """For each call that was left alone, its target and why."""
 
 
 class Run(Model):

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -151,7 +151,7 @@ def _timing(made: Made, reset: Callable[[], None], method: Method) -> tuple[Timi
 
     call = Call(made.run, Gating(), reset=prepare, after=lambda _: effects.release())
     gpu = gpu_of(made.before.seen.values())
-    measurement = measure_call(call, gpu, method)
+    measurement = measure_call(call, gpu, replace(method, clock="auto") if gpu is None else method)
     return timing_of(measurement, gpu, median(yardsticks_ns) / 1e6), measurement
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from kernelgauge.errors import KernelgaugeError
+from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.formats import Measurement
 from kernelgauge.gauging import baseline
 from kernelgauge.gauging.concluding import Conclusion, conclude
@@ -29,6 +29,15 @@ class Session:
         try:
             self._options = options = options_of(config)
             self._baseline = baseline.read_baseline(options.compare) if options.compare else None
+            if (
+                options.fail_slower is not None
+                and self._baseline
+                and self._baseline.mode == "behavior"
+            ):
+                raise InputError(
+                    f"--gauge-fail-slower needs repeated calls, and {options.compare} was saved "
+                    "in behavior mode; save it again without --gauge-mode"
+                )
             for folder in filter(None, [options.save, options.json and options.json.parent]):
                 baseline.prepare(folder)
         except KernelgaugeError as error:

@@ -1,24 +1,26 @@
 """All that can be reached from a call's arguments or result, at one moment."""
 
 import hashlib
+import os
 from collections import deque
 from collections.abc import Iterable, Mapping
 from types import BuiltinMethodType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
-import psutil
 
 from kernelgauge.gauging import cells, kinds
 from kernelgauge.gauging.arrays import Array, Contents, array_of, contents_of, is_a
 from kernelgauge.gauging.cells import ArrayCell, Cell
+from kernelgauge.gauging.proxies import stood_for
 from kernelgauge.gauging.records import Value
 
 _MOST_OBJECTS = 50_000
 _DEEPEST = 60
 _LONGEST_LISTED = 16
-_SHARE_OF_MEMORY = 1 / 8  # a call's arrays are held four times over
-_ADDRESSES = range(1 << 46, 1 << 47)
+# A call's arrays may be held four times over.
+_MOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 12
+_ADDRESSES = range(1 << 46, 1 << 47)  # where Linux and the CUDA driver put allocations
 
 Leaf = Value | Contents
 
@@ -42,7 +44,7 @@ class Snapshot:
         self.seen: dict[int, object] = {}
         self._arrays: dict[int, ArrayCell] = {}
         self._open: set[int] = set()
-        self._bytes_left = psutil.virtual_memory().available * _SHARE_OF_MEMORY
+        self._bytes_left = _MOST_BYTES
         for path, root in roots.items():
             self.add(path, root)
 
@@ -81,6 +83,7 @@ class Snapshot:
         return True
 
     def _add_object(self, path: str, thing: Any) -> None:
+        thing = stood_for(thing)
         kind, name = type(thing), type(thing).__qualname__
         if array := array_of(thing):
             self._add_array(path, array)

@@ -94,7 +94,7 @@ def _methods(calls: Sequence[GaugedCall]) -> list[str]:
         measurement = call.timing.measurement
         method = measurement.method
         if measurement.clock == "host" and measurement.device is None:
-            method = "host clock, with the framework's own synchronisation (no GPU was in use)"
+            method = "host clock, with the framework's own synchronisation; no GPU time"
         lines.append(f"timed {'once ' if call.once else ''}on {call.timing.hardware}: {method}")
         lines += [f"warning: {warning}" for warning in measurement.warnings]
     return [f"{line} [{count_of(count)}]" for line, count in Counter(lines).items()]

@@ -24,7 +24,7 @@ class Diversion:
 
     def enter(self, args: Args, kwargs: Kwargs) -> Any:
         # torch.compile reads this code, and must find nothing in it but the function.
-        if "torch" in sys.modules and _is_compiling():
+        if sys.modules.get("torch") is not None and _is_compiling():
             return self.original(*args, **kwargs)
         return self.handler(self.original, args, kwargs)
 
@@ -85,7 +85,8 @@ def _trampoline(code: CodeType, diversion: str) -> CodeType:
     args = "".join(f"{name}, " for name in positional + star)
     kwargs = ", ".join([f"{name!r}: {name}" for name in keywords] + stars)
     free = ", ".join(code.co_freevars)
-    body = f"{f'nonlocal {free}; ' if free else ''}return {diversion}.enter(({args}), {{{kwargs}}})"
+    body = f"nonlocal {free}; " if free else ""
+    body += f"__tracebackhide__ = True; return {diversion}.enter(({args}), {{{kwargs}}})"
     source = f"def outer({free}):\n def inner({', '.join(parameters)}): {body}"
     made = _inner(_inner(compile(source, code.co_filename, "exec", dont_inherit=True)))
     made = made.replace(co_name=code.co_name, co_firstlineno=code.co_firstlineno)

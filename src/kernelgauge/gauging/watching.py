@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -34,16 +35,17 @@ class Watcher:
         self._is_worker = hasattr(config, "workerinput")
         self._claims: frozenset[str] = frozenset()
         self._seedings: Counter[str] = Counter()
-        self._diversions = {target: ExitStack() for target in options.targets}
-        for target, diversions in self._diversions.items():
-            config.add_cleanup(diversions.close)
+        self._compares = options.compare is not None
+        self._diversions = ExitStack()
+        config.add_cleanup(self._diversions.close)
+        for target in options.targets:
             imports.on_import(target.module, functools.partial(self._instrument, target))
 
     def _instrument(self, target: Target, module: ModuleType) -> None:
         handler = functools.partial(self.recorder.handle, target)
         self.recorder.batch.found.append(str(target))
         try:
-            self._diversions[target].callback(instrument(target, module, handler))
+            self._diversions.callback(instrument(target, module, handler))
         except InputError as error:
             self.recorder.batch.errors.append(str(error))
 
@@ -57,6 +59,8 @@ class Watcher:
     def enter_test(self, item: pytest.Item) -> None:
         drawn = getattr(getattr(item, "obj", None), "is_hypothesis_test", False)
         no_repeats = "Hypothesis holds each example to a deadline" if drawn else None
+        if drawn and self._compares:  # and importing torch would miss it
+            import_module("kernelgauge.gauging.numerics")
         self.recorder.owner = Owner(self.name_of(item), str(item.path), no_repeats)
 
     @contextmanager

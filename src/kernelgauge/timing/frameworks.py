@@ -35,12 +35,20 @@ def jax_stream(gpu: int) -> int | None:
     return None if device is None else _compute_stream(device)
 
 
-def awaited(run: Callable[[], Any]) -> Callable[[], Any]:
-    """`run`, made to wait for its result: JAX returns before it has computed, on the CPU too."""
-    if "jax" not in sys.modules:
+def awaited(run: Callable[[], Any], on_gpu: bool = False) -> Callable[[], Any]:
+    """`run`, made to wait for JAX, which returns before it has computed on the CPU too.
+
+    `on_gpu` leaves JAX's GPU work to the GPU's clocks.
+    """
+    if sys.modules.get("jax") is None or (on_gpu and _jax_gpus()):
         return run
-    wait = sys.modules["jax"].block_until_ready
-    return lambda: wait(run())
+    wait, backends = sys.modules["jax"].block_until_ready, _jax_backends()
+
+    def run_and_wait() -> Any:
+        result = run()
+        return wait(result) if backends and type(result).__module__ != "torch" else result
+
+    return run_and_wait
 
 
 def finish(result: object = None) -> None:
@@ -53,9 +61,13 @@ def finish(result: object = None) -> None:
     awaited(lambda: result)()
 
 
+def _jax_backends() -> dict[str, Any]:
+    """Those that have started. Asking JAX itself would start them."""
+    return getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {})
+
+
 def _jax_gpus() -> dict[int, Any]:
-    # Asking JAX for its devices would start them.
-    backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {})
+    backends = _jax_backends()
     devices = backends["cuda"].local_devices() if "cuda" in backends else []
     return {device.local_hardware_id: device for device in devices}
 

@@ -5,8 +5,8 @@ import functools
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -90,14 +90,11 @@ def sampler_for(gpu: int | None, clock: Clock | Literal["auto"], cache: Cache) -
     return CpuSampler()
 
 
-@contextmanager
-def sampling_on(gpu: int | None, clock: Clock | Literal["auto"], cache: Cache) -> Iterator[Sampler]:
-    """A sampler for the code of this process, with its GPU held."""
-    with nullcontext() if gpu is None else device_lock(gpu):
-        if gpu is None:
-            yield sampler_for(None, clock, cache)
-        else:
-            yield GpuSampler(gpu, clock, cache, side_stream=jax_stream(gpu))
+def own_sampler(gpu: int | None, clock: Clock | Literal["auto"], cache: Cache) -> Sampler:
+    """For the user's own process, where JAX's stream counts as the caller's."""
+    if gpu is None:
+        return sampler_for(None, clock, cache)
+    return GpuSampler(gpu, clock, cache, side_stream=jax_stream(gpu))
 
 
 def sample_in_turn(
@@ -108,13 +105,13 @@ def sample_in_turn(
     token = repeating.set(True)
     try:
         if gpu is None and warm_ups:  # the first call may be what starts CUDA
-            CpuSampler().run(_on_host(calls), timed=False)
+            CpuSampler().run(_awaited(calls, None), timed=False)
             gpu = gpu_of(())
             if gpu is None or method.warm_ups is not None:
                 warm_ups -= 1
-        with sampling_on(gpu, method.clock, method.cache) as sampler:
-            own = _on_host(calls) if gpu is None else calls
-            found = _sample(sampler, own, warm_ups, method, is_enough)
+        with nullcontext() if gpu is None else device_lock(gpu):
+            sampler = own_sampler(gpu, method.clock, method.cache)
+            found = _sample(sampler, _awaited(calls, gpu), warm_ups, method, is_enough)
     finally:
         repeating.reset(token)
     if gpu is None and (gpu := gpu_of(())) is not None:  # a timed call started it
@@ -122,8 +119,8 @@ def sample_in_turn(
     return found
 
 
-def _on_host(calls: Sequence[Call]) -> list[Call]:
-    return [dataclasses.replace(call, run=awaited(call.run)) for call in calls]
+def _awaited(calls: Sequence[Call], gpu: int | None) -> list[Call]:
+    return [dataclasses.replace(call, run=awaited(call.run, gpu is not None)) for call in calls]
 
 
 def _sample(

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from kernelgauge.formats import Clock, Measurement
 from kernelgauge.timing.frameworks import finish
-from kernelgauge.timing.measuring import sampling_on
+from kernelgauge.timing.measuring import own_sampler
 from kernelgauge.timing.sampling import Call, Gating, Sample
 from kernelgauge.timing.series import summarise
 
@@ -28,20 +28,21 @@ class Once:
         try:
             self.result = self.run()
         except BaseException as error:  # noqa: BLE001  # kept for the caller to raise
-            self.error = error
+            self.error = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
         self.returned_ns = time.perf_counter_ns()
 
 
 def measure_once(once: Once, gpu: int | None, clock: Clock | Literal["auto"]) -> Measurement:
     """Make the call, ungated, and wait for its work. No fault of the timer's is raised.
 
-    Without a GPU, or if its clocks fail, the host's clock runs until the frameworks are done.
+    Without a GPU, or if its clocks fail, the host's clock runs until the frameworks are done. The
+    device is not locked, since the call may wait for another process that uses it.
     """
     warnings = []
     if gpu is not None:
         try:
-            with sampling_on(gpu, clock, "warm") as sampler:
-                (sample,) = sampler.run([Call(once.make, Gating())])
+            sampler = own_sampler(gpu, clock, "warm")
+            (sample,) = sampler.run([Call(once.make, Gating())])
             if sample.clock:
                 return summarise([sample], "warm", ()).model_copy(
                     update={"warnings": tuple(sampler.warnings)}

@@ -39,6 +39,13 @@ def checked(x):
     return x
 
 
+def failing(x):
+    try:
+        return 1 / 0
+    except ZeroDivisionError as error:
+        raise ValueError from error
+
+
 def chatty(x):
     print("printed")
     logging.getLogger("lib").warning("logged")

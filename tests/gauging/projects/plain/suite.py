@@ -1,6 +1,8 @@
 """Each test would notice if the plugin let a repeat show."""
 
+import contextlib
 import functools
+import gc
 import inspect
 import math
 import pickle
@@ -8,6 +10,7 @@ import random
 import threading
 import time
 import unittest
+import weakref
 from unittest import mock
 
 import lib
@@ -51,7 +54,7 @@ def test_unseedable():
 
 def test_loop():
     for number in range(5):
-        assert scale(number) == 2 * number
+        assert scale(number / 2) == number
 
 
 def test_it_looks_the_same():
@@ -84,6 +87,30 @@ def test_exception():
         lib.checked(-1)
     assert caught.value.__context__ is None
     assert caught.traceback[-1].name == "checked"
+
+
+def test_exception_keeps_its_cause():
+    try:
+        raise KeyError
+    except KeyError:
+        with pytest.raises(ValueError) as caught:
+            lib.apply(lib.failing, [1])
+    assert isinstance(caught.value.__context__, ZeroDivisionError)
+
+
+@pytest.mark.parametrize("function", [scale, lib.tally, lib.failing])
+def test_arguments_are_not_kept_alive(function, monkeypatch):
+    monkeypatch.setattr(lib, "totals", [])
+    x = np.ones(3)
+    reference = weakref.ref(x)
+    gc.disable()
+    with contextlib.suppress(ValueError):
+        lib.apply(function, [x])
+    lib.totals.clear()
+    del x
+    alive = reference() is not None
+    gc.enable()
+    assert not alive
 
 
 def test_output(capfd, caplog, recwarn):
@@ -131,6 +158,12 @@ def test_patched_library():
     with mock.patch("numpy.sqrt", return_value=1) as root:
         lib.fill(np.ones(2), np.zeros(2))
     root.assert_called_once()
+
+
+def test_patched_open():
+    with mock.patch("builtins.open") as opened:
+        scale(np.ones(3))
+    opened.assert_not_called()
 
 
 def test_patched_clock(monkeypatch):
@@ -184,6 +217,13 @@ def test_fixture(gauge):
     assert gauge(np.multiply, x, 3, out=x) is x
     assert x.tolist() == [3] * 4
     assert gauge.measurement.host_ms > 0
+
+
+def test_closure_in_the_gauge(gauge):
+    x = np.ones(4)
+    gauge(lambda: np.multiply(x, 3, out=x))
+    assert x.tolist() == [3] * 4
+    assert len(gauge.measurement.host.samples_ms) >= 1
 
 
 @pytest.mark.xfail(strict=True)

@@ -1,0 +1,331 @@
+"""The plugin's decisions, without a pytest run around them."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import math
+import shutil
+import types
+from collections import OrderedDict, deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernelgauge.errors import InputError, StorageError
+from kernelgauge.formats import Estimate, Measurement
+from kernelgauge.gauging import baseline
+from kernelgauge.gauging.behavior import fingerprint, observe, sameness
+from kernelgauge.gauging.concluding import failures
+from kernelgauge.gauging.records import GaugedCall, Timing, Verdict
+from kernelgauge.gauging.snapshots import Snapshot
+from kernelgauge.gauging.speed import pace
+from kernelgauge.gauging.targets import instrument, parse_target
+
+STORED = Path(__file__).with_name("baseline_v1")
+
+
+def observed(function, **arguments):
+    before = Snapshot(arguments)
+    result = function(**arguments)
+    found = observe(before, Snapshot(arguments), Snapshot({"result": result}), None)
+    found.behavior.inputs = {path: fingerprint(leaf) for path, leaf in before.leaves.items()}
+    found.behavior.arrays = tuple(name for name in arguments if hasattr(arguments[name], "shape"))
+    return found
+
+
+def verdict(old, new, precision=None):
+    return sameness(old.behavior, old.load, new, precision)
+
+
+def returning(old, new, precision=None):
+    return verdict(observed(lambda: old), observed(lambda: new), precision)
+
+
+@dataclasses.dataclass(slots=True)
+class Box:
+    held: object
+
+
+atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+arrays = st.lists(st.floats(width=32), max_size=4).map(np.float32) | st.lists(st.booleans()).map(torch.tensor)  # fmt: skip
+trees = st.recursive(
+    atoms | arrays,
+    lambda inner: st.one_of(
+        *(st.lists(inner, max_size=3).map(kind) for kind in (list, tuple, deque)),
+        st.dictionaries(st.text(max_size=2), inner, max_size=3).map(OrderedDict),
+        inner.map(Box),
+        inner.map(lambda held: types.SimpleNamespace(held=held)),
+    ),
+    max_leaves=8,
+)
+
+
+def wreck(thing):
+    if isinstance(thing, np.ndarray | torch.Tensor):
+        thing[...] = thing == 0
+    elif hasattr(thing, "held"):
+        wreck(thing.held)
+        del thing.held
+    elif isinstance(thing, list | tuple | deque | dict):
+        for inner in thing.values() if isinstance(thing, dict) else thing:
+            wreck(inner)
+        if not isinstance(thing, tuple):
+            thing.clear()
+
+
+@given(trees)
+def test_whatever_a_call_does_to_its_arguments_can_be_put_back(tree):
+    before = Snapshot({"x": tree})
+    wreck(tree)
+    changed = before.changed_cells(after := Snapshot({"x": tree}))
+    assert not observe(before, after, Snapshot(), None).behavior.changes or changed
+    for cell in changed:
+        cell.restore()
+    assert observe(before, Snapshot({"x": tree}), Snapshot(), None).behavior.changes == {}
+
+
+@given(trees)
+def test_a_value_is_the_same_as_itself_once_stored_and_no_list_of_itself(tree):
+    old = observed(lambda: tree)
+    old.behavior = type(old.behavior).model_validate_json(old.behavior.model_dump_json())
+    assert verdict(old, observed(lambda: tree)) == ("same", None)
+    assert verdict(old, observed(lambda: [tree]))[0] == "changed"
+
+
+x = torch.linspace(1, 2, 64)
+cyclic = [1]
+cyclic.append(cyclic)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (x, x * (1 + 1e-6), None),
+        (x, x.numpy(), None),
+        (x.bfloat16(), x.bfloat16() * 1.005, None),
+        (x.to(torch.float8_e4m3fn), (x * 1.003).to(torch.float8_e4m3fn), None),
+        (x.cfloat(), x.cfloat().conj() * (1 + 1e-6), None),
+        ((x, 0.1), (x, 0.1000001), None),
+        ({"a": 1, "b": {2, 3}}, {"b": {3, 2}, "a": 1}, None),
+        (math.nan, math.nan, None),
+        (cyclic, cyclic, None),
+        (x.numpy().astype(">f4"), x.numpy(), None),
+        (x, x.half().float(), "--gauge-precision tf32 accepts that"),
+        (x * 1e-9, x * 0, "64 of 64 values wrong"),
+        (x, x.double(), "expected float32[64] on cpu, found float64[64] on cpu"),
+        (x, x[None], "found float32[1, 64]"),
+        (x, x.where(x < 2, math.nan), "at [63]: expected 2, found nan"),
+        (x.cfloat(), x + 1j, "at [0, 1]"),
+        (np.uint64([1 << 60]), np.uint64([(1 << 60) + 1]), "1 of 1 values wrong"),
+        (np.array(["a", "b"]), np.array(["a", "c"]), "values wrong"),
+        (0.1, 0.1000001, "expected 0.1, found 0.1000001"),
+        (1, True, "expected 1, found True"),
+        ([0.5] * 99, [0.5] * 98 + [0.6], "at [98]"),
+        ("a" * 999, "a" * 998 + "b", "result differs"),
+        (Box([1]), Box([2]), "result.held[0]: expected 1, found 2"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_results(old, new, words):
+    found, reason = returning(old, new)
+    assert (found, words is None or words in reason) == ("changed" if words else "same", True), (
+        reason
+    )
+
+
+def test_a_precision_can_be_accepted():
+    assert returning(x, x.half().float(), "tf32") == ("same", None)
+
+
+def test_what_cannot_be_read_is_never_called_the_same():
+    assert returning(iter([1]), iter([2]))[0] == "can't tell"
+    sparse = [observed(lambda s: None, s=x.to_sparse()) for _ in range(2)]
+    assert verdict(*sparse) == ("can't tell", "s is a Tensor of an unusual kind, so changes to it are not seen")  # fmt: skip
+
+
+def test_garbage_in_a_destination_neither_hides_a_fault_nor_makes_one():
+    def into(garbage, factor, count=32):
+        return observed(lambda x, out: out[:count].copy_(factor * x[:count]).numel() * 0, x=x, out=garbage)  # fmt: skip
+
+    old = into(torch.full([64], 1e30), 2)
+    assert verdict(old, into(torch.rand(64), 2)) == ("same", None)
+    assert verdict(old, into(2 * x, 2)) == ("same", None)
+    assert verdict(old, into(torch.rand(64), 2.01))[0] == "changed"
+    assert verdict(old, into(torch.rand(64), 2, count=31))[0] == "changed"
+    assert verdict(old, into(torch.rand(64), 2, count=0))[0] == "changed"
+
+
+def test_other_inputs_excuse_another_result():
+    old, new = (observed(lambda x: x.neg_(), x=torch.rand(4)) for _ in range(2))
+    assert verdict(old, new) == ("can't tell", "it was given another x than in the baseline")
+
+
+def test_a_baseline_of_version_1_still_serves_and_damage_is_named(tmp_path):
+    (call,) = baseline.read_baseline(STORED).calls
+    assert call.key[:2] == ("lib:fill", "suite.py::test_destination")
+    assert pace(call.timing, call.timing).ratio == 1
+
+    def filled(folder, factor):
+        new = observed(lambda x, out: np.copyto(out[:8], factor * x**0.5), x=np.arange(8.0), out=np.full(12, 9.0))  # fmt: skip
+        return sameness(call.behavior, functools.partial(baseline.read_array, folder), new, None)[0]
+
+    assert [filled(STORED, 1), filled(STORED, 1.001)] == ["same", "changed"]
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    for file in tmp_path.glob("arrays/*"):
+        file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(InputError, match="damaged; save the baseline again"):
+        filled(tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"version": 2, "mode": "other"}', "is 2, and this release reads 1; upgrade"),
+        ('{"version": 1, "mo', "is not valid JSON"),
+        (None, "make a baseline first"),
+    ],
+)
+def test_unreadable_baselines(tmp_path, text, words):
+    if text:
+        (tmp_path / "baseline.json").write_text(text)
+    with pytest.raises(InputError, match=words):
+        baseline.read_baseline(tmp_path)
+
+
+def test_saving_touches_only_its_own_files(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "arrays/mine.bin").touch()
+    baseline.write_baseline(
+        tmp_path, baseline.read_baseline(STORED).model_copy(update={"calls": []})
+    )
+    assert [file.name for file in tmp_path.glob("arrays/*")] == ["mine.bin"]
+    assert json.loads((tmp_path / "baseline.json").read_text())["calls"] == []
+    with pytest.raises(StorageError, match="can't be written"):
+        baseline.prepare(tmp_path / "baseline.json")
+
+
+def timing(device_us, host_us, clock="cupti", **fields):
+    def estimate(us):
+        return us and Estimate(median_ms=us / 1e3, low_ms=us * 0.995e-3, high_ms=us * 1.005e-3)
+
+    found = Measurement(device=estimate(device_us), host=estimate(host_us), clock=clock, cache="cold", gated=True)  # fmt: skip
+    return Timing(measurement=found, samples=20, **{"hardware": "a", "yardstick_ms": 1} | fields)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "speed"),
+    [
+        (timing(100, 20), timing(106, 20), "slower"),
+        (timing(100, 20), timing(102, 60), "can't tell"),
+        (timing(10, 40), timing(12, 40, yardstick_ms=2), "slower"),
+        (timing(10, 40), timing(10, 80), "slower"),
+        (timing(10, 40), timing(5, 80), "slower"),
+        (timing(100, 20), timing(5, 40), "faster"),
+        (timing(1, 40), timing(1.1, 40), "can't tell"),
+        (timing(100, 20), timing(200, 20, clock="events"), "can't tell"),
+        (timing(100, 20), timing(200, 20, hardware="b"), "can't tell"),
+        (timing(None, 900), timing(100, 20, hardware="b"), "faster"),
+        (timing(None, 100), timing(None, 120), "slower"),
+        (timing(None, 100), timing(None, 120, yardstick_ms=1.2), "can't tell"),
+        (timing(None, 100), timing(None, 100, yardstick_ms=0.5), "can't tell"),
+        (timing(None, 100, unrest=0.2), timing(None, 120), "can't tell"),
+    ],
+)
+def test_speed(old, new, speed):
+    assert pace(old, new).speed == speed
+
+
+@pytest.mark.parametrize(
+    ("speed", "ratio", "percent", "fails"),
+    [("slower", 1.2, 10, True), ("slower", 1.2, 25, False), ("slower", 9, None, False), ("can't tell", 2, 0, False)],
+)  # fmt: skip
+def test_only_a_sure_slowdown_past_the_limit_fails(speed, ratio, percent, fails):
+    found = Verdict(behavior="same", speed=speed, ratio=ratio)
+    call = GaugedCall(target="", test="", site="", order=1, place="", verdict=found)
+    assert bool(failures([call], percent)) == fails
+
+
+SOURCE = """
+import functools, math, operator
+def every(a, /, b=2, *rest, c, d=4, **more): return a, b, rest, c, d, more
+def make(n): return lambda *, k=1: n * k
+closure = make(3)
+@functools.wraps(every)
+def decorated(*args, **kwargs): return every(*args, **kwargs)
+class Base:
+    def value(self): return 1
+    def __call__(self, n): return n
+    @property
+    def size(self): return 1
+class Left(Base):
+    def more(self): return super().value() + 1
+    @functools.cache
+    def cached(self): return 5
+left, other = Left(), Base()
+negate = operator.methodcaller("__neg__")
+ALIASES = [negate], {"n": negate}, functools.partial(negate), lambda n, f=negate: f(n)
+def generate(): yield
+async def later(): pass
+"""
+
+
+@pytest.fixture
+def module():
+    made = types.ModuleType("m")
+    exec(SOURCE, vars(made))
+    return made
+
+
+@pytest.mark.parametrize(
+    ("path", "use", "count"),
+    [
+        ("every", "every(1, c=3, a=9), every(1, 5, 6, c=3, d=0)", 2),
+        ("closure", "closure(), closure(k=2), make(4)()", 2),
+        ("decorated", "decorated(1, c=1), every(1, c=1)", 1),
+        ("Left.value", "left.value(), other.value()", 1),
+        ("Left.more", "left.more()", 1),
+        ("Left.cached", "left.cached()", 1),
+        ("left", "left(1), other(2)", 1),
+        ("left.value", "left.value(), Left().value()", 1),
+        (
+            "negate",
+            "negate(1), ALIASES[0][0](1), ALIASES[1]['n'](1), ALIASES[2](1), ALIASES[3](1)",
+            5,
+        ),
+    ],
+)
+def test_a_diverted_function_answers_as_before(module, path, use, count):
+    expected, signature, calls = eval(use, vars(module)), inspect.signature(module.every), []
+
+    def handler(function, args, kwargs):
+        calls.append(args)
+        return function(*args, **kwargs)
+
+    undo = instrument(parse_target(f"m:{path}"), module, handler)
+    assert (eval(use, vars(module)), inspect.signature(module.every)) == (expected, signature)
+    undo()
+    assert (eval(use, vars(module)), len(calls)) == (expected, count)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("m.every", "write package.module:function"),
+        ("src/m.py:every", "as it is imported"),
+        ("m.py:every", "as it is imported"),
+        ("m:Left", "that is a class"),
+        ("m:Left.size", "that is a property"),
+        ("m:Left.mor", "Left has no mor; did you mean more?"),
+        ("m:generate", "after the call has returned"),
+        ("m:later", "after the call has returned"),
+        ("m:ALIASES.count", "can't be replaced"),
+    ],
+)
+def test_what_cannot_be_gauged(module, text, words):
+    with pytest.raises(InputError, match=words):
+        instrument(parse_target(text), module, print)
