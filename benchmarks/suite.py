@@ -32,17 +32,25 @@ def {name}(*args, _plain={name}, **kwargs):
     last[(-1,) * last.ndim] += abs(last).max() / 2
     return (*others, last) if others else last
 """
-SLOW = """
-def {name}(*args, _plain={name}, _extra_us={extra_us}, **kwargs):
-    import os, time, torch
-    started = time.perf_counter()
+SLOW_ON_HOST = """
+from time import perf_counter as _now
+
+def {name}(*args, _plain={name}, **kwargs):
+    started = _now()
     result = _plain(*args, **kwargs)
-    if not _extra_us:
-        end = started + 1.2 * (time.perf_counter() - started)
-        while time.perf_counter() < end:
-            pass
-    elif us := _extra_us.get(os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]):
-        torch.cuda._sleep(int(us * torch.cuda.get_device_properties(0).clock_rate / 1e3))
+    end = 1.2 * _now() - 0.2 * started
+    while _now() < end:
+        pass
+    return result
+"""
+SLOW_ON_DEVICE = """
+import os, torch
+from kernelgauge.timing.driver import attribute as _attribute
+
+def {name}(*args, _plain={name}, _extra_us={extra_us}, **kwargs):
+    result = _plain(*args, **kwargs)
+    if us := _extra_us.get(os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]):
+        torch.cuda._sleep(int(us * _attribute(0, "CLOCK_RATE") / 1e3))
     return result
 """
 
@@ -99,9 +107,10 @@ def evaluate(options, folder, each):
         [(project, "plain", plain), (project, "save", save)]
     )
     extra_us = extra_device_us(saved["calls"], options.plant.partition(":")[2])
+    slowing = SLOW_ON_DEVICE if extra_us else SLOW_ON_HOST
     jobs = [
         (planted(project, "wrong", options.plant, WRONG), "wrong", compare),
-        (planted(project, "slow", options.plant, SLOW, extra_us=extra_us), "slow", compare),
+        (planted(project, "slow", options.plant, slowing, extra_us=extra_us), "slow", compare),
         *((project, f"same{n}", compare) for n in range(options.comparisons)),
     ]
     (_, wrong_outcomes, wrong), (_, _, slow), *same = each(jobs)

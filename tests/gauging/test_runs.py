@@ -29,6 +29,7 @@ def edited(copy_project, project, saved):
     copy.edit("    x *= 2\n", "    x *= 2\n    seen.reverse()\n    x[-1] = 3\n")
     copy.edit("{x} is negative", "{x} is negative!")
     copy.edit("x + _plans[len(x)]", "x.__iadd__(_plans[len(x)])")
+    copy.edit("steps=(1,)", "steps=(2,)")
     copy.edit("sleep(0.002)", "sleep(0.020)")
     copy.edit("sleep(0.040)", "sleep(0.001)")
     copy.edit("def test_builtin", "def test_renamed", "suite.py")
@@ -109,10 +110,11 @@ def test_each_kind_of_change_is_caught_and_nothing_else(edited):
         "test_destination": "after the call, out at [7]: expected 2.645751, found 3.645751; 1 of 12 values wrong",
         "test_in_place": "after the call, x at [49]: expected 2, found 3; 1 of 50 values wrong",
         "test_exception": "it raised ValueError: -1 is negative!; in the baseline it raised ValueError: -1 is negative",
+        "test_recursion": "result: expected 120, found 15",
         "test_global_cache": "it changed x, which it left alone in the baseline",
     }  # fmt: skip
     assert [test for test, v in verdicts.items() if v["behavior"] == "can't tell"] == ["test_unseedable"]  # fmt: skip
-    assert "FAILED: behavior changed in 4 calls" in edited.output
+    assert "FAILED: behavior changed in 5 calls" in edited.output
 
 
 def test_speed_is_judged_and_absent_calls_are_listed(edited):

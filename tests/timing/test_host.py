@@ -8,6 +8,7 @@ import time
 import pytest
 
 import kernelgauge as kg
+from kernelgauge.timing.once import Once, measure_once
 
 
 def test_measure_gives_the_samples_their_median_and_the_method():
@@ -37,6 +38,15 @@ def test_a_slow_call_gets_few_samples():
     found = kg.measure(lambda: calls.append(time.sleep(0.02)), max_seconds=0.001)
     assert len(found.host.samples_ms) == 3
     assert len(calls) <= 6
+
+
+def test_a_call_made_once_keeps_its_outcome_whatever_the_timer_does():
+    failing, calls = Once(lambda: (time.sleep(0.002), 1 / 0)), []
+    assert measure_once(failing, None, "auto").host_ms >= 2
+    assert isinstance(failing.error, ZeroDivisionError)
+    found = measure_once(Once(lambda: calls.append(1)), 999, "auto")  # there is no such GPU
+    assert (calls, found.clock) == ([1], "host")
+    assert "timed by the host's clock" in found.warnings[0]
 
 
 def test_compare_interleaves_and_judges_against_the_first():

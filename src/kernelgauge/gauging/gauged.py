@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -14,8 +15,9 @@ from kernelgauge.gauging.arrays import Contents
 from kernelgauge.gauging.behavior import Observed, fingerprint, observe, sameness
 from kernelgauge.gauging.cells import Cell, global_generators
 from kernelgauge.gauging.options import Options
-from kernelgauge.gauging.records import GaugedCall, Verdict
-from kernelgauge.gauging.repeating import Made, Unrepeatable, repeat, timing_of
+from kernelgauge.gauging.records import GaugedCall, Sameness, Verdict
+from kernelgauge.gauging.repeating import Made, Unrepeatable, repeat
+from kernelgauge.gauging.rounds import timing_of
 from kernelgauge.gauging.snapshots import Snapshot
 from kernelgauge.gauging.speed import Pace, pace
 from kernelgauge.gauging.targets import Target
@@ -86,7 +88,7 @@ class Gauging:
         return self._once.returned_ns - self._once.called_ns - self.overhead_ns
 
     def conclude(self, old: GaugedCall | None) -> None:
-        record, options, observed = self.record, self._options, None
+        record, folder, observed = self.record, self._options.save, None
         with self._contained():
             if self.measurement and self.overhead_ns:
                 self.measurement = _on_host(self.measurement, self.own_ns)
@@ -95,30 +97,33 @@ class Gauging:
             if record.fault is None:
                 observed = self._observe_and_repeat(old)
                 record.behavior = observed.behavior
-                for digest, array in observed.arrays.items() if options.save else ():
-                    baseline.write_array(options.save, digest, array.data.data)  # type: ignore[arg-type]
-        if record.fault and record.timing and record.timing.yardstick_ms is None:
+            if folder and observed:
+                for digest, array in observed.arrays.items():
+                    baseline.write_array(folder, digest, array.data.data)
+        if observed is None:
             record.once = record.once or "it could not be recorded"
         if old is not None:
-            speed = _pace_of(old, record)
-            record.verdict = Verdict(
-                behavior="can't tell",
-                behavior_reason="it could not be recorded",
-                speed=speed.speed,
-                speed_reason=speed.reason,
-                ratio=speed.ratio,
-            )
-            if observed and old.behavior and options.compare:
-                load = functools.partial(baseline.read_array, options.compare)
-                with self._contained():
-                    record.verdict.behavior, record.verdict.behavior_reason = sameness(
-                        old.behavior, load, observed, options.precision
-                    )
+            record.verdict = self._verdict(old, observed)
+
+    def _verdict(self, old: GaugedCall, observed: Observed | None) -> Verdict:
+        behavior: tuple[Sameness, str | None] = "can't tell", "it could not be recorded"
+        if observed and old.behavior and self._options.compare:
+            load = functools.partial(baseline.read_array, self._options.compare)
+            with self._contained():
+                behavior = sameness(old.behavior, load, observed, self._options.precision)
+        speed = _pace_of(old, self.record)
+        return Verdict(
+            behavior=behavior[0],
+            behavior_reason=behavior[1],
+            speed=speed.speed,
+            speed_reason=speed.reason,
+            ratio=speed.ratio,
+        )
 
     def _observe_and_repeat(self, old: GaugedCall | None) -> Observed:
         record, once, before = self.record, self._once, self._before
         after = Snapshot(self._arguments, like=before)
-        returned = Snapshot({} if once.error else {"result": once.result})
+        returned = Snapshot({"result": once.result} if once.error is None else {})
         observed = observe(before, after, returned, once.error)
         drawn_from = [cell for cell in self._generators.cells if cell.has_changed()]
         if once.error is not None:
@@ -149,7 +154,11 @@ class Gauging:
 
     def _note_inputs(self, observed: Observed, drawn_from: list[Cell]) -> None:
         """Defaults are the function's own: if they change, so has its behaviour."""
-        leaves = {p: leaf for p, leaf in self._before.leaves.items() if p not in self._defaulted}
+        leaves = {
+            path: leaf
+            for path, leaf in self._before.leaves.items()
+            if re.split(r"[.\[]", path)[0] not in self._defaulted
+        }
         leaves |= {cell.name: self._generators.leaves[cell.name] for cell in drawn_from}
         observed.behavior.inputs = {path: fingerprint(leaf) for path, leaf in leaves.items()}
         observed.behavior.arrays = tuple(p for p in leaves if isinstance(leaves[p], Contents))

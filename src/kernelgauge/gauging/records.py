@@ -51,7 +51,7 @@ class Timing(Model):
     yardstick_ms: float | None = None
     """What a fixed piece of Python took between the samples: the host's pace at the time."""
     unrest: float = 0
-    """By what share the second quickest of the call's measurements was slower than this one."""
+    """A share of doubt in the host's time, from rounds that disagreed or a busy machine."""
 
 
 class Verdict(Model):

@@ -4,32 +4,23 @@ The test has its result already. Afterwards everything is put back as that first
 """
 
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from statistics import median
+from dataclasses import dataclass
 from typing import Any
 
-from kernelgauge.formats import Measurement
 from kernelgauge.gauging import effects, kinds
 from kernelgauge.gauging.arrays import is_a
 from kernelgauge.gauging.behavior import Observed, observe, sameness
 from kernelgauge.gauging.cells import Cell, global_generators
 from kernelgauge.gauging.records import Timing
+from kernelgauge.gauging.rounds import Round, best_round
 from kernelgauge.gauging.snapshots import Snapshot
-from kernelgauge.gauging.speed import drift, plain_pace
 from kernelgauge.gauging.surroundings import Surroundings
 from kernelgauge.gauging.trampolines import undiverted
-from kernelgauge.timing.driver import hardware_name
 from kernelgauge.timing.frameworks import finish, gpu_of
-from kernelgauge.timing.measuring import Method, measure_call
+from kernelgauge.timing.measuring import Method
 from kernelgauge.timing.sampling import Call, Gating
-
-_ROUNDS = 3
-_PAUSES_S = (0.02, 0.05, 0.1, 0.2, 0.2, 0.4)
-_BUSY = 1.1
-_LONGEST_SECOND_LOOKS_S = 5
 
 
 class Unrepeatable(Exception):
@@ -52,9 +43,7 @@ class Made:
     observed: Observed
 
 
-def repeat(
-    made: Made, package: str, method: Method, baseline: Timing | None
-) -> tuple[Timing, Measurement]:
+def repeat(made: Made, package: str, method: Method, baseline: Timing | None) -> Round:
     if made.before.obstacle:
         raise Unrepeatable(made.before.obstacle)
     around = Surroundings(made.function, package, made.after)
@@ -67,7 +56,9 @@ def repeat(
     def reset() -> None:
         for cell in (*changed, *made.drawn_from):
             cell.restore()
+        effects.guard()
 
+    call = Call(made.run, Gating(), reset=reset, after=lambda _: effects.release())
     tensors = [thing for thing in made.before.seen.values() if is_a(thing, "torch", "Tensor")]
     generators = Snapshot(dict(global_generators()))
     kept = [*made.after.cells, *made.returned.cells, *around.cells, *generators.cells]
@@ -75,14 +66,14 @@ def repeat(
         try:
             with undiverted(), _spare_cupy_generators() as cupy_generators:
                 is_remembered = _try_once(made, reset, around, cupy_generators)
-                found = _best_timing(made, reset, method, baseline)
+                found = best_round(call, gpu_of(made.before.seen.values()), method, baseline)
         except effects.Refused as refusal:
             raise Unrepeatable(f"it {refusal}") from None
         except (Unrepeatable, KeyboardInterrupt):
             raise
         except BaseException as error:  # noqa: BLE001  # the user's code may skip or exit too
             raise Unrepeatable(f"a repeat raised {type(error).__name__}: {error}") from None
-    if is_remembered and found[1].device is None:
+    if is_remembered and found.measurement.device is None:
         raise Unrepeatable("a repeat returns the remembered result")
     return found
 
@@ -92,7 +83,6 @@ def _try_once(
 ) -> bool:
     """Check that a repeat does what the call did. Returns whether it gave the very same object."""
     reset()
-    effects.guard()
     result = made.run()
     effects.release()
     finish(result)
@@ -109,67 +99,6 @@ def _try_once(
         type(result) is tuple and all(map(kinds.is_atom, result))
     )
     return result is made.result and not is_constant and id(result) not in made.after.seen
-
-
-def _best_timing(
-    made: Made, reset: Callable[[], None], method: Method, baseline: Timing | None
-) -> tuple[Timing, Measurement]:
-    """The quickest of a few measurements: a busy machine only ever adds time."""
-    started = time.monotonic()
-    found = [_timing(made, reset, method)]
-    while len(found) < _ROUNDS and time.monotonic() - started < 2 * _ROUNDS * method.max_seconds:
-        found.append(_timing(made, reset, method))
-    found.sort(key=_eager_ms)
-    best = found[0]
-    best[0].unrest = _eager_ms(found[:2][-1]) / max(_eager_ms(best), 1e-9) - 1
-    if baseline is None:
-        return best
-    # A call that looks slower gets more chances, and a host that is busy some time to calm down.
-    started = time.monotonic()
-    for pause_s in _PAUSES_S:
-        is_late = time.monotonic() - started > _LONGEST_SECOND_LOOKS_S
-        if is_late or plain_pace(baseline, best[0]).speed != "slower":
-            break
-        time.sleep(pause_s if drift(baseline, best[0]) > _BUSY else _PAUSES_S[0])
-        again = _timing(made, reset, method)
-        if plain_pace(baseline, again[0]).speed != "slower" or _eager_ms(again) < _eager_ms(best):
-            best = again
-    return best
-
-
-def _eager_ms(found: tuple[Timing, Measurement]) -> float:
-    return max(found[1].latency_ms, found[1].host_ms)
-
-
-def _timing(made: Made, reset: Callable[[], None], method: Method) -> tuple[Timing, Measurement]:
-    yardsticks_ns: list[int] = []
-
-    def prepare() -> None:
-        yardsticks_ns.append(_yardstick_ns())
-        reset()
-        effects.guard()
-
-    call = Call(made.run, Gating(), reset=prepare, after=lambda _: effects.release())
-    gpu = gpu_of(made.before.seen.values())
-    measurement = measure_call(call, gpu, replace(method, clock="auto") if gpu is None else method)
-    return timing_of(measurement, gpu, median(yardsticks_ns) / 1e6), measurement
-
-
-def _yardstick_ns() -> int:
-    started_ns = time.perf_counter_ns()
-    sum(number * number for number in range(100))
-    return time.perf_counter_ns() - started_ns
-
-
-def timing_of(measurement: Measurement, gpu: int | None, yardstick_ms: float | None) -> Timing:
-    estimates = {"device": measurement.device, "host": measurement.host}
-    bare = {k: v.model_copy(update={"samples_ms": ()}) for k, v in estimates.items() if v}
-    return Timing(
-        measurement=measurement.model_copy(update=bare),
-        samples=len(measurement.latency.samples_ms),
-        hardware=hardware_name(gpu if measurement.device else None),
-        yardstick_ms=yardstick_ms,
-    )
 
 
 @contextmanager

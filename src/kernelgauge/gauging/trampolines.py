@@ -46,6 +46,7 @@ def divert(function: FunctionType, handler: Handler) -> Callable[[], None]:
         code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
     original.__kwdefaults__, original.__qualname__ = function.__kwdefaults__, function.__qualname__
+    original.__dict__ = function.__dict__
     name = f"__kernelgauge_{next(_numbers)}__"
     function.__globals__[name] = Diversion(original, handler)
     function.__code__ = _trampoline(code, name)

@@ -77,8 +77,8 @@ def apply(function, values):
     return [function(value) for value in values]
 
 
-def factorial(n):
-    return n * factorial(n - 1) if n else 1
+def factorial(n, steps=(1,)):
+    return n * factorial(n - steps[0]) if n > 0 else 1
 
 
 def outer(x):
