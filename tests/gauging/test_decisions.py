@@ -24,6 +24,7 @@ from kernelgauge.gauging.concluding import failures
 from kernelgauge.gauging.records import GaugedCall, Timing, Verdict
 from kernelgauge.gauging.snapshots import Snapshot
 from kernelgauge.gauging.speed import pace
+from kernelgauge.gauging.surroundings import Surroundings
 from kernelgauge.gauging.targets import instrument, parse_target
 
 STORED = Path(__file__).with_name("baseline_v1")
@@ -146,6 +147,22 @@ def test_what_cannot_be_read_is_never_called_the_same():
     assert returning(iter([1]), iter([2]))[0] == "can't tell"
     sparse = [observed(lambda s: None, s=x.to_sparse()) for _ in range(2)]
     assert verdict(*sparse) == ("can't tell", "s is a Tensor of an unusual kind, so changes to it are not seen")  # fmt: skip
+
+
+def test_operators_and_extensions_are_code_and_their_own_state_is_found():
+    seen = []
+
+    @torch.library.custom_op("kernelgauge_tests::op", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return seen.append(1)
+
+    arguments = Snapshot({"all": [op, torch.ops.aten.neg, torch._C._get_tracing_state, np.add]})
+    around = Surroundings(len, "lib", arguments)
+    assert (arguments.obstacle, around.obstacle) == (None, None)
+    method = Snapshot({"method": seen.append})
+    seen.append(1)
+    changed = [cell.name for cell in around.cells + method.cells if cell.has_changed()]
+    assert changed == ["seen", "method.__self__"]
 
 
 def test_garbage_in_a_destination_neither_hides_a_fault_nor_makes_one():

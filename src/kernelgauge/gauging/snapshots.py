@@ -79,8 +79,9 @@ class Snapshot:
             self.cells.append(cell)
 
     def enters(self, thing: object) -> bool:
-        """Whether to look at the attributes of a plain object."""
-        return True
+        """Whether to look at the attributes of a plain object. A framework's operators are code."""
+        is_operator = callable(thing) and kinds.package_of(thing) in kinds.FRAMEWORKS
+        return not is_operator or is_a(thing, "torch.nn", "Module")
 
     def _add_object(self, path: str, thing: Any) -> None:
         thing = stood_for(thing)
@@ -179,7 +180,8 @@ class Snapshot:
         name = getattr(thing, "__qualname__", None) or getattr(thing, "__name__", None)
         self.leaves[path] = kinds.exact(str(name or type(thing).__qualname__))
         self.code.append((path, thing))
-        if type(thing) is BuiltinMethodType and not isinstance(thing.__self__, ModuleType | None):
+        # An extension's function has a `__self__` too, of which it is no method.
+        if type(thing) is BuiltinMethodType and hasattr(type(thing.__self__), thing.__name__):
             self.add(f"{path}.__self__", thing.__self__)
 
     def _give_up(self, path: str, what: str, holds_data: bool = False) -> None:

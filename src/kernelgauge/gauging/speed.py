@@ -15,7 +15,7 @@ class Margin(NamedTuple):
     least_ms: float
 
 
-_DEVICE = Margin(0.03, 0.0002)
+_DEVICE = Margin(0.03, 0.0003)  # a kernel of 1 us has been seen to move by 0.22 us between runs
 _HOST = Margin(0.08, 0.0001)
 _LAUNCHES = Margin(0.15, 0.002)
 # A busy neighbour slows other code by more than it slows the yardstick.

@@ -53,6 +53,8 @@ class Surroundings(Snapshot):
             self.add(path, (thing.func, thing.args, thing.keywords))
         elif issubclass(kind, ModuleType):
             return
+        elif is_a(thing, "torch.library", "CustomOpDef"):
+            self.add(path, thing._init_fn)
         elif hasattr(thing, "cache_info") and hasattr(thing, "__wrapped__"):
             self.add(path, thing.__wrapped__)
 

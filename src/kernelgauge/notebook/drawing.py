@@ -10,7 +10,7 @@ from kernelgauge.timing.rivals import Comparison
 _WIDTH, _HEIGHT, _LABEL_WIDTH, _PAD = 420, 72, 70, 8
 _MOST_DOTS = 400
 _ACCENT = "#3b82c4"
-_LEFT = 'style="text-align:left"'
+_LEFT = 'style="text-align:left;padding-right:1em"'
 
 
 def measurement_html(measurement: Measurement) -> str:
