@@ -118,18 +118,8 @@ def dispatch(
 
 
 @constant_when_compiled
-def _keywords_in_order(
-    name: str,
-    count: int,
-    keys: tuple[str, ...],
-    given: tuple[str, ...],
-    parameters: tuple[str, ...],
-    is_named: bool,
-) -> tuple[str, ...] | str | None:
-    session = switch.session
-    if session is None:
-        return None
-    return session.keywords_in_order(name, count, keys, given, parameters, is_named)
+def _keywords_in_order(name: str, *call: Any) -> tuple[str, ...] | str | None:
+    return switch.session.keywords_in_order(name, *call) if switch.session else None
 
 
 @overload

@@ -48,6 +48,8 @@ def _add_program(command: ArgumentParser) -> None:
     def parse_known_args(words: list[str], namespace: None) -> tuple[Namespace, list[str]]:
         """Some releases of argparse drop a `--` among the program's own arguments."""
         parsed, unknown = parse(words, namespace)
+        if unknown and "--" not in words:
+            command.error(f"{unknown[0]} is not known; if it is the program's, put -- before that")
         if "--" in words:
             program = words[words.index("--") + 1 :]
             if len(parsed.program) > len(program):
