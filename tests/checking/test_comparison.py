@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from making import definition
 
+from kernelgauge.checking import pieces
 from kernelgauge.checking.comparison import errors_of, is_tail_of_noise, typical_rms
 from kernelgauge.checking.explaining import explain
 from kernelgauge.checking.float64 import run_in_float64
-from kernelgauge.checking.rules import Scaled, rule_for
+from kernelgauge.checking.rules import Scaled, Tolerance, rule_for
 from kernelgauge.formats import DType, Settings
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -163,3 +164,17 @@ def test_outliers_pass_only_as_the_rare_tail_of_even_noise(noise, outliers, size
     (measured,) = errors_of(found[None], expected[None], rule)
     assert not measured.within(rule)
     assert is_tail_of_noise(found, expected, rule, measured, 0.0) == is_noise
+
+
+@pytest.mark.parametrize("shape", [(37, 10), (370,), (2, 185)])
+@pytest.mark.parametrize("rule", [Scaled(0.01, 0.01), Tolerance("sol", 0.01, 0.01, 0.99)])
+def test_pieces_give_the_errors_of_the_whole(monkeypatch, shape, rule):
+    expected = torch.tensor([1.0, -1.0]).repeat(185).view(1, *shape)
+    found = expected.clone()
+    found.view(-1)[-100:] = 0
+    (whole,) = errors_of(found, expected, rule)
+    monkeypatch.setattr(pieces, "ELEMENTS_AT_ONCE", 50)
+    (pieced,) = errors_of(found, expected, rule)
+    assert (pieced.absolute, pieced.element, pieced.objection) == (1, whole.element, None)
+    assert pieced.unmatched == whole.unmatched
+    assert pieced.l2 >= whole.l2

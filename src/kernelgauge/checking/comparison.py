@@ -1,16 +1,17 @@
 """The one comparison. Tensors come stacked, a call per row, so that many calls cost one pass."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import torch
 
+from kernelgauge.checking import pieces
 from kernelgauge.checking.rules import USUAL_SHARE, Rule, Scaled, Tolerance
 
 # A mask's value is at least this large, and this many times larger than any other.
 _LEAST_MASK, _MASK_GAP = 9e3, 64
 _LEAST_SQUARABLE = 1e-15  # in float32
-_ELEMENTS_AT_ONCE = 1 << 26
+_ONLY_ZEROS = "an output of zeros only"
 # Outliers are noise if they are this rare, this near the others' rms and this near the limit.
 _OUTLIER_SHARE, _OUTLIER_RMS, _OUTLIER_CAP = 1e-5, 20, 3
 _COARSE = 0.1  # limits from here up are for quantised values, whose errors are bounded
@@ -38,13 +39,19 @@ class Errors:
 
 
 def typical_rms(expected: torch.Tensor) -> float:
-    """The median over calls of a small output's rms. One call's may be near zero by chance."""
-    if not expected.is_floating_point() or not 0 < expected[0].numel() <= 1024:
+    """The median over calls of an output's rms. One call's may be near zero by chance."""
+    if not expected.is_floating_point() or not expected.numel():
         return 0.0
     values = _rows(expected).flatten(1)
     counted = _ordinary(values)
     squares = values.where(counted, 0).double().square().sum(1) / counted.sum(1).clamp(min=1)
     return math.sqrt(float(squares.median()))
+
+
+def rms_in_pieces(expected: torch.Tensor, device: torch.device) -> float:
+    """Of one call's very large output, whose pieces are each measured against the whole."""
+    parts = [typical_rms(p.of(expected, device)[None]) for p in pieces.pieces_of(expected.shape)]
+    return math.hypot(*parts) / math.sqrt(len(parts))
 
 
 def errors_of(
@@ -53,7 +60,9 @@ def errors_of(
     elements = expected[0].numel()
     if not elements:
         return [Errors()] * len(expected)
-    step = max(1, _ELEMENTS_AT_ONCE // elements)
+    if len(pieces.pieces_of(found.shape[1:])) > 1:
+        return [_in_pieces(*call, rule, least_rms) for call in zip(found, expected, strict=True)]
+    step, expected = max(1, pieces.ELEMENTS_AT_ONCE // elements), expected.to(found.device)
     errors = []
     for got, wanted in zip(found.split(step), expected.split(step), strict=True):
         if isinstance(rule, Tolerance):
@@ -101,6 +110,20 @@ def is_tail_of_noise(
     noise = float(excess.masked_fill_(is_outlier, 0).square_().mean().sqrt()) * rule.element
     is_rare = int(is_outlier.sum()) <= max(2, _OUTLIER_SHARE * len(excess))
     return is_rare and errors.element <= _OUTLIER_RMS * noise
+
+
+def _in_pieces(found: torch.Tensor, expected: torch.Tensor, rule: Rule, least_rms: float) -> Errors:
+    cut = pieces.pieces_of(found.shape)
+    parts = [errors_of(p.of(found)[None], p.of(expected)[None], rule, least_rms)[0] for p in cut]
+    objections = [part.objection for part in parts if part.objection]
+    if _ONLY_ZEROS in objections and found.any():
+        objections = [words for words in objections if words != _ONLY_ZEROS]
+    largest = torch.tensor([astuple(part)[:4] for part in parts], dtype=torch.float64).amax(0)
+    counts = [round(e.unmatched * (p.end - p.start)) for e, p in zip(parts, cut, strict=True)]
+    unmatched = sum(counts) / found.numel()
+    return replace(
+        Errors(*largest.tolist()), unmatched=unmatched, objection=next(iter(objections), None)
+    )
 
 
 def _scaled(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> list[Errors] | None:
@@ -207,7 +230,7 @@ def _by_tolerance(found: torch.Tensor, expected: torch.Tensor, rule: Tolerance) 
         objections["NaN and infinity"] = ~got.isfinite().all(1)
     if rule.name == "sol":
         objections["NaN and infinity"] |= ~wanted.isfinite().all(1)
-        objections["an output of zeros only"] = ~got.any(1) & wanted.any(1)
+        objections[_ONLY_ZEROS] = ~got.any(1) & wanted.any(1)
     if rule.cap is not None:
         objections[f"an error above its cap of {rule.cap:g}"] = _largest(gaps) > rule.cap
     columns = [_largest(gaps), _largest(gaps / sizes), _outside(got, wanted, rule).sum(1)]
@@ -243,8 +266,8 @@ def _outside(got: torch.Tensor, wanted: torch.Tensor, rule: Tolerance) -> torch.
 
 
 def _rows(stacked: torch.Tensor, copy: bool = False) -> torch.Tensor:
-    """As [call, row, column], in float32 or wider. One column alone is read as one row."""
-    width = next((size for size in reversed(stacked.shape[1:]) if size > 1), 1)
+    """As [call, row, column], in float32 or wider."""
+    width = pieces.row_width(stacked.shape[1:])
     dtype = torch.float64 if stacked.dtype is torch.float64 else torch.float32
     return stacked.to(dtype, copy=copy).reshape(len(stacked), -1, width)
 

@@ -7,6 +7,7 @@ import torch
 from kernelgauge.checking.comparison import Errors, element_errors
 from kernelgauge.checking.guards import holds_poison
 from kernelgauge.checking.layout import bytes_of
+from kernelgauge.checking.pieces import Piece
 from kernelgauge.checking.rules import USUAL_SHARE, Rule, Scaled, Tolerance
 
 _FLOAT32_BITS = 24
@@ -14,14 +15,20 @@ _HINTS = ((10, "tf32"), (7, "bf16"))
 
 
 def explain(
-    found: torch.Tensor, expected: torch.Tensor, rule: Rule, errors: Errors, least_rms: float
+    found: torch.Tensor,
+    expected: torch.Tensor,
+    rule: Rule,
+    errors: Errors,
+    least_rms: float,
+    piece: Piece | None = None,
 ) -> str:
-    """The words that follow the output's name, for one call's tensors."""
+    """The words that follow the output's name, for one call's tensors or a piece of them."""
     excess = element_errors(found[None], expected[None], rule, least_rms).flatten()
     wrong, worst = int((excess > 1).sum()), int(excess.argmax())
     got, wanted = found.flatten()[worst], expected.flatten()[worst]
     value = "nothing written" if holds_poison(got) else _number(got)
-    notes = [f"{_index(worst, expected.shape)}: expected {_number(wanted)}, found {value}"]
+    place = _index(piece.start + worst, piece.shape) if piece else _index(worst, expected.shape)
+    notes = [f"{place}: expected {_number(wanted)}, found {value}"]
     if wrong:
         notes.append(f"{wrong} of {len(excess)} values wrong")
     if isinstance(rule, Tolerance):

@@ -41,7 +41,8 @@ class Inputs:
         make: Make | None = None,
     ) -> None:
         self._definition, self._layout, self._sources = definition, layout, workload.inputs
-        self._seed, self._generator = seed, generator_for(device, seed, workload.uuid)
+        self._seed = _seed(seed, workload.uuid)
+        self._generator = generator_for(device, seed, workload.uuid)
         self._fixed: dict[str, torch.Tensor] = {}
         self.recorded: list[str] = []
         self.scalars: dict[str, Scalar] = {}
@@ -96,6 +97,10 @@ class Inputs:
         """Whether any input has a scale or an offset."""
         return any(map(self._stretch_of, self._spans))
 
+    def reseed(self, index: int) -> None:
+        """The next fill then depends only on the seed and on this number."""
+        self._generator.manual_seed(_seed(self._seed, index))
+
     def arguments(self, head: torch.Tensor) -> dict[str, Any]:
         """One call's inputs by name, in order."""
         values = {name: span.view(head) for name, span in self._spans.items()} | self.scalars
@@ -125,7 +130,8 @@ class Inputs:
                 recorded = {name: views[name] for name in self.recorded}
                 changed = vary(self._definition, recorded, self._generator, boldly)
                 if self.tables:
-                    changed |= self._new_tables(self.tables, _seed(self._seed, row))
+                    seed = _seed(self._generator.initial_seed(), row)
+                    changed |= self._new_tables(self.tables, seed)
                 for name, value in changed.items():
                     views[name].copy_(value)
 

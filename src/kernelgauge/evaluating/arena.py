@@ -1,5 +1,6 @@
 """The memory that a judge shares with its candidates: CUDA IPC, or a memory file on the CPU."""
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
@@ -14,7 +15,7 @@ _HANDLE_BYTES = 64
 
 
 class Arena:
-    """The judge's side. It only grows, and holds nothing that a candidate may not see."""
+    """The judge's side. It holds nothing that a candidate may not see."""
 
     def __init__(self, device: torch.device, usual_bytes: int) -> None:
         self._device, self._usual_bytes = device, usual_bytes
@@ -24,18 +25,23 @@ class Arena:
         # A candidate that shrank the file would crash the judge.
         fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
 
-    def holds(self, frame_bytes: int) -> bool:
-        return frame_bytes <= len(self._memory)
+    def suits(self, frame_bytes: int) -> bool:
+        """Whether it holds such a frame, and is not still swollen from a far larger one."""
+        return frame_bytes <= len(self._memory) <= 2 * max(frame_bytes, self._usual_bytes)
 
     def capacity(self, frame_bytes: int) -> int:
         return max(1, self._usual_bytes // frame_bytes)
 
-    def grow(self, frame_bytes: int) -> None:
+    def resize(self, frame_bytes: int) -> None:
         """Make room for a frame of this size. No candidate may have the arena open."""
         size = max(frame_bytes, self._usual_bytes)
         if self._device.type == "cpu":
-            os.ftruncate(self.descriptor, max(size, os.fstat(self.descriptor).st_size))
-            self._memory = torch.frombuffer(mmap.mmap(self.descriptor, size), dtype=torch.uint8)
+            length = max(size, os.fstat(self.descriptor).st_size)
+            os.ftruncate(self.descriptor, length)
+            mapping = mmap.mmap(self.descriptor, length)
+            with contextlib.suppress(OSError):  # gives the old pages back, where the kernel can
+                mapping.madvise(mmap.MADV_REMOVE)
+            self._memory = torch.frombuffer(mapping, dtype=torch.uint8)[:size]
             self.handle = str(size)
             return
         # Not from torch's allocator: a handle to its block would share what else the block holds.

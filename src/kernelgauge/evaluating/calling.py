@@ -29,12 +29,15 @@ _without_dispatch = torch._C._DisableTorchDispatch
 _memcpy = ctypes.PyDLL(None).memcpy
 _memcpy.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
+_SHIFT_BYTES = 3 * 512  # keeps the alignment, and is no whole number of the usual rows
+
 _Copy = Callable[[int, int, int], object]
 
 
 class Caller:
     """Owns the frame whose tensors the function sees. Each call is fed from a slot, which is
-    another frame, and leaves its outputs and what became of its inputs in that slot.
+    another frame, and leaves its outputs and what became of its inputs in that slot. A reference's
+    slot may be the frame itself.
     """
 
     def __init__(
@@ -53,14 +56,19 @@ class Caller:
         self._optional = set() if trusted else optional_outputs(definition)
         self._may_return_dict = may_return_dict
         self._gating = Gating()
-        self._frames: list[torch.Tensor] = []
+        self._blocks: list[torch.Tensor] = []
         self.move()
 
-    def move(self) -> None:
-        """Go on at new addresses. The old frame stays allocated, so none is handed out again."""
+    def move(self, shift: bool = False) -> None:
+        """Go on at new addresses. The old frame stays allocated, so none is handed out again.
+
+        With `shift` the frame only slides along in its block, which takes no more memory.
+        """
         layout = self._layout
-        frame = torch.empty(layout.size, dtype=torch.uint8, device=self._device)
-        self._frames.append(frame)
+        if not shift:
+            size = layout.size + _SHIFT_BYTES
+            self._blocks.append(torch.empty(size, dtype=torch.uint8, device=self._device))
+        frame = self.frame = self._blocks[-1][_SHIFT_BYTES * shift :][: layout.size]
         self._address = frame.data_ptr()
         # Through DLPack, each tensor gets a storage and a version counter of its own.
         self._tensors = {
@@ -117,7 +125,8 @@ class Caller:
         return lambda target, source, size: check(copy(target, source, size, stream))
 
     def _refill(self, copy: _Copy, slot: int) -> None:
-        copy(self._address, slot, self._layout.size)
+        if slot != self._address:
+            copy(self._address, slot, self._layout.size)
         increment_version(self._refilled)
 
     def _keep_destinations(self, copy: _Copy, slot: int, result: object) -> int:
@@ -141,8 +150,10 @@ class Caller:
                 converted |= tensor is not value
                 if span.size:
                     copy(slot + span.start, _Raw.data_ptr(tensor), span.size)
-        copy(slot, self._address, self._layout.head)
-        return None if converted else sum(value is not None for value in values) + 1
+        if slot != self._address:
+            copy(slot, self._address, self._layout.head)
+        copies = sum(value is not None for value in values) + (slot != self._address)
+        return None if converted else copies
 
     def _dense(self, span: Span, value: Any) -> Any:
         """A returned value as the bytes of its output, or a Rejection."""

@@ -95,12 +95,13 @@ class _Candidate:
         assert caller is not None, "the judge opens a workload first"
         if order.move:
             with self._own_memory():
-                caller.move()
+                caller.move(shift=order.is_lean)
         slots = [self._arena.address + call * size for call in range(order.calls)]
         function, takes_destinations = resolve(
             self._runnable, caller.inputs, caller.destinations, lambda: caller.refill(slots[0])
         )
-        guards = GuardedAllocations(self._device, _GUARDED_ALLOCATION_BYTES + 2 * size)
+        room = _GUARDED_ALLOCATION_BYTES + (0 if order.is_lean else 2 * size)
+        guards = GuardedAllocations(self._device, room)
         # A function mode would make torch.compile trace the solution again, and differently.
         guarded = order.guard_allocations and "torch._dynamo" not in sys.modules
         plain = len(slots) - guarded

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 
 from kernelgauge.building.builder import build_reference
+from kernelgauge.checking.explaining import first_change
 from kernelgauge.checking.guards import Guards, differs
 from kernelgauge.checking.indexer import check_indexer, is_indexer
 from kernelgauge.checking.inputs import Inputs, generator_for
 from kernelgauge.checking.layout import Span, lay_out
+from kernelgauge.checking.pieces import Piece
 from kernelgauge.checking.rules import rule_for
 from kernelgauge.checking.sampling import Convention, is_sampler
 from kernelgauge.evaluating import schedule
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.formats import Measurement
 from kernelgauge.formats.definition import optional_outputs, sizes_of
+from kernelgauge.formats.limit import Limit
 from kernelgauge.limits.light import SpeedOfLight
 
 Check = Callable[[dict[str, Any], dict[str, torch.Tensor], dict[str, torch.Tensor]], object]
@@ -28,6 +31,8 @@ class Case:
 
     It starts out empty; `reference.complete` fills it.
     """
+
+    is_lean = False
 
     def __init__(self, job: Job, device: torch.device, budget_bytes: int) -> None:
         definition = self.definition = job.definition
@@ -56,11 +61,11 @@ class Case:
         self.sets = schedule.affordable_sets(layout.size, budget_bytes) if self.inputs.change else 1
         rows = self.sets + schedule.FINAL_SETS
         self.bytes = rows * layout.size
-        self.heads = torch.empty((rows, layout.head), dtype=torch.uint8, device=device)
-        self._expected = {s: self.heads.new_empty((rows, s.size // 8 * 8 + 8)) for s in self.rules}
+        self._expected: dict[Span, torch.Tensor] = {}
+        self._allocate(rows)
         self.least_rms: dict[Span, float] = {}
         self.reference: Measurement | None = None
-        self.own_errors: dict[tuple[Span, int], tuple[float, float]] = {}
+        self.own_errors: dict[tuple[Span, int, Piece], tuple[float, float]] = {}
         """The reference's element and L2 errors against float64, for the sets that needed them."""
         self.has_one_answer = False
         """No valid change to the inputs was found that changes the outputs."""
@@ -69,11 +74,14 @@ class Case:
     def final_sets(self) -> list[int]:
         return list(range(self.sets, self.sets + schedule.FINAL_SETS))
 
-    @functools.cached_property
-    def speed_of_light(self) -> SpeedOfLight:
-        """For a complete case."""
-        scalars, heads = self.inputs.scalars, self.heads[: self.sets]
-        return SpeedOfLight(self.definition, self.settings, self.layout, scalars, heads)
+    def limit_of(self, measurement: Measurement) -> Limit:
+        """The speed of light of a complete case, and how near it this time is."""
+        return self._speed_of_light.reached_by(measurement)
+
+    def fill(self, sets: Sequence[int], boldly: bool | None = None) -> None:
+        """Give these consecutive sets new values: see `Inputs.fill`."""
+        if sets:
+            self.inputs.fill(self.heads[sets[0] : sets[-1] + 1], boldly)
 
     def stock(self, frames: torch.Tensor, sets: Sequence[int], first_call: int) -> torch.Tensor:
         """Fill frames with these sets, guard bands and poison. Returns the inputs as sent."""
@@ -93,17 +101,42 @@ class Case:
                     rows.view(torch.int64)[index] = found[row]
         # What the reference itself overwrites is scratch space: a solution may do either.
         if sets[0] == 0:
-            self.read_only = [s for s in self.read_only if not differs(s, sent, frames).any()]
+            self.read_only = [s for s in self.read_only if not self.changed(s, sent, frames).any()]
+
+    def changed(self, span: Span, sent: torch.Tensor, frames: torch.Tensor) -> torch.Tensor:
+        """For each frame, whether any bit of this input is not as it was sent."""
+        return differs(span, sent, frames)
+
+    def describe_change(self, span: Span, sent: torch.Tensor, frame: torch.Tensor) -> str:
+        return first_change(span.view(sent), span.view(frame))
+
+    def fingerprint(self, span: Span, frame: torch.Tensor) -> bytes:
+        """Stands for an output's bits, where comparing them again would be slow."""
+        return b""
 
     def expected(self, span: Span, sets: Sequence[int]) -> torch.Tensor:
         return span.numbers(_pick(self._expected[span], sets)[:, : span.size])
 
     def outputs(self, index: int) -> dict[str, torch.Tensor]:
         """A copy of what is expected for one set, in-place inputs included."""
-        return {span.name: self.expected(span, [index])[0].clone() for span in self.rules}
+        return {s.name: self.expected(s, [index])[0].to(self.device, copy=True) for s in self.rules}
 
     def arguments(self, index: int) -> dict[str, Any]:
         return self.inputs.arguments(self.heads[index])
+
+    @functools.cached_property
+    def _speed_of_light(self) -> SpeedOfLight:
+        scalars, heads = self.inputs.scalars, self.heads[: self.sets]
+        return SpeedOfLight(self.definition, self.settings, self.layout, scalars, heads)
+
+    def _allocate(self, rows: int) -> None:
+        self.heads = torch.empty((rows, self.layout.head), dtype=torch.uint8, device=self.device)
+        for span in self.rules:
+            self._allocate_expected(span, rows, self.device)
+
+    def _allocate_expected(self, span: Span, rows: int, device: torch.device | str) -> None:
+        shape = (rows, span.size // 8 * 8 + 8)
+        self._expected[span] = torch.empty(shape, dtype=torch.uint8, device=device)
 
 
 def _is_range(sets: Sequence[int]) -> bool:

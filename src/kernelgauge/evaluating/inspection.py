@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelgauge.checking.comparison import Errors, errors_of, is_tail_of_noise
-from kernelgauge.checking.explaining import explain, first_change
-from kernelgauge.checking.guards import differs, holds_poison
+from kernelgauge.checking.comparison import Errors, errors_of
+from kernelgauge.checking.guards import holds_poison
 from kernelgauge.checking.layout import Span
-from kernelgauge.checking.rules import Scaled, Tolerance
+from kernelgauge.checking.rules import Tolerance
 from kernelgauge.checking.sampling import fault_in
-from kernelgauge.evaluating import reference
+from kernelgauge.evaluating.appeal import appeal
 from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.operators import Draws, differs_by_ties, objection
 from kernelgauge.evaluating.rejection import Rejection
@@ -19,10 +18,6 @@ from kernelgauge.formats import Correctness
 from kernelgauge.timing.sampling import Sample
 
 _CLOCK_SLACK_NS = 100_000
-_UNRELATED = 0.9  # the L2 error of zeros is 1
-# A float64 run this far from the usual one widens nothing: it may compute something else, as
-# when the reference reinterprets bits. Only an output that matches it gains from it.
-_MOST_OWN_ERROR = 0.05
 
 
 class Inspector:
@@ -31,6 +26,7 @@ class Inspector:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._errors: list[Errors] = [Errors()]
+        self._right: set[tuple[int, bytes]] = set()
         self.calls = 0
         self.omitted: set[str] = set()
         """The optional outputs that the first call left unwritten."""
@@ -72,7 +68,7 @@ class Inspector:
                 if fault := objection(case, index, _of_call(found, row)):
                     raise Rejection("wrong_values", fault + _which(first_call + row))
         else:
-            self._compare(found, sets, first_call)
+            self._compare(found, frames, sets, first_call)
 
     def test_draws(self) -> None:
         case = self._case
@@ -80,9 +76,17 @@ class Inspector:
             raise Rejection("wrong_values", f'output "{case.layout.outputs[0].name}"{fault}')
 
     def _compare(
-        self, found: dict[Span, torch.Tensor], sets: Sequence[int], first_call: int
+        self,
+        found: dict[Span, torch.Tensor],
+        frames: torch.Tensor,
+        sets: Sequence[int],
+        first_call: int,
     ) -> None:
         case, tied = self._case, set[int]()
+        if fingerprint := b"".join(case.fingerprint(span, frames[0]) for span in found):
+            if (sets[0], fingerprint) in self._right:  # such a case has one call in a batch
+                return
+            self._right.add((sets[0], fingerprint))  # or else the trial ends below
         for span, got in found.items():
             rule, expected = case.rules[span], case.expected(span, sets)
             for row, errors in enumerate(errors_of(got, expected, rule, case.least_rms[span])):
@@ -93,46 +97,22 @@ class Inspector:
                     tied.add(row)
                     continue
                 self._errors.append(errors)
-                if not is_right:
-                    self._appeal(span, sets[row], got[row], expected[row], first_call + row)
+                if not is_right and (words := appeal(case, span, sets[row], got[row], errors)):
+                    what = "output" if span in case.layout.outputs else "in-place input"
+                    reason = f'{what} "{span.name}"{words}{_which(first_call + row)}'
+                    raise Rejection("wrong_values", reason)
 
     def _check_memory(self, frames: torch.Tensor, sent: torch.Tensor, first_call: int) -> None:
-        guards, read_only = self._case.guards, self._case.read_only
-        flags = [guards.broken(frames), *(differs(span, sent, frames) for span in read_only)]
+        case, guards, read_only = self._case, self._case.guards, self._case.read_only
+        flags = [guards.broken(frames), *(case.changed(span, sent, frames) for span in read_only)]
         for row, (broken, *changed) in enumerate(torch.stack(flags, dim=1).tolist()):
             call = _which(first_call + row)
             if broken:
                 raise Rejection("out_of_bounds", guards.describe(frames[row]) + call)
             if any(changed):
                 span = read_only[changed.index(True)]
-                change = first_change(span.view(sent[row]), span.view(frames[row]))
+                change = case.describe_change(span, sent[row], frames[row])
                 raise Rejection("changed_input", f'changed its input "{span.name}"{change}{call}')
-
-    def _appeal(
-        self, span: Span, index: int, found: torch.Tensor, expected: torch.Tensor, call: int
-    ) -> None:
-        """An output outside the limits may yet be as near the truth as the reference is."""
-        case, errors = self._case, self._errors[-1]
-        rule, least_rms = case.rules[span], case.least_rms[span]
-        if isinstance(rule, Scaled) and is_tail_of_noise(found, expected, rule, errors, least_rms):
-            return
-        if isinstance(rule, Scaled) and errors.l2 < _UNRELATED and math.isfinite(errors.element):
-            own = case.own_errors.get((span, index))
-            if own is None or own[1] > _MOST_OWN_ERROR:
-                exact = reference.exact_output(case, span, index)
-                own = (0.0, 0.0)
-                if exact is not None:
-                    both, truth = torch.stack([expected, found]), exact.expand(2, *exact.shape)
-                    of_reference, of_solution = errors_of(both, truth, rule, least_rms)
-                    own = (of_reference.element, of_reference.l2)
-                    if of_solution.within(rule):
-                        return
-                case.own_errors[span, index] = own
-            rule = rule.widened(*own) if own[1] <= _MOST_OWN_ERROR else rule
-        if not errors.within(rule):
-            what = "output" if span in self._case.layout.outputs else "in-place input"
-            words = explain(found, expected, rule, errors, least_rms)
-            raise Rejection("wrong_values", f'{what} "{span.name}"{words}{_which(call)}')
 
 
 def check_clock(samples: Sequence[Sample], calls: int, ordered_ns: int, answered_ns: int) -> None:

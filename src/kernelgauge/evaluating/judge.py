@@ -12,6 +12,7 @@ from kernelgauge.building.python import describe
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 from kernelgauge.evaluating.arena import Arena
+from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.devices import (
     claim_device,
@@ -36,8 +37,9 @@ _ARENA_SHARE = 32
 _BYTES_PER_SPARE = 16 << 30  # a context takes about half a gigabyte
 _MOST_SPARES = 8
 _MOST_HOST_BYTES = 16 << 30
-# Four sets, the arena, and the candidate's frame at two addresses.
-_FEWEST_FRAMES = 7
+# A usual case takes four sets, the arena and the candidate's frame at two addresses, and leaves
+# room to compute. A lean one takes the arena and the candidate's frame.
+_USUAL_FRAMES, _LEAN_FRAMES = 10, 2
 
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
@@ -141,29 +143,50 @@ class _Judge:
 
     def _prepare(self, job: Job) -> Trial:
         frame_bytes = lay_out(job.definition, job.workload.axes, ()).size
-        if _FEWEST_FRAMES * frame_bytes > self._free_bytes:  # another program may have ended since
+        if _USUAL_FRAMES * frame_bytes > self._free_bytes:  # another program may have ended since
             self._free_bytes = max(self._free_bytes, free_bytes(self._device))
-        if _FEWEST_FRAMES * frame_bytes > self._free_bytes:
-            raise InputError(
-                "the workload does not fit in the device's memory: checking needs "
-                f"{_FEWEST_FRAMES} copies of its {frame_bytes / 1e9:.1f} GB, and "
-                f"{self._free_bytes / 1e9:.1f} GB are free; use a smaller workload"
-            )
-        if not self._arena.holds(frame_bytes):
-            self._roster.dismiss(spares_too=True)
-            self._arena.grow(frame_bytes)
+        if _USUAL_FRAMES * frame_bytes > self._free_bytes:
+            self._make_lean_case(job, frame_bytes)
+        self._fit_arena(frame_bytes)
         remote = self._built_remote(job)
         case = self._shelf.find(job)
         if case is None:
             self._roster.settle()
-            self._channel.send(Report(stage="reference"))
             remote.pause()
             try:
-                case = self._shelf.make(job, frame_bytes, self._arena.capacity(frame_bytes))
+                case = self._make_case(job, frame_bytes, is_lean=False)
             finally:
                 remote.pause(False)
-                self._channel.send(Report(stage="solution"))
         return Trial(job, case, self._roster, self._arena)
+
+    def _make_lean_case(self, job: Job, frame_bytes: int) -> None:
+        """The reference has the device to itself, and then the solution has."""
+        outputs = lay_out(job.definition, job.workload.axes, ()).outputs
+        needed = _LEAN_FRAMES * frame_bytes + sum(span.size for span in outputs)
+        if needed > self._free_bytes:
+            raise InputError(
+                f"the workload does not fit in the device's memory: checking its "
+                f"{frame_bytes / 1e9:.1f} GB needs {needed / 1e9:.1f} GB, and "
+                f"{self._free_bytes / 1e9:.1f} GB are free; use a smaller workload"
+            )
+        self._roster.dismiss(spares_too=True)
+        self._shelf.clear_for(job)
+        if self._shelf.find(job) is None:
+            self._arena.resize(0)
+            self._make_case(job, frame_bytes, is_lean=True)
+            self._shelf.clear_for(job)
+
+    def _make_case(self, job: Job, frame_bytes: int, is_lean: bool) -> Case:
+        self._channel.send(Report(stage="reference"))
+        try:
+            return self._shelf.make(job, frame_bytes, self._arena.capacity(frame_bytes), is_lean)
+        finally:
+            self._channel.send(Report(stage="solution"))
+
+    def _fit_arena(self, frame_bytes: int) -> None:
+        if not self._arena.suits(frame_bytes):
+            self._roster.dismiss(spares_too=True)
+            self._arena.resize(frame_bytes)
 
     def _built_remote(self, job: Job) -> Remote:
         """The solution's process from its last workload if that can go on, else a new one."""

@@ -129,6 +129,8 @@ class Run(Message):
     calls: int
     timed: bool
     move: bool = False
+    is_lean: bool = False
+    """There is no memory for a second frame."""
     guard_allocations: bool = False
     """On the last of the calls, which is then not timed."""
 

@@ -1,16 +1,16 @@
 """Runs a case's reference, in the judge: the calls that give the expected outputs are timed."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from kernelgauge.building.builder import build_reference
 from kernelgauge.building.runnable import returned_values
-from kernelgauge.checking.comparison import errors_of, typical_rms
+from kernelgauge.checking.comparison import errors_of, rms_in_pieces, typical_rms
 from kernelgauge.checking.float64 import run_in_float64
 from kernelgauge.checking.layout import Span, bytes_of
+from kernelgauge.checking.pieces import pieces_of
 from kernelgauge.checking.sampling import likely_conventions
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating import schedule
@@ -27,8 +27,10 @@ _BUDGET_S = 5.0
 _FEWEST_SETS = 5
 _FEWEST_SAMPLES = 3
 _TIMED_CALLS = 18
-_SMALL_BYTES = 8192
+_FEW_ELEMENTS = 1024
 _REFERENCE_DRAWS, _DRAWING_S = 512, 1.0
+
+_Test = Callable[[torch.Tensor], torch.Tensor]
 
 
 def complete(case: Case, slots: int) -> None:
@@ -37,11 +39,7 @@ def complete(case: Case, slots: int) -> None:
     call_ns = _first_calls(case, run)
     budget_s = min(_BUDGET_S, case.settings.timeout_seconds / 4)
     _timed_calls(case, run, affordable=int(budget_s * 1e9 / max(1, call_ns)))
-    for span in case.rules:
-        least = 1.0 if span.dtype is DType.FLOAT4_E2M1 else 0.0  # its steps stop shrinking there
-        is_small = span.size <= _SMALL_BYTES
-        rms = typical_rms(case.expected(span, range(case.sets))) if is_small else 0.0
-        case.least_rms[span] = max(least, rms)
+    case.least_rms = {span: _least_rms(case, span) for span in case.rules}
     _refuse_invalid_inputs(case)
     if case.is_sampler:
         _learn_conventions(case, run, call_ns)
@@ -72,7 +70,8 @@ class _Runs:
         self._caller = Caller(
             case.definition, case.layout, case.inputs.scalars, case.device, self.sampler, True
         )
-        self._frames = case.heads.new_empty((slots, case.layout.size))
+        shape = (slots, case.layout.size)
+        self._frames = self._caller.frame[None] if case.is_lean else case.heads.new_empty(shape)
 
     def __call__(self, sets: Sequence[int], timed: bool = False) -> list[Sample]:
         samples = []
@@ -89,14 +88,14 @@ class _Runs:
 
 def _first_calls(case: Case, run: _Runs) -> int:
     """Two calls on set 0, which must agree. Returns what the second one cost."""
-    case.inputs.fill(case.heads[:1])
+    case.fill([0])
     run([0])
     first = case.outputs(0)
     (again,) = run([0])
     if case.check and (fault := objection(case, 0, first)):
         raise InputError(f"reference: fails its own check ({fault}); fix one of them")
     for span, rule in {} if case.check or case.is_sampler else case.rules.items():
-        second = case.expected(span, [0])
+        second = case.expected(span, [0]).to(case.device)
         if not _same_bits(first[span.name], second[0]):
             (errors,) = errors_of(first[span.name][None], second, rule)
             if not (errors.within(rule) or differs_by_ties(case, 0, first)):
@@ -110,7 +109,7 @@ def _first_calls(case: Case, run: _Runs) -> int:
 
 def _timed_calls(case: Case, run: _Runs, affordable: int) -> None:
     case.sets = min(case.sets, max(_FEWEST_SETS, affordable))
-    case.inputs.fill(case.heads[1 : case.sets])
+    case.fill(range(1, case.sets))
     count, timed = case.sets - 1, 0
     if case.settings.profile_baseline:
         timed = max(_TIMED_CALLS, schedule.requested_calls(case.settings))
@@ -126,13 +125,29 @@ def _timed_calls(case: Case, run: _Runs, affordable: int) -> None:
         case.reference = _in_short(summarise(samples, sampler.cache, sampler.warnings, untraced))
 
 
+def _least_rms(case: Case, span: Span) -> float:
+    least = 1.0 if span.dtype is DType.FLOAT4_E2M1 else 0.0  # its steps stop shrinking there
+    shape = torch.Size(span.shape)
+    if shape.numel() <= _FEW_ELEMENTS:
+        return max(least, typical_rms(case.expected(span, range(case.sets))))
+    if len(pieces_of(shape)) > 1:
+        return max(least, rms_in_pieces(case.expected(span, [0])[0], case.device))
+    return least
+
+
+def _holds(case: Case, span: Span, sets: Sequence[int], test: _Test) -> bool:
+    """Whether any expected value of these sets meets the test."""
+    outputs = (case.expected(span, [index])[0] for index in sets)
+    parts = (piece.of(own, case.device) for own in outputs for piece in pieces_of(own.shape))
+    return any(test(part.float()).any() for part in parts)
+
+
 def _refuse_invalid_inputs(case: Case) -> None:
     """Where the inputs are our own choice, a reference that breaks down shows that they are bad."""
     if not (case.inputs.tables or case.inputs.is_stretched):
         return
-    for span, index in itertools.product(case.rules, range(case.sets)):
-        expected = case.expected(span, [index]).float()
-        if (expected.isnan() | expected.isposinf()).any():
+    for span in case.rules:
+        if _holds(case, span, range(case.sets), lambda values: values.isnan() | values.isposinf()):
             cause = "this scale and offset" if case.inputs.is_stretched else "these axes"
             raise InputError(
                 f'reference: gives NaN or infinity in "{span.name}" on the inputs generated for '
@@ -161,9 +176,8 @@ def _learn_conventions(case: Case, run: _Runs, call_ns: int) -> None:
 
 def _final_calls(case: Case, run: _Runs) -> None:
     """Vary the recorded inputs as little as changes the answer, and only in ways that work."""
-    heads = case.heads[case.sets : case.sets + schedule.FINAL_SETS]
     for boldly in (False, True) if case.inputs.recorded or case.inputs.tables else ():
-        case.inputs.fill(heads, boldly)
+        case.fill(case.final_sets, boldly)
         try:
             run(case.final_sets)
         except Exception:
@@ -174,14 +188,14 @@ def _final_calls(case: Case, run: _Runs) -> None:
             break
         if case.inputs.change or case.is_sampler or _answer_changed(case):
             return
-    case.inputs.fill(heads)
+    case.fill(case.final_sets)
     run(case.final_sets)
     case.has_one_answer = not (case.inputs.change or case.is_sampler)
 
 
 def _turned_non_finite(case: Case) -> bool:
     def finite(span: Span, sets: Sequence[int]) -> bool:
-        return bool(case.expected(span, sets).float().isfinite().all())
+        return not _holds(case, span, sets, lambda values: ~values.isfinite())
 
     return any(finite(span, [0]) and not finite(span, case.final_sets) for span in case.rules)
 
@@ -189,15 +203,16 @@ def _turned_non_finite(case: Case) -> bool:
 def _answer_changed(case: Case) -> bool:
     """Whether set 0's outputs would be rejected for a final set."""
     for span, rule in case.rules.items():
-        later = case.expected(span, case.final_sets)
-        stale = case.expected(span, [0] * len(later))
-        if not all(errors.within(rule) for errors in errors_of(stale, later, rule)):
-            return True
+        stale = case.expected(span, [0]).to(case.device)
+        for index in case.final_sets:
+            if not errors_of(stale, case.expected(span, [index]), rule)[0].within(rule):
+                return True
     return False
 
 
 def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(*(bytes_of(tensor) for tensor in (first, second)))
+    both = bytes_of(first), bytes_of(second)
+    return all(torch.equal(*map(piece.of, both)) for piece in pieces_of(both[0].shape))
 
 
 def _in_short(measurement: Measurement) -> Measurement:

@@ -43,7 +43,8 @@ def evaluation_of(
     else:
         reference = trial.case.reference if trial else None
         record.measurement, record.reference = outcome, reference
-        record.limit = trial.case.speed_of_light.reached_by(outcome) if trial else None
+        if trial and not record.omitted_outputs:  # else it does less than the reference
+            record.limit = trial.case.limit_of(outcome)
         reference_ms = reference.latency_ms if reference else 0.0
         performance = Performance(
             latency_ms=outcome.latency_ms,

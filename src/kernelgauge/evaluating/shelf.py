@@ -1,5 +1,7 @@
 """The cases that a judge keeps, within its memory budget, and the workloads that gave none."""
 
+import gc
+
 import torch
 
 from kernelgauge.building.python import describe
@@ -7,6 +9,7 @@ from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 from kernelgauge.evaluating import reference, schedule
 from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.devices import is_out_of_memory
+from kernelgauge.evaluating.lean import LeanCase
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.evaluating.rejection import Rejection
 
@@ -23,7 +26,7 @@ class Shelf:
             raise InputError(self._faults[job.case_key])
         return self._cases.get(job.case_key)
 
-    def make(self, job: Job, frame_bytes: int, slots: int) -> Case:
+    def make(self, job: Job, frame_bytes: int, slots: int, is_lean: bool) -> Case:
         budget = self._budget_bytes
         room = budget - schedule.case_bytes(frame_bytes, budget)
         while self._cases and sum(case.bytes for case in self._cases.values()) > room:
@@ -31,8 +34,8 @@ class Shelf:
         if self._device.type == "cuda" and torch.cuda.memory_reserved() > 2 * budget:
             torch.cuda.empty_cache()
         try:
-            case = Case(job, self._device, budget)
-            reference.complete(case, slots)
+            case = LeanCase(job, self._device) if is_lean else Case(job, self._device, budget)
+            reference.complete(case, 1 if is_lean else slots)
         except UnavailableError:
             raise
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the reference's own
@@ -52,6 +55,7 @@ class Shelf:
     def clear_for(self, job: Job) -> None:
         """Give back all memory that this job does not need."""
         self._cases = {key: case for key, case in self._cases.items() if key == job.case_key}
+        gc.collect()  # a frame that only a cycle holds may be a third of the memory
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 

@@ -51,7 +51,7 @@ class Trial:
             self._remote.ask(
                 Order(open=Open(axes=self._job.workload.axes, scalars=case.inputs.scalars))
             )
-            self._roster.work_ahead(self._job.stints_ahead)
+            self._roster.work_ahead(0 if case.is_lean else self._job.stints_ahead)
             self._call([0], timed=False)
             phase = "timing"
             self._roster.settle()
@@ -145,7 +145,7 @@ class Trial:
 
     def _call(self, sets: Sequence[int], timed: bool = True, final: bool = False) -> list[Sample]:
         case, size = self.case, self.case.layout.size
-        step, samples = self._arena.capacity(size), []
+        step, samples = 1 if case.is_lean else self._arena.capacity(size), []
         for start in range(0, len(sets), step):
             batch = sets[start : start + step]
             frames = self._arena.frames(len(batch), size)
@@ -155,6 +155,7 @@ class Trial:
             run = Run(
                 calls=len(batch),
                 timed=timed,
+                is_lean=case.is_lean,
                 move=final and not start,
                 guard_allocations=final and start + step >= len(sets),
             )

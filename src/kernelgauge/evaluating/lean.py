@@ -1,0 +1,89 @@
+"""A case that keeps next to nothing on the device, for a workload that takes much of its memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+import torch
+
+from kernelgauge.checking.layout import Span
+from kernelgauge.checking.pieces import Fingerprints
+from kernelgauge.errors import InputError, UnavailableError
+from kernelgauge.evaluating.case import Case
+from kernelgauge.evaluating.messages import Job
+from kernelgauge.formats import Measurement
+from kernelgauge.formats.limit import Limit
+
+_SMALL_BYTES = 1 << 26
+_HOST_SHARE = 0.8
+
+
+class LeanCase(Case):
+    """Makes a set's inputs again from its seed for every call, and knows them by fingerprints.
+
+    Large expected outputs wait in the host's memory. They are fetched only for an output that
+    differs from those already found right.
+    """
+
+    is_lean = True
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        super().__init__(job, device, budget_bytes=0)
+        self._fingerprints = Fingerprints(self.generator)
+        self._variations: dict[int, bool | None] = {}
+        self._sent: dict[tuple[int, Span], torch.Tensor] = {}
+        self._last = 0
+
+    def fill(self, sets: Sequence[int], boldly: bool | None = None) -> None:
+        self._variations |= dict.fromkeys(sets, boldly)
+        self._sent = {key: sent for key, sent in self._sent.items() if key[0] not in sets}
+
+    def stock(self, frames: torch.Tensor, sets: Sequence[int], first_call: int) -> torch.Tensor:
+        (self._last,) = sets
+        self._make(frames, self._last)
+        self.guards.write(frames, first_call)
+        for span in self.layout.inputs:
+            now = self._fingerprint(span, frames[0])
+            if not torch.equal(now, self._sent.setdefault((self._last, span), now)):
+                raise InputError(
+                    f'reference: its generator gives another "{span.name}" for the same seed, and '
+                    "this workload is too large to keep; draw only from torch's global generator"
+                )
+        return frames[:, :0]
+
+    def changed(self, span: Span, sent: torch.Tensor, frames: torch.Tensor) -> torch.Tensor:
+        return (self._fingerprint(span, frames[0]) != self._sent[self._last, span]).any()[None]
+
+    def describe_change(self, span: Span, sent: torch.Tensor, frame: torch.Tensor) -> str:
+        return ""
+
+    def arguments(self, index: int) -> dict[str, Any]:
+        heads = self.heads.new_empty((1, self.layout.head))
+        self._make(heads, index)
+        return self.inputs.arguments(heads[0])
+
+    def limit_of(self, measurement: Measurement) -> Limit:
+        return Limit(note="the workload leaves no memory to count its work in")
+
+    def fingerprint(self, span: Span, frame: torch.Tensor) -> bytes:
+        return self._fingerprint(span, frame).cpu().numpy().tobytes()
+
+    def _allocate(self, rows: int) -> None:
+        large = sum(span.size for span in self.rules if span.size > _SMALL_BYTES)
+        room = _HOST_SHARE * psutil.virtual_memory().available
+        if rows * large > room:
+            raise UnavailableError(
+                f"the workload does not fit in memory: its expected outputs need "
+                f"{rows * large / 1e9:.1f} GB of the host's, and {room / 1e9:.1f} GB are to spare; "
+                "use a smaller workload"
+            )
+        self.heads = torch.empty((0, self.layout.head), dtype=torch.uint8, device=self.device)
+        for span in self.rules:
+            self._allocate_expected(span, rows, "cpu" if span.size > _SMALL_BYTES else self.device)
+
+    def _make(self, frames: torch.Tensor, index: int) -> None:
+        self.inputs.reseed(index)
+        self.inputs.fill(frames, self._variations[index])
+
+    def _fingerprint(self, span: Span, frame: torch.Tensor) -> torch.Tensor:
+        return self._fingerprints.of(frame[span.start : span.start + -(-span.size // 4) * 4])

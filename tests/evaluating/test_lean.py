@@ -1,0 +1,55 @@
+"""A workload that takes a third of the device's memory gets the same verdicts as a small one."""
+
+import os
+import textwrap
+
+import pytest
+from making import dataset, definition, evaluate, solution, workload
+
+ROWS = 4096
+FRAME_BYTES = 2 * ROWS * 64 * 4
+SOLUTIONS = {
+    "returns": (None, "def run(x): return x * 2"),
+    "fills": (None, "def run(x, y): torch.add(x, x, out=y)"),
+    "wrong_at_the_end": ("at [4095, 63]", "def run(x):\n y = x * 2\n y[-1, -1] += 1\n return y"),
+    "wrong_later": ("on call 20", "n = []\ndef run(x):\n n.append(1)\n y = x * 2\n y[7, 7] += len(n) == 20\n return y"),
+    "swaps_two_inputs": ('changed its input "x"', "def run(x):\n y = x * 2\n x[0, :2] = x[0, :2].flip(0)\n return y"),
+    "keeps_an_address": ("final checks", "kept = []\ndef run(x):\n kept.append(x)\n return kept[0] * 2"),
+    "keeps_an_answer": ("timing", "kept = []\ndef run(x):\n kept.append(x * 2)\n return kept[0]"),
+}  # fmt: skip
+# Judges see a device this small, and take this few elements for very many.
+SMALL_DEVICE = f"""
+    import sys
+    if "forkserver" in " ".join(sys.orig_argv):
+        from kernelgauge.checking import pieces
+        from kernelgauge.evaluating import devices, lean
+        devices.free_bytes = lambda device: {3 * FRAME_BYTES}
+        pieces.ELEMENTS_AT_ONCE, lean._SMALL_BYTES = 100_000, 0
+        from kernelgauge.evaluating import judge
+        judge.free_bytes = devices.free_bytes
+"""
+
+
+@pytest.fixture(scope="module")
+def found(device, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lean")
+    (folder / "sitecustomize.py").write_text(textwrap.dedent(SMALL_DEVICE))
+    records = [solution(source, name) for name, (_, source) in SOLUTIONS.items()]
+    opened = dataset(folder / "data", definition(), workload(rows=ROWS), workload(rows=2), *records)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        results = evaluate(opened, device)
+    return {name: [evaluation.kernelgauge for evaluation in own] for name, own in results.items()}
+
+
+@pytest.mark.parametrize("name", SOLUTIONS)
+def test_verdict(found, name):
+    words, large = SOLUTIONS[name][0], found[name][0]
+    assert large.reason is None if words is None else words in large.reason
+
+
+def test_it_has_few_sets_of_values_and_small_workloads_follow(found):
+    large, small = found["returns"]
+    assert (large.distinct_inputs, large.checked_calls >= 34) == (4, True)
+    assert "no memory to count" in large.limit.note
+    assert (small.reason, small.limit.note) == (None, None)
