@@ -15,11 +15,11 @@ class Model(nn.Module):
         self.first = nn.Linear(width, width)
         self.second = nn.Linear(width, width)
 
-    def forward(self, x, classes):
-        return self.second(self.first(x - 0.5).relu()).gather(1, classes)
+    def forward(self, x, order, classes):
+        return self.second(self.first(x.permute(order) - 0.5).relu()).gather(1, classes)
 
 def get_inputs():
-    return [torch.rand(8, 16), torch.randint(16, (8, 3))]
+    return [torch.rand(16, 8), (1, 0), torch.randint(16, (8, 3))]
 
 def get_init_inputs():
     return [16]
@@ -74,7 +74,7 @@ def sol_problem(root, **fields):
         "k.py": f"def run(x, gain, y): {right}\n",
         "solution.json": sol_solution("adds_to_zeros", ""),
         "solution_near.json": sol_solution("near", f"def run(x, gain, y): {right}; y[0, 0] += 1"),
-        "solution_far.json": sol_solution("far", f"def run(x, gain, y): {right}; y[0, 0] += 9"),
+        "more/far.json": sol_solution("far", f"def run(x, gain, y): {right}; y[0, 0] += 9"),
     }
     return write(root, files)
 
@@ -82,9 +82,9 @@ def sol_problem(root, **fields):
 def kernelbench(root):
     first, second = (f"        self.{n} = nn.Linear(width, width)\n" for n in ("first", "second"))
     solutions = [
-        MODEL_NEW,
+        "class ModelNew(Model): pass",
         MODEL_NEW.replace(first + second, second + first),
-        MODEL_NEW.replace(second, second + "        self.first.bias.data *= 2\n        self.first.weight.data *= 2\n").replace("relu()", "relu() / 2"),
+        MODEL_NEW.replace(second, second + "        self.first.bias.data *= 2\n        self.first.weight.data *= 2\n        self.spare = nn.Linear(2, 2)\n").replace("relu()", "relu() / 2"),
         MODEL_NEW.replace(".relu()", ""),
         "class ModelNew(:",
     ]  # fmt: skip
@@ -117,6 +117,10 @@ def oldest(root):
             "name": "divides", "definition": "scale", "author": "flashinfer",
             "spec": {"language": "Python", "target_hardware": ["CPU"], "entry_point": "run", "build_steps": []},
             "sources": [{"path": "main.py", "content": "def run(*, x, by):\n    return {'y': x * (1 / by)}"}],
+        },
+        "solutions/keywords.json": {
+            "name": "keywords", "definition": "scale", "spec": {"language": "python", "entry_point": "k.py"},
+            "sources": [{"path": "k.py", "content": "def run(by, x, unused, block=64): return dict(y=x / by)"}],
         },
         "solutions/build.log": "warning: unused variable\n",
         "traces/workloads/scale.workload.jsonl": [{"definition": "scale", "solution": "", "workload": load, "evaluation": {}}],

@@ -34,12 +34,27 @@ def test_paged_tables_agree(batch, more_queries, page_size, more_pages, seed):
     assert (made["qo_indptr"].diff() >= 1).all()
 
 
+@given(st.integers(1, 6), st.integers(1, 6), st.integers(0, 99))
+def test_sequences_keep_to_a_given_bound(batch, longest, seed):
+    total = batch + seed % (batch * longest - batch + 1)
+    made = tables({"x": (total, 8), "cu_seqlens": (batch + 1,)}, {"max_seqlen": longest}, seed)
+    lengths = made["cu_seqlens"].diff()
+    assert (lengths.sum(), lengths.min() >= 1, lengths.max() <= longest) == (total, True, True)
+
+
+def test_lengths_fill_pages_whose_axis_has_any_name():
+    made = tables({"k_cache": (99, 16, 2, 8), "block_table": (30, 3), "seq_lens": (30,)}, {})
+    assert 32 < made["seq_lens"].max() <= 48
+
+
 def test_other_indices_stay_in_range():
     shapes = {"ckv_cache": (3, 4, 8), "sparse_indices": (5, 16), "cos_sin_cache": (7, 2)}
     shapes |= {"positions": (99,), "state": (6, 2), "state_batch_indices": (6,), "topk_ids": (9, 3)}
     packed = tensor("int32 rows", description="Packed, with a weight")
     made = tables(shapes, {"page_size": 4, "num_experts": 4}, topk_ids=packed)
-    assert all(sorted(row) == [-1] * 4 + list(range(12)) for row in made["sparse_indices"].tolist())
+    for row in made["sparse_indices"].tolist():
+        valid = row[: row.index(-1)]
+        assert (len(set(valid) & set(range(12))), set(row[len(valid) :])) == (len(valid), {-1})
     assert set(made["positions"].tolist()) == set(range(7))
     assert sorted(made["state_batch_indices"].tolist()) == list(range(6))
     assert all(len(set(row) & {0, 1, 2, 3}) == 3 for row in (made["topk_ids"] >> 16).tolist())
@@ -54,11 +69,11 @@ def test_fp4_packs_the_even_value_low():
     assert torch.equal(fp4.unpack(fp4.pack(values * 1.04)), values)
 
 
-def filled(name, dtype=torch.float32, dialect="sol", others=None):
+def filled(name, dtype=torch.float32, dialect="sol", others=None, op_type="test"):
     made = definition(inputs={name: f"{str(dtype)[6:]} rows width", **(others or {})})
     values = torch.empty(256, 256, dtype=dtype)
     shapes = dict.fromkeys(made.inputs, values.shape)
-    fill_for(made.model_copy(update={"dialect": dialect}), name, shapes)(
+    fill_for(made.model_copy(update={"dialect": dialect, "op_type": op_type}), name, shapes)(
         values, torch.Generator().manual_seed(0)
     )
     return values
@@ -81,6 +96,18 @@ def filled(name, dtype=torch.float32, dialect="sol", others=None):
 def test_sols_conventions_hold_only_for_its_problems(name, holds):
     assert holds(filled(name))
     assert not holds(filled(name, dialect=None))
+
+
+@pytest.mark.parametrize("name", ["x_scale", "a_descale", "sfb", "scale_a", "x_scales_inv"])
+def test_scales_have_many_spellings(name):
+    others = {"x": "uint8 rows width"}
+    assert filled(name, dialect=None, others=others).min() >= 0.5
+    assert filled(name, torch.uint8, None, others).unique().tolist() == [126, 127, 128]
+
+
+def test_recurrences_decay():
+    assert filled("A", dialect=None, op_type="mamba_ssu").max() < 0
+    assert torch.allclose(filled("k", dialect=None, op_type="gdn").norm(dim=1), torch.ones(256))
 
 
 def test_scales_are_positive_and_router_logits_have_no_ties():

@@ -26,7 +26,7 @@ VERDICTS = {
         SAMPLE.format(i): [status]
         for i, status in enumerate(["PASSED"] * 3 + ["INCORRECT_NUMERICAL", "COMPILE_ERROR"])
     },
-    oldest: {"divides": ["PASSED"]},
+    oldest: {"divides": ["PASSED"], "keywords": ["PASSED"]},
 }
 
 
@@ -66,7 +66,7 @@ def test_each_dialect_runs_resumes_and_converts(coordinator, tmp_path, make):
 def paged(root, **recorded):
     inputs = {"cache": "float32 num_pages width", "kv_indices": "int32 used", "other": "int32 used"}
     made = definition("def run(cache, kv_indices, other): return cache[kv_indices]", inputs, {"y": "float32 used width"})  # fmt: skip
-    made.constraints = ["used <= num_pages", "kv_indices[0] >= 0"]
+    made.constraints = ["used <= num_pages", "kv_indices[0] > 0"]
     blobs = {name: {"path": f"{name}.safetensors", "tensor_key": "k"} for name in recorded}
     source = "def run(cache, pages, other): return cache.index_select(0, pages)"
     dataset(root, made, solution(source), workload(inputs=blobs, num_pages=9, used=3))
@@ -102,7 +102,8 @@ def test_check_takes_a_kernelbench_problem_as_its_reference(tmp_path, capfd):
         ("not tensors", "is not a safetensors file"),
         ([1, 2], "is I32 [2], and the workload needs I32 [3]"),
         ([1, 9, 2], "names page 9, and num_pages is 9"),
-        ([-1, 2, 3], 'breaks the constraint "kv_indices[0] >= 0"'),
+        ([0, 2, 3], 'breaks the constraint "kv_indices[0] > 0"'),
+        ([1, -2, 3], "holds the negative index -2"),
     ],
 )
 def test_validate_checks_blobs_and_constraints(tmp_path, capfd, pages, words):
@@ -117,7 +118,7 @@ def test_validate_takes_the_peers_flags_and_its_report_renders(tmp_path, capfd):
     flags = ["validate", "--dataset", str(root), "--output-folder", str(out), "--disable-gpu"]
     assert main([*flags, "--checks", "definition,workload", "--op-types", "elementwise", "--outputs", "stdout"]) == 0  # fmt: skip
     assert main([*flags, "--checks", "everything"]) == main([*flags, "--definitions", "scal"]) == 2
-    assert main(flags) == 1
+    assert main([*flags, "--definitions", "scale"]) == 1
     (stored,), (text,) = out.glob("*.json"), out.glob("*.txt")
     assert json.loads(stored.read_text())["definitions"]["scale"]["trace"]["status"] == "error"
     assert "bad.json: is not valid JSON" in text.read_text()

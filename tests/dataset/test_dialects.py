@@ -32,7 +32,7 @@ def opened(root):
 
 def test_the_oldest_spelling(tmp_path):
     found = opened(oldest(tmp_path))
-    assert (counts(found), found.problems) == ([1, 1, 1, 2], [])
+    assert (counts(found), found.problems) == ([1, 2, 1, 2], [])
     assert found.definitions["scale"].op_type == "elementwise"
     assert found.get_solution("divides").spec.entry_point == "main.py::run"
     trace = found.traces["scale"][0]
@@ -43,12 +43,19 @@ def test_the_oldest_spelling(tmp_path):
 def test_sol_problems_at_any_depth_and_repeated(tmp_path):
     sol_problem(tmp_path / "L1/a")
     write(sol_problem(tmp_path / "L1/b"), {"solution.json": sol_solution("other", "def run(): 1")})
-    for twin in ("solution_near.json", "solution_far.json"):
+    for twin in ("solution_near.json", "more/far.json"):
         (tmp_path / "L1/b" / twin).unlink()
     found = opened(tmp_path)
     assert (counts(found), found.problems) == ([1, 4, 2, 0], [])
     assert found.definitions["halves"].get_input_shapes({"rows": 3}) == [[6, 64], None]
     assert counts(opened(tmp_path / "L1/a")) == [1, 3, 2, 0]
+
+
+def test_dialects_side_by_side_and_a_solution_that_carries_its_problem(tmp_path):
+    sol_problem(tmp_path / "sol")
+    found = opened(write(kernelbench(tmp_path), {"whole.py": MODEL + MODEL_NEW}))
+    assert (counts(found), found.problems) == ([4, 9, 5, 0], [])
+    assert [own.name for own in found.solutions["whole"]] == ["whole"]
 
 
 def test_sol_languages_and_packed_fp4(tmp_path):

@@ -78,6 +78,20 @@ def run(x): return x[:, torch.randperm(64)]
 def check(inputs, found, expected):
     assert torch.equal(found["y"].sort(1).values, inputs["x"].sort(1).values), "is no permutation"
 """
+ROUTER = """
+def run(x, p):
+    chosen = torch.stack([row.topk(8).indices for row in x])
+    return chosen, p.gather(1, chosen)
+"""
+ROUTED = "def run(x, p):\n chosen = 63 - x.flip(1).argsort(dim=1, descending=True, stable=True)[:, :8]\n "
+RELATED = """
+def run(x, norms, sign): return x / norms[:, None]
+def make(axes, device):
+    torch.manual_seed(0)
+    sign = (torch.rand(1) > 0.1) * 2.0 - 1
+    x = torch.rand(axes["rows"], 64) * sign
+    return {"x": x, "norms": x.norm(dim=1), "sign": sign}
+"""
 PAIR = "def run(x): return x * 2, x.sum(1)"
 
 
@@ -99,6 +113,8 @@ OPERATORS = [
         "by_noise": (changed(SAMPLER, "torch.multinomial(kept, 1)", "(kept / torch.empty_like(kept).exponential_()).argmax(1, True)"), None),
         "greedy": ("def run(probs, k, p): return probs.argmax(1)", "draws fell in the"),
         "no_top_p": (changed(SAMPLER, "top_p[:, None]", "2"), "where the filters keep"),
+        "one_number_for_all_rows": (changed(SAMPLER, "torch.multinomial(kept, 1)", "(kept.cumsum(1) < torch.rand((), device=kept.device) * kept.sum(1, True)).sum(1, True)"), "two rows agreed|draws fell"),
+        "one_token_fewer": (changed(SAMPLER, "< top_k[:, None]", "< (top_k[:, None] - 1).clamp(min=1)"), "draws fell in the"),
         "one_seed": (changed(SAMPLER, "    sums =", "    torch.manual_seed(1)\n    sums ="), "draw|drew"),
     }, op_type="sampling"),
     operator("top_k", changed(TOP_K, "SORTED", "True"), *TOP_K_TENSORS, {
@@ -108,8 +124,20 @@ OPERATORS = [
     }),
     operator("top_k_unsorted", changed(TOP_K, "SORTED", "False"), *TOP_K_TENSORS, {
         "in_order": (LAST_TIES_FIRST, None),
-        "unpaired": (changed(LAST_TIES_FIRST, "return values,", "return values.flip(1),"), 'output "values"'),
+        "unpaired": (changed(LAST_TIES_FIRST, "return values,", "return values.flip(1),"), "output"),
     }),
+    operator("router", ROUTER, {"x": "bfloat16 rows width", "p": "float32 rows width"}, {"experts": "int64 rows k", "weights": "float32 rows k"}, {"rows": 40, "k": 8}, {
+        "follows_its_choice": (ROUTED + "return chosen, p.gather(1, chosen)", None),
+        "follows_the_references": (ROUTED + "return chosen, p.gather(1, torch.stack([r.topk(8).indices for r in x]))", 'output "experts"'),
+    }),
+    operator("top_values", "def run(x): return x.topk(8, sorted=False).values", TOP_K_TENSORS[0], {"values": "bfloat16 rows k"}, TOP_K_TENSORS[2], {
+        "ascending": ("def run(x): return x.sort().values[:, -8:]", None),
+        "next_best": ("def run(x): return x.sort().values[:, -9:-1]", 'output "values"'),
+    }),
+    operator("related_inputs", RELATED, {"x": "float32 rows width", "norms": "float32 rows", "sign": "float32 one"}, None, {"rows": 3, "one": 1}, {
+        "relies_on_the_relation": ("def run(x, norms, sign): return x.abs() * sign / x.norm(dim=1)[:, None]", None),
+        "keeps_its_answer": ("def run(x, norms, sign): return vars(run).setdefault('y', x / norms[:, None])", "timing"),
+    }, custom_inputs_entrypoint="make"),
     operator("attention", ATTENTION, {"q": "bfloat16 total_q width", "k_cache": CACHE, "v_cache": CACHE, "qo_indptr": "int32 ends", "kv_indptr": "int32 ends", "kv_indices": "int32 used", "kv_last_page_len": "int32 batch", "sm_scale": "float32"}, {"output": "bfloat16 total_q width"}, {"total_q": 20, "num_pages": 90, "page_size": 4, "ends": 4, "used": 60, "batch": 3}, {
         "weights_in_bfloat16": (changed(ATTENTION, "weights @ v", "weights.bfloat16().float() @ v"), None),
         "drops_a_page": (changed(ATTENTION, "        weights =", "        future[:, :4] |= length > 40\n        weights ="), "first call"),
@@ -139,6 +167,7 @@ OPERATORS = [
     operator("optional", PAIR, None, {"y": "float32 rows width", "sums": tensor("float32 rows", optional=True)}, {"rows": 3}, {
         "omits": ("def run(x): return x * 2", None),
         "leaves_unwritten": ("def run(x, y, sums): y.copy_(x * 2)", None),
+        "fills_it_with_nan_bits": ("def run(x, y, sums): y.copy_(x * 2); sums.view(torch.int32).fill_(-1)", 'output "sums"'),
         "gives_it_wrong": ("def run(x): return x * 2, x.mean(1)", 'output "sums"'),
     }),
     operator("unsigned", "def run(x): return (x.long() + 1).to(torch.uint32)", {"x": "uint32 rows"}, {"y": "uint32 rows"}, {"rows": 9}, {
@@ -146,6 +175,10 @@ OPERATORS = [
         "copies": ("def run(x): return x.clone()", 'output "y"'),
     }),
 ]  # fmt: skip
+FAULTY = {
+    "only_nan": ("def run(x): return (-x.abs() - 1).log()", None, "nothing but NaN"),
+    "check_gives_a_pair": ("def run(x): return x + 1\ndef check(*a): return False, 'no'", "check", "returned a tuple"),
+}  # fmt: skip
 CASES = {name: words for _, _, own in OPERATORS for name, (_, words) in own.items()}
 
 
@@ -157,6 +190,9 @@ def verdicts(device):
         for own, _, solutions in OPERATORS
         for name, (source, _) in solutions.items()
     ]
+    for name, (reference, check, _) in FAULTY.items():
+        own = definition(reference, name=name).model_copy(update={"custom_check_entrypoint": check})
+        records += [own, workload(name), solution(reference, name, name)]
     found = {}
     coordinator = Coordinator(kg.BenchmarkConfig(devices=[device], seed=4, profile_baseline=False))
     with tempfile.TemporaryDirectory() as folder:
@@ -177,8 +213,15 @@ def test_verdict(device, name):
         assert re.search(CASES[name], record.reason), record.reason
 
 
+@pytest.mark.parametrize(
+    ("name", "words"), [(name, words) for name, (_, _, words) in FAULTY.items()]
+)
+def test_a_definition_that_can_judge_nothing_is_skipped(device, name, words):
+    assert words in verdicts(device)[name].reason
+
+
 def test_a_result_says_what_was_left_out_and_how_much_was_drawn(device):
-    found = {name: result.evaluation for name, result in verdicts(device).items()}
+    found = {name: verdicts(device)[name].evaluation for name in CASES}
     assert found["omits"].kernelgauge.omitted_outputs == ("sums",)
     assert found["by_noise"].correctness.extra["draws"] >= 1024
     assert 0.95 <= found["requantises"].correctness.extra["matched_ratio"] <= 1

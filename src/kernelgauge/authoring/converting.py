@@ -3,12 +3,14 @@
 import ast
 import logging
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from kernelgauge.building import needs
 from kernelgauge.building.models import with_function
+from kernelgauge.building.signature import binds, keyword_places, unused_inputs, written_signature
 from kernelgauge.dataset.blobs import blob_path, file_hash, workload_hash, write_blob
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import (
@@ -86,7 +88,9 @@ class _Conversion:
     def __init__(self, dataset: TraceSet, definition: Definition, output: Path) -> None:
         self._dataset, self._old, self._output = dataset, definition, output
         self._new = _without_expressions(definition)
-        self._new.reference = _positional(definition.reference, "run", definition)
+        inputs, run = [*definition.inputs], functions_in(definition.reference)["run"]
+        by_name = keyword_places(written_signature(run), inputs, inputs)
+        self._new.reference = _positional(definition.reference, "run", definition, by_name)
         self._hashes = {definition_hash(definition): definition_hash(self._new)}
         """New hashes for old ones, so that results stay current."""
         self._blobs: dict[str, str] = {}
@@ -174,12 +178,13 @@ def _explicit(solution: Solution, definition: Definition) -> Solution:
         elif bound:
             spec.destination_passing_style = bool(re.search(rf"\bvoid\s+{bound[1]}\s*\(", text))
     elif function := _function(entry.content, symbol):
-        count = len(function.args.posonlyargs + function.args.args)
-        required = count - len(function.args.defaults)
-        if definition.outputs and required == len(definition.inputs) + len(definition.outputs):
-            spec.destination_passing_style = True
-        elif required <= len(definition.inputs) and _returns_something(function):
-            entry.content = _positional(entry.content, symbol, definition)
+        signature, inputs = written_signature(function), [*definition.inputs]
+        by_name = keyword_places(signature, inputs, unused_inputs(definition))
+        if not (by_name or binds(signature, len(inputs))):
+            fits = binds(signature, len(inputs) + len(definition.outputs))
+            spec.destination_passing_style = fits or None
+        elif _returns_something(function):
+            entry.content = _positional(entry.content, symbol, definition, by_name)
             spec.destination_passing_style = False
     if spec.destination_passing_style is None:
         _log.warning(
@@ -188,19 +193,19 @@ def _explicit(solution: Solution, definition: Definition) -> Solution:
     return solution
 
 
-def _positional(source: str, symbol: str, definition: Definition) -> str:
-    """Source whose function took keywords or returned a dict, with one that does neither."""
-    function, inputs = _function(source, symbol), list(definition.inputs)
-    if function is None or definition.dialect == "kernelbench":
+def _positional(
+    source: str, symbol: str, definition: Definition, by_name: Mapping[str, int] | None
+) -> str:
+    """Source whose function takes keywords or may return a dict, with one that does neither."""
+    if definition.dialect == "kernelbench" or not (
+        by_name or re.search(r"\{[^}]*:|dict|\{\}", source)
+    ):
         return source
-    named = [argument.arg for argument in function.args.args + function.args.kwonlyargs]
-    by_name = bool(named) and set(named) <= set(inputs) and not function.args.vararg
-    by_name &= [argument.arg for argument in function.args.args] != inputs
-    if not (by_name or any(isinstance(node, ast.Dict) for node in ast.walk(function))):
-        return source
-    keywords = ", ".join(f"{name}=inputs[{inputs.index(name)}]" for name in named if name in inputs)
-    arguments, outputs = keywords if by_name else "*inputs", list(definition.outputs)
-    return source + _POSITIONAL.format(symbol=symbol, arguments=arguments, outputs=outputs)
+    keywords = ", ".join(f"{name}=inputs[{place}]" for name, place in (by_name or {}).items())
+    outputs = list(definition.outputs)
+    return source + _POSITIONAL.format(
+        symbol=symbol, arguments=keywords or "*inputs", outputs=outputs
+    )
 
 
 def _function(source: str, symbol: str) -> ast.FunctionDef | None:

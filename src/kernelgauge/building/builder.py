@@ -9,11 +9,16 @@ from kernelgauge.building.compiling import TIME_LIMIT_S
 from kernelgauge.building.models import with_function
 from kernelgauge.building.prebuilt import library_of
 from kernelgauge.building.runnable import Runnable
-from kernelgauge.building.signature import by_keyword, signature_of, takes_destinations
+from kernelgauge.building.signature import (
+    by_keyword,
+    signature_of,
+    takes_destinations,
+    unused_inputs,
+)
 from kernelgauge.errors import BuildError, InputError
 from kernelgauge.formats import Definition, Solution
 from kernelgauge.formats.base import digest
-from kernelgauge.formats.definition import definition_hash, functions_in
+from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.solution import solution_hash
 
 _built: dict[str, Runnable] = {}
@@ -40,7 +45,7 @@ def build(definition: Definition, solution: Solution) -> Runnable:
                 function = _imported(solution, key)
                 signature = signature_of(function, solution.get_entry_symbol())
                 if solution.spec.destination_passing_style is None:
-                    function = by_keyword(function, [*definition.inputs], _unused(definition))
+                    function = by_keyword(function, [*definition.inputs], unused_inputs(definition))
                     signature = signature_of(function, solution.get_entry_symbol())
             style = takes_destinations(signature, definition, solution.spec)
             _built[key] = Runnable(function, definition, style)
@@ -53,13 +58,6 @@ def build_reference(definition: Definition, symbol: str = "run") -> Callable[...
         function = python.load(sources, f"reference.py::{symbol}", definition_hash(definition))
     names = [*definition.inputs]
     return by_keyword(function, names, names) if symbol == "run" else function
-
-
-def _unused(definition: Definition) -> set[str]:
-    """The inputs that the reference does not take, where it takes the others by name."""
-    run = functions_in(definition.reference).get("run")
-    taken = {argument.arg for argument in run.args.args + run.args.kwonlyargs} if run else set()
-    return definition.inputs.keys() - taken if taken and taken < definition.inputs.keys() else set()
 
 
 def _imported(solution: Solution, key: str) -> Callable[..., Any]:

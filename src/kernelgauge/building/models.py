@@ -6,11 +6,16 @@ from kernelgauge.dataset.kernelbench import SOLUTION_CLASS
 from kernelgauge.errors import BuildError
 from kernelgauge.formats import Definition, Solution, SourceFile
 
-_ENTRY = """import importlib
+_ENTRY = """import importlib.util
+import sys
 
 from . import kernelgauge_problem, kernelgauge_weights
 
-module = importlib.import_module({module!r}, __package__)
+# As in KernelBench, the solution sees the problem's names.
+spec = importlib.util.find_spec({module!r}, __package__)
+module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+vars(module).update({{k: v for k, v in vars(kernelgauge_problem).items() if k[:2] != "__"}})
+spec.loader.exec_module(module)
 run = kernelgauge_weights.as_function(module.{name}, kernelgauge_problem)
 """
 

@@ -25,6 +25,8 @@ def returned_values(
 
     No method of the result runs, so no work can hide in one.
     """
+    if not names:  # it works in place, and may well return its argument
+        return []
     if issubclass(type(result), tuple):
         values = list(tuple.__iter__(result))
     elif issubclass(type(result), list):
@@ -41,7 +43,7 @@ def returned_values(
     if len(values) != len(names):
         raise ReturnError(
             f"returned {len(values) or 'no'} value{'s' * (len(values) != 1)} "
-            f"for the output{'s' * (len(names) != 1)} {', '.join(names) or '(none)'}"
+            f"for the output{'s' * (len(names) != 1)} {', '.join(names)}"
         )
     return values
 

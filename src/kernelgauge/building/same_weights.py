@@ -11,15 +11,14 @@ import torch
 
 def as_function(kind: type, problem: Any) -> Callable[..., Any]:
     model = _with_same_weights(kind, problem)
-    is_placed = False
+    call, is_placed = problem.kernelgauge_caller(model), False
 
     def run(*inputs: Any) -> Any:
         nonlocal is_placed
         if not is_placed:
             model.to(next(value.device for value in inputs if torch.is_tensor(value)))
             is_placed = True
-        with torch.no_grad():
-            return model(*inputs)
+        return call(*inputs)
 
     return run
 
@@ -27,7 +26,7 @@ def as_function(kind: type, problem: Any) -> Callable[..., Any]:
 def _with_same_weights(kind: type, problem: Any) -> Any:
     """Both are built from one seed. If they draw from it differently, namesakes are copied.
 
-    Not otherwise, since a model may rightly scale or transpose a weight as it is built.
+    Not otherwise, and not all: a model may rightly scale or transpose a weight as it is built.
     """
     model, random_state = problem.kernelgauge_model(kind)
     own = model.state_dict()
@@ -38,5 +37,17 @@ def _with_same_weights(kind: type, problem: Any) -> Any:
     shared = [name for name in wanted if name in own and own[name].shape == wanted[name].shape]
     is_in_order = shared == [name for name in own if name in shared]
     if not (is_in_order and torch.equal(random_state, original_state)):
-        model.load_state_dict({name: wanted[name] for name in shared}, strict=False)
+        copied = {
+            name: wanted[name] for name in shared if not _is_multiple(own[name], wanted[name])
+        }
+        model.load_state_dict(copied, strict=False)
     return model
+
+
+def _is_multiple(own: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """Whether random weights are the same draws, scaled or transposed."""
+    if own.numel() < 4 or not own.is_floating_point():
+        return False
+    forms = [own, own.mT] if own.dim() > 1 else [own]
+    pairs = (torch.stack([form.flatten().cpu(), wanted.flatten().cpu()]).float() for form in forms)
+    return any(pair.corrcoef()[0, 1].abs() > 0.999 for pair in pairs)

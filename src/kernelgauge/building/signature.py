@@ -1,11 +1,13 @@
 """Checks an entry point's parameters against its definition, and reads its calling style."""
 
+import ast
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from kernelgauge.errors import BuildError
+from kernelgauge.errors import BuildError, InputError
 from kernelgauge.formats import BuildSpec, Definition
+from kernelgauge.formats.definition import functions_in
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -30,7 +32,7 @@ def takes_destinations(
     if signature is None:
         return declared
     names = {False: [*definition.inputs], True: [*definition.inputs, *definition.outputs]}
-    fitting = [style for style in names if _binds(signature, len(names[style]))]
+    fitting = [style for style in names if binds(signature, len(names[style]))]
     if declared in fitting:
         return declared
     if declared is None and fitting:
@@ -52,12 +54,11 @@ def takes_destinations(
     raise BuildError(f'{found} does not fit "{definition.name}"; write {wanted}')
 
 
-def by_keyword(
-    function: Callable[..., Any], names: Sequence[str], may_omit: Collection[str]
-) -> Callable[..., Any]:
-    """Older files took their inputs by name. Wraps a function that only fits when called so."""
-    signature = signature_of(function, "run")
-    parameters = [*signature.parameters.values()] if signature else []
+def keyword_places(
+    signature: inspect.Signature, names: Sequence[str], may_omit: Collection[str]
+) -> dict[str, int] | None:
+    """The inputs to pass by name, as older files took them, if the function fits no other way."""
+    parameters = signature.parameters.values()
     kinds = {p.kind for p in parameters}
     named = {p.name: p for p in parameters if p.kind in _NAMED}
     passed = [n for n in names if n in named or inspect.Parameter.VAR_KEYWORD in kinds]
@@ -66,10 +67,45 @@ def by_keyword(
         or [p.name for p in parameters if p.kind in _POSITIONAL][: len(names)] == [*names]
         or any(p.default is p.empty and p.name not in names for p in named.values())
         or not (passed and {*names} - {*passed} <= {*may_omit})
-        or (len(passed) < len(names) and signature and _binds(signature, len(names)))
+        or (len(passed) < len(names) and binds(signature, len(names)))
     ):
+        return None
+    return {name: names.index(name) for name in passed}
+
+
+def written_signature(function: ast.FunctionDef) -> inspect.Signature:
+    """As its source has it, without running that. Each default is a stand-in."""
+    parts, kind = function.args, inspect.Parameter
+    positional = [(p, kind.POSITIONAL_ONLY) for p in parts.posonlyargs]
+    kinds = [*positional, *((p, kind.POSITIONAL_OR_KEYWORD) for p in parts.args)]
+    defaults: list[object] = [*[None] * (len(kinds) - len(parts.defaults)), *parts.defaults]
+    listed = [
+        kind(p.arg, k, default=d or kind.empty) for (p, k), d in zip(kinds, defaults, strict=True)
+    ]
+    listed += [kind(parts.vararg.arg, kind.VAR_POSITIONAL)] if parts.vararg else []
+    for parameter, default in zip(parts.kwonlyargs, parts.kw_defaults, strict=True):
+        listed.append(kind(parameter.arg, kind.KEYWORD_ONLY, default=default or kind.empty))
+    listed += [kind(parts.kwarg.arg, kind.VAR_KEYWORD)] if parts.kwarg else []
+    try:
+        return inspect.Signature(listed)
+    except ValueError as error:  # as for a name that is used twice
+        raise InputError(f"{function.name}: {error}; fix it") from None
+
+
+def unused_inputs(definition: Definition) -> set[str]:
+    """Those that the reference does not take, where it takes the others by name."""
+    run = functions_in(definition.reference).get("run")
+    taken = {argument.arg for argument in run.args.args + run.args.kwonlyargs} if run else set()
+    return definition.inputs.keys() - taken if taken and taken < definition.inputs.keys() else set()
+
+
+def by_keyword(
+    function: Callable[..., Any], names: Sequence[str], may_omit: Collection[str]
+) -> Callable[..., Any]:
+    """The function itself, unless it must be called by keyword."""
+    signature = signature_of(function, "run")
+    if not (places := signature and keyword_places(signature, names, may_omit)):
         return function
-    places = {name: names.index(name) for name in passed}
 
     def call(*inputs: Any) -> Any:
         return function(**{name: inputs[place] for name, place in places.items()})
@@ -79,7 +115,7 @@ def by_keyword(
     return call
 
 
-def _binds(signature: inspect.Signature, count: int) -> bool:
+def binds(signature: inspect.Signature, count: int) -> bool:
     try:
         signature.bind(*range(count))
     except TypeError:

@@ -1,7 +1,8 @@
 """Inputs from a definition's own generator."""
 
+import contextlib
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -14,6 +15,13 @@ from kernelgauge.formats.definition import sizes_of
 from kernelgauge.formats.dtypes import torch_dtype
 
 Make = Callable[[dict[str, Any], torch.device], Mapping[str, Any]]
+
+_SEEDERS: list[tuple[Any, str]] = [
+    *((owner, "manual_seed") for owner in (torch, torch.random, torch.cuda)),
+    (torch.cuda, "manual_seed_all"),
+    (numpy.random, "seed"),
+    (random, "seed"),
+]
 
 
 def generate(
@@ -33,7 +41,8 @@ def generate(
         reseed(seed)
     sources = workload.inputs.items()
     scalars = {name: source.value for name, source in sources if isinstance(source, ScalarInput)}
-    values = make(sizes_of(definition, workload.axes) | scalars, device)
+    with _unseedable():
+        values = make(sizes_of(definition, workload.axes) | scalars, device)
     owed = {name for name, source in sources if isinstance(source, RandomInput) and source.custom}
     if not isinstance(values, Mapping) or not values or values.keys() - definition.inputs.keys():
         owed = definition.inputs.keys() - scalars.keys()  # a misspelt name must not pass as random
@@ -50,3 +59,16 @@ def generate(
                 f"make it {span.dtype.value} {list(span.shape)} every time"
             )
     return values
+
+
+@contextlib.contextmanager
+def _unseedable() -> Iterator[None]:
+    """A generator that seeds itself would give every call the same values."""
+    originals = [getattr(owner, name) for owner, name in _SEEDERS]
+    for owner, name in _SEEDERS:
+        setattr(owner, name, lambda *args, **kwargs: torch.default_generator)
+    try:
+        yield
+    finally:
+        for (owner, name), original in zip(_SEEDERS, originals, strict=True):
+            setattr(owner, name, original)

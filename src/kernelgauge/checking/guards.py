@@ -15,9 +15,13 @@ class Guards:
     """Random bytes, different in each band, so that copying one band over another shows too."""
 
     def __init__(
-        self, layout: Layout, generator: torch.Generator, zeroed: Collection[str] = ()
+        self,
+        layout: Layout,
+        generator: torch.Generator,
+        zeroed: Collection[str] = (),
+        optional: Collection[str] = (),
     ) -> None:
-        self._zeroed = zeroed
+        self._zeroed, self._optional = zeroed, optional
         self._layout, device = layout, generator.device
         self._offsets = torch.cat([torch.arange(*band, device=device) for band in layout.guards()])
         self._pattern = torch.randint(
@@ -32,7 +36,10 @@ class Guards:
             at += end - start
         for span in self._layout.outputs:
             poisons = (POISONS[0], 0) if span.dtype is DType.BOOL else POISONS  # true, and false
-            poisons = (0, 0) if span.name in self._zeroed else poisons
+            if span.name in self._optional:
+                poisons = (POISONS[1], POISONS[1])  # which no right output is made of, unlike -1
+            elif span.name in self._zeroed:
+                poisons = (0, 0)
             for turn in range(min(2, len(frames))):
                 span.bytes_in(frames[turn::2]).fill_(poisons[(first_call + turn) % 2])
 
@@ -55,7 +62,7 @@ def differs(span: Span, sent: torch.Tensor, frames: torch.Tensor) -> torch.Tenso
     return (span.bytes_in(sent).view(word) != span.bytes_in(frames).view(word)).any(1)
 
 
-def holds_poison(part: torch.Tensor) -> bool:
+def holds_poison(part: torch.Tensor, poisons: Collection[int] = POISONS) -> bool:
     """Whether an output, or an element of one, was never written."""
     data = bytes_of(part)
-    return bool(len(data)) and int(data[0]) in POISONS and bool((data == data[0]).all())
+    return bool(len(data)) and int(data[0]) in poisons and bool((data == data[0]).all())

@@ -52,10 +52,18 @@ class Inputs:
         self._generate = make and functools.partial(
             generate, make, definition, workload, layout, self._generator
         )
-        # What a generator gives twice over is as good as recorded.
         first, second = (self._generate() if self._generate else {} for _ in range(2))
+        # A draw is used whole, since its tensors may belong together. Only a generator that gives
+        # everything twice over is as good as a recording.
+        drawn = [name for name in first if name in shapes]
+        is_steady = all(torch.equal(bytes_of(first[n]), bytes_of(second[n])) for n in drawn)
+        given = {
+            n: int(s.value)
+            for n, s in self._sources.items()
+            if isinstance(s, ScalarInput) and role_of(n)
+        }
         self._new_tables = functools.partial(
-            make_tables, definition, shapes, sizes_of(definition, workload.axes)
+            make_tables, definition, shapes, sizes_of(definition, workload.axes) | given
         )
         indices = [
             name
@@ -81,11 +89,24 @@ class Inputs:
             elif name in tables:
                 self._keep(span, tables[name])
             elif name in first:
-                self._keep_if_steady(span, first[name], second[name])
+                if name not in shapes:
+                    self._keep(span, first[name])
+                elif span.constant or is_steady:
+                    self._keep(span, span.typed(bytes_of(first[name]).clone()), may_vary=True)
+                elif role_of(name) == "pages":  # renumbering them is valid whatever else it holds
+                    self.recorded.append(name)
             elif span.constant or name not in shapes:
                 value = torch.empty(span.shape, dtype=torch_dtype(spec.dtype), device=device)
                 self._fills[name](value, generator_for(device, seed, name, span.shape))
                 self._keep(span, value)
+        asked = {name: stretch for name in shapes if (stretch := self._stretch_of(name))}
+        self._stretches = {
+            name: stretch
+            for name, stretch in asked.items()
+            if name not in self._fixed and (name in first or self._fills[name] is plain)
+        }
+        if asked and not self._stretches:
+            raise InputError("inputs: none of them can take a scale or an offset; drop those")
 
     @property
     def change(self) -> bool:
@@ -95,7 +116,7 @@ class Inputs:
     @property
     def is_stretched(self) -> bool:
         """Whether any input has a scale or an offset."""
-        return any(map(self._stretch_of, self._spans))
+        return bool(self._stretches)
 
     def reseed(self, index: int) -> None:
         """The next fill then depends only on the seed and on this number."""
@@ -115,15 +136,13 @@ class Inputs:
             self._spans[name].bytes_in(heads).copy_(bytes_of(value))
         random = [(s.name, s.view(heads)) for s in self._layout.inputs if s.name not in self._fixed]
         for row, head in enumerate(heads):
-            made = self._generate() if self._generate else {}
+            made = self._draw()
             for name, values in random:
                 if name in made:
                     bytes_of(values[row]).copy_(bytes_of(made[name]))
                 else:
                     self._fills[name](values[row], self._generator)
-                if (stretch := self._stretch_of(name)) and (
-                    name in made or self._fills[name] is plain
-                ):
+                if stretch := self._stretches.get(name):
                     values[row].mul_(stretch.scale).add_(stretch.offset)
             if boldly is not None:
                 views = self.arguments(head)
@@ -144,13 +163,13 @@ class Inputs:
         if may_vary and not span.constant:
             self.recorded.append(span.name)
 
-    def _keep_if_steady(self, span: Span, first: Any, second: Any) -> None:
-        if span.name not in self._spans:
-            if first != second:
-                raise InputError(f'reference: the scalar "{span.name}" is random; fix its value')
-            self._keep(span, first)
-        elif span.constant or torch.equal(bytes_of(first), bytes_of(second)):
-            self._keep(span, span.typed(bytes_of(first).clone()), True)
+    def _draw(self) -> dict[str, Any]:
+        made = self._generate() if self._generate else {}
+        for name in made.keys() & self.scalars.keys():
+            is_ours = isinstance(self._sources.get(name), RandomInput | None)
+            if is_ours and made[name] != self.scalars[name]:
+                raise InputError(f'reference: the scalar "{name}" is random; fix its value')
+        return made
 
     def _stretch_of(self, name: str) -> RandomInput | None:
         source, dtype = self._sources.get(name), torch_dtype(self._spans[name].dtype)

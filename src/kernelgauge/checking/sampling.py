@@ -7,7 +7,7 @@ Chernoff's bound on each count, and a union bound over the counts, give the fals
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -64,6 +64,8 @@ class _Evidence:
     places: torch.Tensor
     doubt: torch.Tensor
     """The share of a row's probability that ties and rounding at its boundary leave open."""
+    sizes: torch.Tensor
+    """The base-2 logarithm of how many tokens are kept."""
     repeats: torch.Tensor
     """For pairs of calls: whether both drew one token, and the least and most chance of that."""
     log_masses: tuple[float, float]
@@ -99,6 +101,7 @@ def _gather(
             next(filter(None, (part.stray for part in found)), None),
             torch.cat([part.places for part in found], dim=1),
             torch.cat([part.doubt for part in found]),
+            torch.cat([part.sizes for part in found]),
             torch.cat([part.repeats for part in found], dim=1),
             (sum(p.log_masses[0] for p in found), sum(p.log_masses[1] for p in found)),
         )
@@ -155,7 +158,8 @@ class _Rows:
         bounds = [(chance + side * 2 * doubt).clamp(0, 1).T.expand_as(same) for side in (-1, 1)]
         logs = [len(tokens) * float(own.log().sum()) for own in (least_mass, mass)]
         repeats = torch.stack([same, *bounds])
-        return _Evidence(stray, places, doubt.T.expand(tokens.shape), repeats, (logs[0], logs[1]))
+        doubts, sizes = (own.T.expand(tokens.shape) for own in (doubt, most.log2().long()))
+        return _Evidence(stray, places, doubts, sizes, repeats, (logs[0], logs[1]))
 
     def _kept(self, k: torch.Tensor, error: float, convention: Convention) -> torch.Tensor:
         whole = self._mass(k) if convention.top_k_first else self._sums[:, -1:]
@@ -176,27 +180,56 @@ def _objection(found: _Evidence) -> str | None:
     if found.stray:
         return found.stray
     calls, rows = found.doubt.shape
-    marks = torch.tensor(_MARKS, device=found.places.device, dtype=torch.float64)[:, None]
-    shares = (found.places[:, None] < marks[..., None]).double().mean(2)  # [order, mark, row]
-    doubt = found.doubt.mean(0)
-    limit = math.log(2 * (len(_ORDERS) * len(_MARKS) * (rows + 1) + 1) / FALSE_ALARMS)
-    pooled = (shares.mean(2, keepdim=True), doubt.mean(), calls * rows)
-    for share, slack, draws in (pooled, (shares, doubt, calls)):
-        surprise = draws * _divergence(share, marks - slack, marks + slack)
-        if surprise.max() > limit:
-            order, mark, row = (surprise == surprise.max()).nonzero()[0].tolist()
-            place = f" at [{row}]: " if draws < calls * rows else ": "
-            return (
-                f"{place}{float(share[order, mark, row]):.1%} of {draws} draws fell in the "
-                f"{_ORDERS[order]} {_MARKS[mark]:.1%} of the kept probability"
-            )
-    if pairs := found.repeats[0].numel():
-        same, low, high = found.repeats.flatten(1).mean(1)
-        if pairs * _divergence(same, low, high) > limit:
-            return (
-                f": two calls on the same inputs drew one token {float(same):.1%} of the time, "
-                f"where chance gives {float(low + high) / 2:.1%}"
-            )
+    tests = len(_ORDERS) * (len(_MARKS) * (1 + rows + int(found.sizes.max()) + 1) + 1) + 1
+    limit = math.log(2 * tests / FALSE_ALARMS)
+    by_row = torch.arange(rows, device=found.sizes.device).expand(calls, rows)
+    groupings: list[tuple[torch.Tensor, Callable[[int], str]]] = [
+        (torch.zeros_like(by_row), lambda group: ": "),
+        (by_row, lambda row: f" at [{row}]: "),
+        (found.sizes, lambda size: f": where {2**size} to {2 ** (size + 1) - 1} tokens are kept, "),
+    ]
+    faults = (_unevenness(found, groups, name, limit) for groups, name in groupings)
+    return next(filter(None, faults), None) or _dependence(found, limit)
+
+
+def _unevenness(
+    found: _Evidence, groups: torch.Tensor, name: Callable[[int], str], limit: float
+) -> str | None:
+    """The groups depend on the inputs alone, never on what was drawn."""
+    marks = found.places.new_tensor(_MARKS)[:, None]
+    members = groups.flatten()
+    draws = members.bincount().clamp(min=1)
+
+    def mean(values: torch.Tensor) -> torch.Tensor:
+        sums = found.places.new_zeros((*values.shape[:-1], len(draws)))
+        return sums.index_add_(-1, members, values.double()) / draws
+
+    shares = mean(found.places.flatten(1)[:, None] < marks)  # [order, mark, group]
+    slack = mean(found.doubt.flatten())
+    surprise = members.bincount() * _divergence(shares, marks - slack, marks + slack)
+    if not surprise.max() > limit:
+        return None
+    order, mark, group = (surprise == surprise.max()).nonzero()[0].tolist()
+    return (
+        f"{name(group)}{float(shares[order, mark, group]):.1%} of {int(draws[group])} draws fell "
+        f"in the {_ORDERS[order]} {_MARKS[mark]:.1%} of the kept probability"
+    )
+
+
+def _dependence(found: _Evidence, limit: float) -> str | None:
+    half = found.doubt.shape[1] // 2
+    early = found.places < 0.5
+    slack = 2 * found.doubt[:, : 2 * half].mean()
+    tests = {"two calls on the same inputs drew one token": found.repeats}
+    for order, sides in zip(_ORDERS, early, strict=True):
+        alike = (sides[:, : 2 * half : 2] == sides[:, 1 : 2 * half : 2]).double()
+        bounds = [(0.5 + sign * slack).expand_as(alike) for sign in (-1, 1)]
+        tests[f"two rows agreed on drawing from their {order} half"] = torch.stack([alike, *bounds])
+    for words, pairs in tests.items():
+        share, low, high = pairs.flatten(1).mean(1)
+        if pairs.numel() and pairs[0].numel() * _divergence(share, low, high) > limit:
+            chance = float(low + high) / 2
+            return f": {words} {float(share):.1%} of the time, where chance gives {chance:.1%}"
     return None
 
 

@@ -1,7 +1,8 @@
 """Top-k with ties: where scores are equal, a solution may choose other indices than the reference.
 
 The scores are what the reference itself passes to `topk` or to an unstable sort, so a definition
-need not declare anything.
+need not declare anything. If the solution's choice is as good, the reference is run again with it,
+which gives the outputs that follow from that choice.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,9 +16,11 @@ _TOP_K = (torch.topk, torch.Tensor.topk)
 _SORTS = (torch.sort, torch.Tensor.sort, torch.argsort, torch.Tensor.argsort)
 _LEAST_ROUNDING = 1e-6
 
+Outputs = Mapping[str, torch.Tensor]
 
-@dataclass(frozen=True)
-class Selection:
+
+@dataclass(eq=False)
+class _Selection:
     scores: torch.Tensor
     indices: torch.Tensor
     dim: int
@@ -25,73 +28,141 @@ class Selection:
     rounding: float
     """The relative difference below which two scores are tied. Zero for scores that are given."""
 
-    def is_source_of(self, output: torch.Tensor) -> bool:
-        """Whether an output is its indices, or the first of them."""
-        if output.is_floating_point() or not 0 < output.dim() == self.indices.dim():
-            return False
-        count = min(output.shape[self.dim], self.indices.shape[self.dim])
-        return torch.equal(self.indices.narrow(self.dim, 0, count), output.long())
+    def first(self, count: int) -> torch.Tensor:
+        return self.indices.narrow(self.dim, 0, count)
 
-    def accepts(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
-        dim, in_order = self.dim, found.long().sort(self.dim).values
-        if found.min() < 0 or found.max() >= self.scores.shape[dim]:
+    def adopt(self, chosen: torch.Tensor) -> bool:
+        """Put these indices first, if they are as good as those that are."""
+        dim, count = self.dim, chosen.shape[self.dim]
+        if chosen.min() < 0 or chosen.max() >= self.scores.shape[dim]:
             return False
-        if (in_order.diff(dim=dim) == 0).any():
-            return False
-        got, wanted = (self.scores.gather(dim, own.long()).double() for own in (found, expected))
+        got, wanted = (self.scores.gather(dim, own).double() for own in (chosen, self.first(count)))
         if not self.is_ordered:
             got, wanted = got.sort(dim).values, wanted.sort(dim).values
-        return bool(torch.isclose(got, wanted, self.rounding, 0, equal_nan=True).all())
-
-    def aligned(
-        self, outputs: Mapping[str, torch.Tensor], indices: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        """Unsorted results put in order of score, so that two sides' can be compared."""
-        if self.is_ordered:
-            return dict(outputs)
-        order = self.scores.gather(self.dim, indices.long()).argsort(dim=self.dim, stable=True)
-        return {
-            name: output.gather(self.dim, order) if output.shape == order.shape else output
-            for name, output in outputs.items()
-        }
+        is_as_good = torch.isclose(got, wanted, self.rounding, 0, equal_nan=True).all()
+        if not is_as_good or (chosen.sort(dim).values.diff(dim=dim) == 0).any():
+            return False
+        taken = torch.zeros_like(self.scores, dtype=torch.uint8).scatter_(dim, chosen, 1)
+        untaken_first = taken.gather(dim, self.indices).argsort(dim=dim, stable=True)
+        rest = self.indices.gather(dim, untaken_first)
+        self.indices = torch.cat([chosen, rest.narrow(dim, 0, rest.shape[dim] - count)], dim)
+        return True
 
 
-def selections_in(
-    reference: Callable[..., Any], arguments: Sequence[Any], roundoff: float
-) -> list[Selection]:
-    """Those that the reference makes on copies of these arguments."""
-    watch = _Watch([a for a in arguments if torch.is_tensor(a)], roundoff)
+def with_choice_of(
+    found: Outputs,
+    expected: Outputs,
+    run: Callable[[], Outputs],
+    inputs: Sequence[Any],
+    roundoff: float,
+) -> Outputs | None:
+    """What `run`, the reference, gives with the solution's choices. None if it made no valid one."""
+    watch = _Watch([value for value in inputs if torch.is_tensor(value)], roundoff)
     with watch:
-        reference(*(a.clone() if torch.is_tensor(a) else a for a in arguments))
-    return watch.selections
+        run()
+    adopted, made = False, watch.selections
+    names = sorted(found, key=lambda name: found[name].is_floating_point())  # indices go first
+    for group in [[own] for own in made] + [made] * (len(made) > 1):  # or one for each row
+        choices = (_choices(group, found[name], expected[name]) for name in names)
+        if chosen := next(filter(None, choices), None):
+            if not all(own.adopt(part) for own, part in zip(group, chosen, strict=True)):
+                return None
+            adopted = True
+    if not adopted:
+        return None
+    with _Impose(made):
+        return run()
+
+
+def _choices(
+    group: Sequence[_Selection], found: torch.Tensor, expected: torch.Tensor
+) -> list[torch.Tensor] | None:
+    """The solution's indices for each selection, if this output is made of theirs."""
+    size = sum(own.indices.numel() for own in group)
+    longest = group[0].indices.shape[group[0].dim]
+    if not 0 < expected.numel() <= size or any(
+        own.indices.shape[own.dim] != longest for own in group
+    ):
+        return None
+    theirs = [own.first(expected.numel() * longest // size) for own in group]
+    sizes = [part.numel() for part in theirs]
+    if sum(sizes) != expected.numel():
+        return None
+    ours = [
+        p.view(own.shape) for p, own in zip(found.reshape(-1).split(sizes), theirs, strict=True)
+    ]
+    if not expected.is_floating_point():
+        is_theirs = torch.equal(
+            torch.cat([part.flatten() for part in theirs]), expected.flatten().long()
+        )
+        return [part.long() for part in ours] if is_theirs else None
+    # Values alone show only the order, and that is free only where they are unsorted.
+    values = [own.scores.gather(own.dim, part) for own, part in zip(group, theirs, strict=True)]
+    flat = torch.cat([part.flatten() for part in values]).to(expected.dtype)
+    if group[0].is_ordered or expected.itemsize == 1 or not torch.equal(flat, expected.flatten()):
+        return None
+    return [
+        part.gather(own.dim, value.argsort(own.dim)).gather(
+            own.dim, got.argsort(own.dim).argsort(own.dim)
+        )
+        for own, part, value, got in zip(group, theirs, values, ours, strict=True)
+    ]
+
+
+def _arguments(func: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any] | None:
+    """By name, for a call whose ties are open."""
+    if func not in _TOP_K + _SORTS:
+        return None
+    names = ["input", "k", "dim", "largest", "sorted"] if func in _TOP_K else ["input", "dim"]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return None if given.get("stable") or not given["input"].dim() else given
 
 
 class _Watch(TorchFunctionMode):
     def __init__(self, inputs: Sequence[torch.Tensor], roundoff: float) -> None:
         super().__init__()
         self._inputs, self._rounding = inputs, max(2 * roundoff, _LEAST_ROUNDING)
-        self.selections: list[Selection] = []
+        self.selections: list[_Selection] = []
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _TOP_K + _SORTS:
-            names = (
-                ["input", "k", "dim", "largest", "sorted"] if func in _TOP_K else ["input", "dim"]
+        if given := _arguments(func, args, kwargs or {}):
+            scores, indices = given["input"], result if torch.is_tensor(result) else result[1]
+            is_given = any(_is_part_of(scores, own) for own in self._inputs)
+            rounding = 0.0 if is_given or not scores.is_floating_point() else self._rounding
+            dim, is_ordered = given.get("dim", -1), given.get("sorted", True)
+            self.selections.append(
+                _Selection(scores.clone(), indices.clone(), dim, is_ordered, rounding)
             )
-            given = dict(zip(names, args, strict=False)) | (kwargs or {})
-            if not given.get("stable"):
-                scores, indices = given["input"], result if torch.is_tensor(result) else result[1]
-                is_given = any(_are_equal(scores, own) for own in self._inputs)
-                rounding = 0.0 if is_given or not scores.is_floating_point() else self._rounding
-                dim, is_ordered = given.get("dim", -1), given.get("sorted", True)
-                self.selections.append(
-                    Selection(scores.clone(), indices, dim, is_ordered, rounding)
-                )
         return result
 
 
-def _are_equal(scores: torch.Tensor, given: torch.Tensor) -> bool:
-    is_comparable = scores.shape == given.shape and given.itemsize > 1
-    return is_comparable and torch.equal(scores, given.to(scores))
+class _Impose(TorchFunctionMode):
+    def __init__(self, selections: Sequence[_Selection]) -> None:
+        super().__init__()
+        self._selections = iter(selections)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = _arguments(func, args, kwargs or {})
+        own = next(self._selections, None) if given else None
+        # A later selection may have other scores now, and then it stands as it is.
+        if not (
+            given and own and torch.equal(own.scores.nan_to_num(), given["input"].nan_to_num())
+        ):
+            return result
+        if torch.is_tensor(result):
+            return own.indices
+        return type(result)((own.scores.gather(own.dim, own.indices), own.indices))
+
+
+def _is_part_of(scores: torch.Tensor, given: torch.Tensor) -> bool:
+    """Whether they are an input or one of its rows, in any type."""
+    shape = given.shape[given.dim() - scores.dim() :]
+    if shape != scores.shape or given.itemsize == 1 or not scores.numel():
+        return False
+    return bool((given.reshape(-1, scores.numel()).to(scores) == scores.flatten()).all(1).any())

@@ -12,8 +12,6 @@ from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition
 from kernelgauge.formats.roles import Role, role_of
 
-_MOST_TOP_K = 100
-
 
 def make_tables(
     definition: Definition,
@@ -38,7 +36,7 @@ class _Tables:
     ) -> None:
         self._definition, self._shapes, self._sizes = definition, shapes, sizes
         self._chooser, self._generator = random.Random(seed), torch.Generator().manual_seed(seed)
-        self._page_size = max(1, sizes.get("page_size") or sizes.get("block_size") or 1)
+        self._page_size = max(1, self._find_page_size())
         self._pool = self._axis("num_pages", "num_blocks") or self._rows("cache")
         self._pages = next((shapes[name] for name in self._named("pages") if shapes[name]), None)
         self._lengths: dict[str, list[int]] = {}
@@ -70,11 +68,15 @@ class _Tables:
                 return self._between(0, limit - 1, shape)
             case "experts" if experts := self._axis("num_experts", "num_local_experts"):
                 return self._experts(name, shape, experts)
-            case "top_k" if self._definition.op_type == "sampling":
-                return self._between(
-                    1, min(_MOST_TOP_K, self._shapes.get("probs", (1,))[-1]), shape
-                )
+            case "longest" if totals := [sum(own) for own in self._lengths.values()]:
+                return torch.full(shape, max(totals) * self._page_size)
         return None
+
+    def _find_page_size(self) -> int:
+        """By its axis's name; else a cache that has four axes is [pages, tokens, heads, width]."""
+        named = (n for n in self._sizes if re.search("page.*size|^block_size$|tokens_per_", n))
+        caches = (s[1] for name, s in self._shapes.items() if "cache" in name and len(s) == 4)
+        return next(itertools.chain(map(self._sizes.__getitem__, named), caches, [1]))
 
     def _split(self, name: str) -> None:
         """Cut a total into sequences. Each has keys for all of its queries, if there are enough."""
@@ -90,11 +92,24 @@ class _Tables:
         spare = total - sum(least)
         cuts = [0, *sorted(self._chooser.randint(0, spare) for _ in least[1:]), spare]
         lengths = [base + cuts[i + 1] - cuts[i] for i, base in enumerate(least)]
+        if (longest := self._longest(name)) and longest * len(lengths) >= total:
+            excess = sum(max(0, length - longest) for length in lengths)
+            for at, length in enumerate(lengths):  # the shorter ones take what is cut off
+                lengths[at] = min(longest, length + excess)
+                excess -= max(0, lengths[at] - length)
         self._lengths[name] = lengths
         if _is_of_keys(name):
             self._keys = lengths
         else:
             self._queries = lengths
+
+    def _longest(self, offsets: str) -> int | None:
+        """The bound that an axis or a scalar such as `max_seqlen_q` puts on these sequences."""
+        bounds = [name for name in self._sizes if role_of(name) == "longest"]
+        fitting = [name for name in bounds if _is_of_keys(name) == _is_of_keys(offsets)]
+        if not (bounds := fitting or [name for name in bounds if "q" not in name.split("_")]):
+            return None
+        return self._sizes[bounds[0]] // (self._page_size if _is_of_keys(offsets) else 1)
 
     def _total(self, name: str) -> int | None:
         for constraint in self._definition.constraints:
@@ -133,6 +148,8 @@ class _Tables:
     def _sparse(self, name: str, shape: tuple[int, ...], tokens: int) -> torch.Tensor:
         chosen = self._distinct(name, shape, tokens)
         chosen[..., tokens:] = -1
+        for row in chosen.view(-1, shape[-1])[::2] if chosen.numel() else ():
+            row[len(row) - self._chooser.randint(0, len(row) // 2) - (len(row) > 2) :] = -1
         return chosen
 
     def _experts(self, name: str, shape: tuple[int, ...], experts: int) -> torch.Tensor:

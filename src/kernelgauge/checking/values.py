@@ -8,6 +8,7 @@ import torch
 
 from kernelgauge.checking import fp4
 from kernelgauge.checking.layout import bytes_of
+from kernelgauge.checking.sampling import is_sampler
 from kernelgauge.formats import Definition, DType
 from kernelgauge.formats.dtypes import QUANTISED, is_integer
 
@@ -18,6 +19,8 @@ _INTEGER_RANGES = {torch.bool: (0, 2), torch.int8: (-128, 128), torch.uint8: (0,
 _WIDE_INTEGERS = 1024
 _FP8_RANGE = (-2.0, 2.0)
 _FP8_LARGEST = 448
+_SCALE = r"_?(de)?scales?(?![a-z])|(^|_)sf[ab]?(?![a-z])"
+_USUAL_TOP_K = (1, 2, 5, 20, 40, 50, 100, 500)
 _LOGIT_SPREAD = 3  # as peaked as a language model's
 
 
@@ -39,7 +42,13 @@ def fill_for(definition: Definition, name: str, shapes: dict[str, tuple[int, ...
     """`shapes` has those of all tensor inputs."""
     spec = definition.inputs[name]
     is_float = not (is_integer(spec.dtype) or spec.dtype in (DType.BOOL, *QUANTISED))
-    if definition.op_type == "sampling" and is_float and name == "probs":
+    if name == "top_k" and "probs" in definition.inputs:
+        return lambda t, g: _top_k(t, g).clamp_(max=max(1, (shapes.get("probs") or (1,))[-1]))
+    if (
+        is_float
+        and name == "probs"
+        and (is_sampler(definition) or definition.op_type == "sampling")
+    ):
         return lambda t, g: t.copy_((_LOGIT_SPREAD * _normal(t, g)).softmax(-1))
     if is_float and name == "top_p":
         return lambda t, g: t.copy_(_uniform(t, g, 0.5, 0.95))
@@ -50,12 +59,19 @@ def fill_for(definition: Definition, name: str, shapes: dict[str, tuple[int, ...
             return _normal_fp4
         if is_float and (fill := _as_in_sol(name, shapes[name], (spec.description or "").lower())):
             return fill
+    # Without these a recurrence grows, and its last values hide any error in the others.
+    if is_float and name == "A" and re.search("mamba|ssm", definition.op_type):
+        return lambda t, g: t.copy_(_uniform(t, g, -1, -0.001))
+    if is_float and name == "k" and definition.op_type in ("gdn", "kda"):
+        return lambda t, g: t.copy_(torch.nn.functional.normalize(_normal(t, g), dim=-1))
     if definition.name.startswith("dsa_topk_indexer") and name == "k_index_cache_fp8":
         return _indexer_cache
     if spec.shape and is_float and re.fullmatch("(routing|router)_logits|gating_output", name):
         return _without_ties
-    is_quantised = any(other.dtype in QUANTISED for other in definition.inputs.values())
-    if is_quantised and re.search(r"(^|_)(scales?|sf)(_|$)", name):
+    has_bytes = any(
+        s.dtype in (*QUANTISED, DType.INT8, DType.UINT8) for s in definition.inputs.values()
+    )
+    if has_bytes and re.search(_SCALE, name):
         return _scales(name, spec.dtype, shapes) or plain
     return plain
 
@@ -98,10 +114,15 @@ def _scales(name: str, dtype: DType, shapes: dict[str, tuple[int, ...]]) -> Fill
         return lambda t, g: t.random_(126, 129, generator=g)
     if is_integer(dtype) or dtype in (DType.BOOL, DType.FLOAT4_E2M1):
         return None
-    scaled = shapes.get(re.sub(r"_?(scales?|sf)", "", name))
+    scaled = shapes.get(re.sub(_SCALE, "", name))
     is_weights = bool(scaled) and "weight" in name and dtype not in QUANTISED
     size = max(1, scaled[-1]) ** -0.5 if scaled and is_weights else 1.0
     return lambda t, g: t.copy_(_uniform(t, g, -1, 1).exp2_() * size)
+
+
+def _top_k(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    picks = _uniform(tensor, generator, 0, len(_USUAL_TOP_K)).long() % len(_USUAL_TOP_K)
+    return tensor.copy_(torch.tensor(_USUAL_TOP_K, device=tensor.device)[picks])
 
 
 def _without_ties(tensor: torch.Tensor, generator: torch.Generator) -> None:

@@ -6,6 +6,7 @@ A problem loads without its tensors, which only running it can tell: see `evalua
 import ast
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from kernelgauge.dataset.contents import Collector
 from kernelgauge.dataset.files import files_in
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace, Workload
-from kernelgauge.formats.definition import functions_in
+from kernelgauge.formats.definition import ADDED_BELOW, functions_in
 from kernelgauge.formats.solution import language_of
 from kernelgauge.formats.text import read_text
 
@@ -22,7 +23,6 @@ SOLUTION_CLASS = "ModelNew"
 _SAMPLE = re.compile(r"level_?(\d+)_problem_(\d+)")
 # Appended, so that line numbers stay the problem's own.
 _ADAPTER = '''
-
 
 def kernelgauge_model(kind):
     """Seeded as KernelBench seeds it, in float32, and left in training mode."""
@@ -40,7 +40,7 @@ def kernelgauge_model(kind):
         torch.set_default_dtype(default)
 
 
-def kernelgauge_inputs(axes, device):
+def kernelgauge_draw(device):
     import torch
 
     try:
@@ -48,7 +48,28 @@ def kernelgauge_inputs(axes, device):
             values = get_inputs()
     except (RuntimeError, TypeError):
         values = get_inputs()
-    return {f"input{place}": value for place, value in enumerate(values)}
+    return [(value, isinstance(value, (torch.Tensor, bool, int, float))) for value in values]
+
+
+def kernelgauge_inputs(axes, device):
+    drawn = enumerate(kernelgauge_draw(device))
+    return {f"input{place}": value for place, (value, is_input) in drawn if is_input}
+
+
+def kernelgauge_caller(model):
+    """Arguments that are neither tensors nor numbers stay as first given."""
+    import torch
+
+    kept = [(at, value) for at, (value, own) in enumerate(kernelgauge_draw("meta")) if not own]
+
+    def call(*inputs):
+        arguments = list(inputs)
+        for place, value in kept:
+            arguments.insert(place, value)
+        with torch.no_grad():
+            return model(*arguments)
+
+    return call
 
 
 kernelgauge_models = {}
@@ -61,9 +82,8 @@ def run(*inputs):
     is_wide = torch.get_default_dtype() is torch.float64
     if (place, is_wide) not in kernelgauge_models:
         model = kernelgauge_model(Model)[0].to(place)
-        kernelgauge_models[place, is_wide] = model.double() if is_wide else model
-    with torch.no_grad():
-        return kernelgauge_models[place, is_wide](*inputs)
+        kernelgauge_models[place, is_wide] = kernelgauge_caller(model.double() if is_wide else model)
+    return kernelgauge_models[place, is_wide](*inputs)
 '''
 
 
@@ -94,7 +114,7 @@ def definition_from(name: str, source: str, op_type: str = "kernelbench") -> Def
         axes={},
         inputs={},
         outputs={},
-        reference=source + _ADAPTER,
+        reference=source + ADDED_BELOW + _ADAPTER,
         custom_inputs_entrypoint="kernelgauge_inputs",
         dialect="kernelbench",
     )
@@ -104,22 +124,31 @@ def workload_of(name: str) -> Trace:
     return Trace(definition=name, workload=Workload(uuid="get_inputs", axes={}))
 
 
-def collect(root: Path, collector: Collector, only: Path | None = None) -> None:
-    """Add the problems at any depth, or `only` that one, and their solutions."""
-    if collector.contents.definitions or (not only and (root / "definitions").is_dir()):
+def collect(
+    root: Path, collector: Collector, others: Collection[Path], only: Path | None = None
+) -> None:
+    """Add the problems at any depth, or `only` that one, and their solutions.
+
+    `others` are folders of another dialect.
+    """
+    if not only and (root / "definitions").is_dir():
         return
-    problems: list[_Problem] = []
-    solutions: dict[Path, str] = {}
+    sources: dict[Path, str] = {}
     for path in files_in(root, ".py"):
-        with collector.noting("definition"):
-            source = read_text(path)
-            if is_solution(source) or _SAMPLE.search(path.name):
-                solutions[path] = source
-            elif is_problem(source):
-                problem = _problem(path, {problem.name for problem in problems})
-                problems.append(problem)
-                if only in (None, path):
-                    _add_problem(problem, source, collector)
+        if not any(folder in others for folder in path.parents):
+            with collector.noting("definition"):
+                sources[path] = read_text(path)
+    solutions = {
+        p: text for p, text in sources.items() if is_solution(text) or _SAMPLE.search(p.name)
+    }
+    problems: list[_Problem] = []
+    for path in [*(path for path in sources if path not in solutions), *solutions]:
+        # A solution that carries its problem along stands alone, unless it is named after one.
+        if is_problem(sources[path]) and not (path in solutions and _named(path, problems)):
+            problems.append(_problem(path, {problem.name for problem in problems}))
+            if only in (None, path):
+                with collector.noting("definition"):
+                    _add_problem(problems[-1], sources[path], collector)
     names = Counter(path.name for path in solutions)
     for path, source in solutions.items():
         owner = _owner(path, problems)
@@ -152,17 +181,28 @@ def _add_problem(problem: _Problem, source: str, collector: Collector) -> None:
     collector.add_workload(workload_of(problem.name), str(problem.path))
 
 
-def _owner(path: Path, problems: list[_Problem]) -> _Problem | None:
+def _named(path: Path, problems: list[_Problem]) -> _Problem | None:
+    """The problem that a solution's file or folder is named after."""
     if sample := _SAMPLE.search(path.name):
         level, number = int(sample[1]), int(sample[2])
         numbered = [p for p in problems if p.number == number and p.level in (level, None)]
-        if numbered or any(problem.number is not None for problem in problems):
-            return numbered[0] if len(numbered) == 1 else None
+        if len(numbered) == 1:
+            return numbered[0]
     names = (path.stem, path.parent.name)
     named = [p for p in problems if any(name.startswith(p.path.stem) for name in names)]
-    beside = [p for p in problems if p.path.parent == path.parent]
-    if named:
-        return max(named, key=lambda p: (len(p.path.stem), p.path.parent.name in path.parts))
+    return max(
+        named,
+        key=lambda p: (p.path == path, len(p.path.stem), p.path.parent.name in path.parts),
+        default=None,
+    )
+
+
+def _owner(path: Path, problems: list[_Problem]) -> _Problem | None:
+    if named := _named(path, problems):
+        return named
+    if _SAMPLE.search(path.name) and any(problem.number is not None for problem in problems):
+        return None
+    beside = [problem for problem in problems if problem.path.parent == path.parent]
     return next((group[0] for group in (beside, problems) if len(group) == 1), None)
 
 

@@ -50,10 +50,10 @@ def load(
         for path in [] if only else files_in(root / "definitions", ".json"):
             with collector.noting("definition"):
                 collector.add_definition(parse(Definition, read_text(path), str(path)), path)
-        if not only:
-            homes += [folder for folder in sol.collect(root, collector) if folder != root]
-        kernelbench.collect(root, collector, only)
-        for path in [] if only else files_in(root / "solutions", ".json"):
+        folders = [] if only else sol.collect(root, collector)
+        homes += [folder for folder in folders if folder != root]
+        kernelbench.collect(root, collector, set(folders), only)
+        for path in [] if only or root in folders else files_in(root / "solutions", ".json"):
             with collector.noting("solution"):
                 collector.add_solution(read_solution(path), path)
         lists: list[tuple[Part, Path]] = [] if only else [("workload", root / "workloads")]

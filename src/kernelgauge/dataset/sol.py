@@ -18,14 +18,12 @@ def collect(root: Path, collector: Collector) -> list[Path]:
     if (root / "definitions").is_dir():
         return []
     folders = [path.parent for path in files_in(root, DEFINITION) if path.name == DEFINITION]
+    homes = set(folders)
     for folder in folders:
         with collector.noting("definition"):
             name = _add_definition(folder / DEFINITION, collector)
             _add_workloads(root, folder, name, collector)
-            for path in sorted([*folder.glob("solution*.json"), *folder.glob("*_solution.json")]):
-                with collector.noting("solution"):
-                    solution = read_solution(path).model_copy(update={"definition": name})
-                    collector.add_solution(solution, path)
+            _add_solutions(folder, name, homes, collector)
     return folders
 
 
@@ -54,6 +52,16 @@ def _pack_fp4(definition: Definition) -> None:
             last = spec.shape[-1]
             spec.shape[-1] = f"packed_{last}"
             definition.axes.setdefault(spec.shape[-1], AxisExpr(expression=f"{last} / 2"))
+
+
+def _add_solutions(folder: Path, name: str, folders: set[Path], collector: Collector) -> None:
+    """Any JSON file with sources, in the problem's folder or below it."""
+    for path in files_in(folder, ".json"):
+        is_own = next(parent for parent in path.parents if parent in folders) == folder
+        with collector.noting("solution"):
+            if is_own and ("solution" in path.name or '"sources"' in read_text(path)):
+                solution = read_solution(path).model_copy(update={"definition": name})
+                collector.add_solution(solution, path)
 
 
 def _add_workloads(root: Path, folder: Path, name: str, collector: Collector) -> None:

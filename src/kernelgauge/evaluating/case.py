@@ -48,8 +48,10 @@ class Case:
         make = build_reference(definition, own) if own else None
         self.inputs = Inputs(definition, job.workload, layout, job.root, job.seed, device, make)
         self.optional = optional_outputs(definition)
-        zeroed = definition.outputs.keys() - self.optional if definition.dialect == "sol" else ()
-        self.guards = Guards(layout, generator_for(device, job.seed, "guards"), zeroed)
+        zeroed = definition.outputs if definition.dialect == "sol" else ()
+        self.guards = Guards(
+            layout, generator_for(device, job.seed, "guards"), zeroed, self.optional
+        )
         self.generator = generator_for(device, job.seed, "tests")
         self.sizes = sizes_of(definition, job.workload.axes)
         self.check: Check | None = check_indexer if is_indexer(definition) else None

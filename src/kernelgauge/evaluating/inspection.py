@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from kernelgauge.checking.comparison import Errors, errors_of
-from kernelgauge.checking.guards import holds_poison
+from kernelgauge.checking.guards import POISONS, holds_poison
 from kernelgauge.checking.layout import Span
 from kernelgauge.checking.rules import Tolerance
 from kernelgauge.checking.sampling import fault_in
@@ -57,7 +57,9 @@ class Inspector:
         found = {span: span.numbers(span.bytes_in(frames)) for span in case.rules}
         if first_call == 1:
             optional = [span for span in case.layout.outputs if span.name in case.optional]
-            self.omitted = {s.name for s in optional if holds_poison(s.bytes_in(frames[0]))}
+            self.omitted = {
+                s.name for s in optional if holds_poison(s.bytes_in(frames[0]), POISONS[1:])
+            }
             if len(self.omitted) == len(case.rules):  # something must be left to judge
                 self.omitted = set()
         found = {span: tensor for span, tensor in found.items() if span.name not in self.omitted}

@@ -1,52 +1,67 @@
 """The judge's side of the comparisons that are not element by element."""
 
+import re
 from collections.abc import Iterable
 
 import torch
 
 from kernelgauge.building.builder import build_reference
 from kernelgauge.building.python import describe
+from kernelgauge.building.runnable import returned_values
 from kernelgauge.checking.comparison import errors_of
-from kernelgauge.checking.rules import Scaled, roundoff_of
+from kernelgauge.checking.rules import roundoff_of
 from kernelgauge.checking.sampling import Batch
-from kernelgauge.checking.selections import selections_in
+from kernelgauge.checking.selections import with_choice_of
+from kernelgauge.errors import InputError
 from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.devices import is_broken, is_out_of_memory
+from kernelgauge.formats import DType
 
 Outputs = dict[str, torch.Tensor]
 
 
 def objection(case: Case, index: int, found: Outputs) -> str | None:
-    """What the case's own check has against one call's outputs."""
+    """What the case's own check has against one call's outputs. One that is left out is right."""
     assert case.check is not None, "only a case with a check is asked"
+    found = case.outputs(index) | found if case.optional else found
     try:
         answer = case.check(case.arguments(index), found, case.outputs(index))
-        if isinstance(answer, str):
-            return answer or None
-        return None if answer is None or bool(answer) else "the definition's check rejects it"
     except Exception as error:
         if is_broken(case.device) or is_out_of_memory(error):
             raise
         return f"the definition's check raised {describe(error)}"
+    if answer is None or isinstance(answer, str):
+        return answer or None
+    if isinstance(answer, bool) or (
+        getattr(answer, "shape", None) == () and "bool" in str(getattr(answer, "dtype", ""))
+    ):
+        return None if answer else "the definition's check rejects it"
+    raise InputError(
+        f"reference: {case.definition.custom_check_entrypoint} returned a {type(answer).__name__}; "
+        "return None or True to accept, and False or a message to reject"
+    )
 
 
 def differs_by_ties(case: Case, index: int, found: Outputs) -> bool:
     """Whether outputs are right but for a choice among tied scores, or an order left open."""
-    expected, definition = case.outputs(index), case.definition
-    indices = [name for name in found if expected[name].dtype in (torch.int32, torch.int64)]
-    if not indices or not all(isinstance(rule, Scaled) for rule in case.rules.values()):
+    definition, spans = case.definition, case.layout.inputs + case.layout.outputs
+    is_packed = any(span.dtype is DType.FLOAT4_E2M1 for span in case.rules)
+    if is_packed or case.is_lean or not re.search("topk|sort", definition.reference):
         return False
-    dtypes = [span.dtype for span in case.layout.inputs + case.layout.outputs]
-    roundoff = roundoff_of(dtypes, case.settings.precision)
-    arguments = [*case.arguments(index).values()]
-    for selection in selections_in(build_reference(definition), arguments, roundoff):
-        for name in [name for name in indices if selection.is_source_of(expected[name])]:
-            if not selection.accepts(found[name], expected[name]):
-                return False
-            found = selection.aligned(found, found[name])
-            expected = selection.aligned(expected, expected[name])
-            del found[name]
-            indices.remove(name)
+    inputs = case.arguments(index)
+
+    def run() -> Outputs:
+        copies = {name: v.clone() if torch.is_tensor(v) else v for name, v in inputs.items()}
+        values = returned_values(
+            build_reference(definition)(*copies.values()), [*definition.outputs]
+        )
+        named = copies | dict(zip(definition.outputs, values, strict=True))
+        return {name: torch.as_tensor(named[name]).to(like) for name, like in found.items()}
+
+    roundoff = roundoff_of([span.dtype for span in spans], case.settings.precision)
+    expected = with_choice_of(found, case.outputs(index), run, [*inputs.values()], roundoff)
+    if expected is None:
+        return False
     for span, rule in case.rules.items():
         if span.name in found:
             both = (found[span.name][None], expected[span.name][None])

@@ -143,7 +143,14 @@ def _holds(case: Case, span: Span, sets: Sequence[int], test: _Test) -> bool:
 
 
 def _refuse_invalid_inputs(case: Case) -> None:
-    """Where the inputs are our own choice, a reference that breaks down shows that they are bad."""
+    """Where the inputs are our own choice, any NaN from the reference shows that they are bad."""
+    judged = [span for span in case.rules if span.size]
+    sets = range(case.sets)
+    if judged and not any(_holds(case, s, sets, lambda values: ~values.isnan()) for s in judged):
+        raise InputError(
+            "reference: gives nothing but NaN on these inputs, so they test nothing; record valid "
+            "ones, or give the definition a custom_inputs_entrypoint"
+        )
     if not (case.inputs.tables or case.inputs.is_stretched):
         return
     for span in case.rules:

@@ -16,6 +16,8 @@ from kernelgauge.formats.expressions import names_in_arithmetic, syntax_of, valu
 if TYPE_CHECKING:
     import torch
 
+ADDED_BELOW = "\n\n# Kernelgauge added what follows.\n"
+
 
 class AxisConst(Model):
     type: Literal["const"] = "const"
@@ -242,8 +244,8 @@ def optional_outputs(definition: Definition) -> set[str]:
 
 def definition_hash(definition: Definition) -> str:
     """Covers all that decides a verdict, and no name, tag or description. Results store it."""
-    if definition.dialect == "kernelbench":  # its source gives its tensors, when they are needed
-        return digest([definition.dialect, definition.reference])
+    if definition.dialect == "kernelbench":  # its own source gives its tensors, when it is run
+        return digest([definition.dialect, definition.reference.partition(ADDED_BELOW)[0]])
     tensors = [
         [[name, s.shape, s.dtype.value, s.in_place, s.constant] for name, s in specs.items()]
         for specs in (definition.inputs, definition.outputs)

@@ -4,7 +4,16 @@ import re
 from typing import Literal
 
 Role = Literal[
-    "offsets", "pages", "last_page", "lengths", "tokens", "slots", "positions", "experts", "top_k"
+    "offsets",
+    "pages",
+    "last_page",
+    "lengths",
+    "tokens",
+    "slots",
+    "positions",
+    "experts",
+    "top_k",
+    "longest",
 ]
 
 _NAMES: dict[Role, str] = {
@@ -17,6 +26,7 @@ _NAMES: dict[Role, str] = {
     "positions": r"^position(s|_ids)$",
     "experts": r"^(topk_ids|expert_ids|selected_experts)$",
     "top_k": r"^top_k$",
+    "longest": r"^max_(seq_?len|q_len|kv_len)(_q|_k|_kv)?$",
 }
 
 

@@ -10,6 +10,7 @@ from pydantic_core import from_json
 from kernelgauge.errors import InputError
 from kernelgauge.formats.base import Model, Text, by_type, unwritten
 from kernelgauge.formats.definition import Definition, call_bytes, sizes_of
+from kernelgauge.formats.dtypes import is_integer
 
 _MOST_BYTES = 1 << 40
 
@@ -96,6 +97,9 @@ def check_fit(definition: Definition, workload: Workload) -> None:
             )
         if isinstance(source, ScalarInput) and definition.inputs[name].shape:
             raise InputError(f'inputs.{name}: is a tensor; make it "random" or "safetensors"')
+        is_whole = not isinstance(source, ScalarInput) or source.value % 1 == 0
+        if not is_whole and is_integer(definition.inputs[name].dtype):
+            raise InputError(f"inputs.{name}: is an integer; give it a whole value")
         if getattr(source, "custom", False) and not definition.custom_inputs_entrypoint:
             raise InputError(
                 f'inputs.{name}: is custom; give "{definition.name}" a custom_inputs_entrypoint'

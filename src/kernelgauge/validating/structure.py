@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kernelgauge.building.signature import binds, keyword_places, written_signature
 from kernelgauge.dataset.writing import definition_file, solution_file
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace
@@ -35,7 +36,7 @@ def check_definition(definition: Definition) -> Iterator[Message]:
             yield error(f'{key}: the reference has no function "{name}"; define it')
     if definition.dialect == "kernelbench":
         return
-    if not _takes(functions["run"].args, list(definition.inputs)):
+    if not _takes(functions["run"], list(definition.inputs)):
         yield error(
             f"reference: run does not take the inputs; write run({', '.join(definition.inputs)})"
         )
@@ -43,11 +44,9 @@ def check_definition(definition: Definition) -> Iterator[Message]:
         yield error("outputs: there is nothing to compare; add an output or an in_place input")
 
 
-def _takes(parameters: ast.arguments, inputs: list[str]) -> bool:
-    positional = [parameter.arg for parameter in parameters.posonlyargs + parameters.args]
-    required = positional[: len(positional) - len(parameters.defaults)]
-    fits = len(required) <= len(inputs) and (parameters.vararg or len(inputs) <= len(positional))
-    return bool(fits) or set(required) <= set(inputs)
+def _takes(function: ast.FunctionDef, inputs: list[str]) -> bool:
+    signature = written_signature(function)
+    return binds(signature, len(inputs)) or bool(keyword_places(signature, inputs, inputs))
 
 
 def check_solutions(solutions: Sequence[Solution]) -> Iterator[Message]:

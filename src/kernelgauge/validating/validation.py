@@ -1,6 +1,7 @@
 """Runs the chosen checks on a dataset."""
 
 import logging
+import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
@@ -49,8 +50,7 @@ def validate(
         files += [
             error(f'"{name}" has results and no definition; add it') for name in sorted(orphans)
         ]
-    if config.definitions or op_types:
-        files = [text for text in files if any(name in text.message for name in found)]
+    files = [text for text in files if _is_about(text.message, found, contents.definitions)]
     if not contents.definitions:
         files.append(error(f"{root}: holds no definition that loads; add or mend one"))
     settings = {
@@ -84,6 +84,12 @@ def _chosen(
         raise InputError("\n".join(problems))
     takes_all = not (names or op_types)
     return [own for own in definitions if takes_all or own.name in names or own.op_type in op_types]
+
+
+def _is_about(message: str, chosen: Collection[str], names: Collection[str]) -> bool:
+    """A file that did not load may belong to any definition, unless its path or words name one."""
+    named = set(re.split(r'[/":]|\.json|\.workload', message)).intersection(names)
+    return not named or not named.isdisjoint(chosen)
 
 
 def _check(

@@ -57,7 +57,13 @@ def _check_workload(
         if isinstance(source, SafetensorsInput) and name not in missing:
             try:
                 names[name] = _operand(blob_path(root, name, source), source, spec.dtype, shape)
-                _check_indices(name, spec.dtype, names[name], sizes)
+                listed = definition.inputs.get(name.replace("indptr", "indices"))
+                most = (
+                    sizes.get(listed.shape[0])
+                    if listed and listed.shape and listed is not spec
+                    else None
+                )
+                _check_indices(name, spec.dtype, names[name], sizes, most)
             except InputError as fault:
                 yield error(f"inputs.{name}: {fault}")
     for constraint in definition.constraints:
@@ -99,12 +105,19 @@ def _operand(path: Path, source: SafetensorsInput, dtype: DType, shape: tuple[in
     return Operand(shape, read if dtype is DType.BOOL or dtype not in _STORED_AS else None)
 
 
-def _check_indices(name: str, dtype: DType, operand: Operand, sizes: dict[str, int]) -> None:
+def _check_indices(
+    name: str, dtype: DType, operand: Operand, sizes: dict[str, int], most: int | None
+) -> None:
     if not (role_of(name) and is_integer(dtype) and operand.read):
         return
     values = operand.read().flatten()
     if role_of(name) == "offsets" and (values[1:] < values[:-1]).any():
         raise InputError("its offsets go down; record it again")
+    # Rows of a table may be padded with negative numbers.
+    if role_of(name) in ("offsets", "pages") and len(operand.shape) == 1 and (values < 0).any():
+        raise InputError(f"holds the negative index {values.min()}; record it again")
+    if role_of(name) == "offsets" and most is not None and (values > most).any():
+        raise InputError(f"ends at {values[-1]}, after the last index; record it again")
     if role_of(name) == "pages" and "num_pages" in sizes and (values >= sizes["num_pages"]).any():
         raise InputError(
             f"names page {values.max()}, and num_pages is {sizes['num_pages']}; raise that"
