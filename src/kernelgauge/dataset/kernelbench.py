@@ -82,7 +82,8 @@ def run(*inputs):
     is_wide = torch.get_default_dtype() is torch.float64
     if (place, is_wide) not in kernelgauge_models:
         model = kernelgauge_model(Model)[0].to(place)
-        kernelgauge_models[place, is_wide] = kernelgauge_caller(model.double() if is_wide else model)
+        model = model.double() if is_wide else model
+        kernelgauge_models[place, is_wide] = kernelgauge_caller(model)
     return kernelgauge_models[place, is_wide](*inputs)
 '''
 
