@@ -56,7 +56,7 @@ def with_choice_of(
     inputs: Sequence[Any],
     roundoff: float,
 ) -> Outputs | None:
-    """What `run`, the reference, gives with the solution's choices. None if it made no valid one."""
+    """What `run`, the reference, gives with the solution's choices, if it made valid ones."""
     watch = _Watch([value for value in inputs if torch.is_tensor(value)], roundoff)
     with watch:
         run()
