@@ -65,7 +65,7 @@ def test_the_tools_are_described(session):
         ("stub", False, "by position: x.*TVM_FFI_DLL_EXPORT_TYPED_FUNC"),
         ("no best", False, "^No solution"),
         ("wrong", False, r'^REJECTED.*output "y" at \[.*Compare with the reference'),
-        ("raises", False, "^REJECTED.*kernel.py:2: AttributeError"),
+        ("raises", False, 'kernel.py:2: AttributeError[^\n]*\n +File "kernel.py", line 2, in run'),
         ("fenced", True, "Markdown fence"),
         ("part", False, r"^PASSED: double_\w+ passed 1 of 1 workloads\nrows2[^\n]*speed$"),
         ("no workload", True, "such as rows5, rows2"),

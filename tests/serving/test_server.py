@@ -171,6 +171,7 @@ def test_check_remote(server, tmp_path, monkeypatch, capsys):
         (0, "2 passed, 0 rejected", right, flags),
         (1, "rejected k (rows=5): first call", "def run(x): return x", flags),
         (2, "triton needs a GPU", f"import triton\n{right}", flags),
+        (2, "--max-body-mb (HTTP 413)", f"{right} #{'.' * (12 << 20)}", flags),
         (2, "Definition not found: x", right, ["--definition", "x"]),
         (2, "--atol: the server has its own", right, [*flags, "--atol", "1"]),
     ):

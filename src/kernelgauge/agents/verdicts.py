@@ -1,5 +1,6 @@
 """Results in few words, for a model: the verdict, the times, and what to fix."""
 
+import re
 import statistics
 from collections.abc import Sequence
 
@@ -11,6 +12,9 @@ from kernelgauge.formats.measurement import format_time
 from kernelgauge.formats.solution import solution_hash
 
 _TIMES_SHOWN, _REASONS_SHOWN, _LOG_LINES, _LINE_LETTERS = 6, 2, 12, 400
+_CACHED = re.compile(r'(?<=File ")[^"\n]*/python/[0-9a-f]{32}/')
+_FOREIGN_FRAME = re.compile(r'^  File "[/<].*\n(?:    .*\n)*', re.MULTILINE)
+_FILLER = re.compile(r"\s*$|Traceback \(|The above exception|kernelgauge\.errors\.")
 _REMEDIES = {
     "build_error": "Fix that error. get_stub shows the arguments and how to export the function.",
     "exception": "Fix the line named.",
@@ -111,14 +115,17 @@ def _faults(rejected: Sequence[Trace]) -> list[str]:
             )
     lines: list[str] = []
     for cause, (workload, evaluation) in list(by_cause.items())[:_REASONS_SHOWN]:
-        reason, *log = evaluation.log.splitlines()
-        is_first = not lines
+        reason, _, log = evaluation.log.partition("\n")
+        shown = [] if lines else _excerpt(log, is_build=cause == "build_error")
         lines.append(f"{label(workload)}: {evaluation.status.value} in {reason}")
-        if log and is_first:
-            # A compiler's first words matter, and a traceback's last.
-            is_compilers = cause == "build_error" and not log[0].startswith("Traceback")
-            lines += [
-                f"  {line}" for line in (log[:_LOG_LINES] if is_compilers else log[-_LOG_LINES:])
-            ]
+        lines += [f"  {line}" for line in shown]
         lines += filter(None, [_REMEDIES.get(cause or "")])
     return lines
+
+
+def _excerpt(log: str, is_build: bool) -> list[str]:
+    """A compiler's first words, or the last ones printed, with only the solution's own frames."""
+    if is_build and "Traceback (" not in log:
+        return log.splitlines()[:_LOG_LINES]
+    own = _FOREIGN_FRAME.sub("", _CACHED.sub("", log))
+    return [line for line in own.splitlines() if not _FILLER.match(line)][-_LOG_LINES:]

@@ -74,7 +74,7 @@ class Workshop:
         workloads = [trace.workload for trace in self._dataset().workloads.get(own.name, ())]
         listed = shortened("\n".join(map(verdicts.label, workloads)), _WORKLOADS_SHOWN)
         facts = json.dumps(about, ensure_ascii=False)
-        return f"{facts}\n\nReference:\n{own.reference.strip()}\n\nWorkloads:\n{listed or 'none'}"
+        return f"{facts}\n\nReference:\n{_problem(own).strip()}\n\nWorkloads:\n{listed or 'none'}"
 
     def get_stub(
         self,
@@ -88,7 +88,7 @@ class Workshop:
         """
         own = self._definition(definition)
         if own.dialect == "kernelbench":
-            return _MODEL_CONVENTION + re.sub(r"\bModel\b", "ModelNew", own.reference)
+            return _MODEL_CONVENTION + re.sub(r"\bModel\b", "ModelNew", _problem(own))
         stub = stubs.stub(own, language, SupportedBindings(binding), _AUTHOR)
         names = {"inputs": ", ".join(own.inputs), "outputs": ", ".join(own.outputs) or "no outputs"}
         return f"{_CONVENTION.format(**names)}\n\n{stub.sources[0].content}"
@@ -208,6 +208,11 @@ class Workshop:
         if best == solution.name or solution.name not in times:
             return "It is the best so far." * (best == solution.name)
         return f"It takes {times[solution.name] / times[best]:.2f}x the time of the best, {best}."
+
+
+def _problem(definition: Definition) -> str:
+    """Its reference, less the functions that were appended to a KernelBench problem."""
+    return definition.reference.partition("\ndef kernelgauge_model(")[0]
 
 
 def _solution(definition: str, source: str, files: dict[str, str]) -> Solution:

@@ -124,7 +124,7 @@ class Board:
         one_each = {seat.place: seat for seat in sorted(self.seats, key=lambda s: not s.is_busy)}
         seats = [seat for seat in one_each.values() if self._can_build(seat)]
         for run in self.runs:
-            for job in run.dispatcher.waiting() if seats else ():
+            for job in run.dispatcher.waiting() if any(map(run.to_build, seats)) else ():
                 if run.builds.get(job.solution_hash):
                     continue
                 if able := [seat for seat in seats if not run.is_ready(seat, job)]:
@@ -149,6 +149,7 @@ class Board:
             elsewhere = (
                 (run, job)
                 for run in self.runs
+                if run.builds
                 for job in reversed(run.dispatcher.waiting())
                 if not run.is_ready(seat, job)
                 and Compiled() in run.builds.get(job.solution_hash, {}).values()
@@ -158,7 +159,7 @@ class Board:
 
     def _next_stint(self, seat: Seat, run: Run) -> list[Job]:
         jobs = run.dispatcher.next_stint(seat, lambda job: run.is_ready(seat, job))
-        left = sum(len(other.dispatcher.waiting()) for other in self.runs) if jobs else 0
+        left = sum(other.dispatcher.count_waiting() for other in self.runs) if jobs else 0
         for job in jobs:
             job.compiled, job.stints_ahead = run.outcome(seat, job), -(-left // len(self.seats))
             job.expect_more = run.stay_warm and job is jobs[-1] and left < len(self.seats)

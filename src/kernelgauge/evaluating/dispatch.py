@@ -60,6 +60,9 @@ class Dispatcher:
         """The first job of each stint that has not been handed out."""
         return [stint[0] for group in self._groups for stint in group.stints]
 
+    def count_waiting(self) -> int:
+        return sum(len(group.stints) for group in self._groups)
+
     def give_back(self, jobs: Sequence[Job]) -> None:
         """The rest of a stint that its judge could not finish."""
         if jobs:

@@ -101,7 +101,7 @@ class LocalStation:
                 with self._minding_the_server():
                     report = self._process.receive(Report, None)  # it may wait for a lock
             except Ended as ended:
-                report = Report(skipped=f"it {ended}\n{self._process.take_output()}".strip())
+                report = Report(skipped=f"it {ended}. {self._process.last_words()}".strip())
             if report.hello is None:
                 raise UnavailableError(
                     f"{self.name} can't be used ({report.skipped}); choose another device"
