@@ -175,4 +175,8 @@ def test_a_tool_that_saw_only_a_part_of_the_call_does_not_say_clean(root):
         solution(source, language="triton"), workload().workload, trace_set_path=root
     )
     print(text)
-    assert "memcheck: FAULTS" in text and "clean" not in text
+    # Under initcheck the wild write does not end the call.
+    assert "memcheck: FAULTS" in text
+    assert all(
+        f"{tool}: no verdict; the call failed" in text for tool in ("racecheck", "synccheck")
+    )
