@@ -12,10 +12,13 @@ from targets import report
 import kernelgauge as kg
 
 COPY = "def run(x): return x.clone()"
+SUM = "def run(x): return x.sum(1)"
 PRODUCT = "def run(a, b): return a @ b.T"
 # name: the reference, which is also the solution; its tensors; the sizes
 CASES = {
     "copy": (COPY, {"x": "n", "y": "n"}, [{"n": 1 << 27}, {"n": 1 << 28}]),
+    # Only reads, so it comes nearest to the time that is called impossible.
+    "sum": (SUM, {"x": "m n", "y": "m"}, [{"m": 1 << p, "n": 4096} for p in (11, 12, 13, 14, 16)]),
     "GEMM": (
         PRODUCT,
         {"a": "m k", "b": "n k", "c": "m n"},
@@ -55,19 +58,22 @@ def main():
         results = benchmark.run_all(dump_traces=False)
     targets = {}
     for name, (_, _, sizes) in CASES.items():
-        shares = []
+        limits = []
         for trace in results.traces.get(name, ()):
             evaluation = trace.evaluation
             limit = evaluation.kernelgauge.limit
-            shares.append(limit.share)
+            limits.append(limit)
             print(
                 f"{name} {trace.workload.axes} on {evaluation.environment.hardware}: "
                 f"{evaluation.performance.latency_ms * 1e3:.1f} us, {limit.share:.1%} of the "
                 f"{limit.bound} limit ({limit.bytes_per_s / 1e12:.2f} TB/s, "
                 f"{limit.flops_per_s / 1e12:.0f} TFLOP/s, launch {limit.launch_ms * 1e3:.2f} us)"
             )
-        within = [0.85 <= share <= 1.05 for share in shares]
-        targets[f"a large {name} reads 85% to 105% of its limit"] = within == [True] * len(sizes)
+        plausible = [not limit.implausible for limit in limits]
+        targets[f"no {name} is called implausible"] = sum(plausible) == len(sizes)
+        if name != "sum":
+            within = [0.85 <= limit.share <= 1.05 for limit in limits]
+            targets[f"a large {name} reads 85% to 105% of its limit"] = sum(within) == len(sizes)
     return report(targets)
 
 

@@ -140,4 +140,5 @@ def test_the_peak_is_the_fastest_that_the_types_allow():
     assert found[DType.FLOAT32][0] < found[DType.BFLOAT16][0] <= found[DType.FLOAT8_E4M3FN][0]
     assert found[DType.INT8][0] >= found[DType.BFLOAT16][0]
     assert not matmul.allow_tf32
+    assert peaks.memory_bytes_per_s() < peaks.cache_bytes_per_s()
     assert peaks.memory_bytes_per_s() < peaks.ceiling_bytes_per_s()

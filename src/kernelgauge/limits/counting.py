@@ -14,9 +14,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelgauge.checking.layout import bytes_of
-from kernelgauge.limits import operators
+from kernelgauge.limits.calls import Call, Step, Uncountable, tensors_in
 from kernelgauge.limits.needs import SECTOR_BYTES, Buffer, View, count_set, sectors_of
-from kernelgauge.limits.operators import Call, Step, Uncountable, tensors_in
+from kernelgauge.limits.operators import rule_for, yields_mask
 
 _MOST_STEPS = 50_000
 _MOST_KEPT_BYTES = 1 << 31
@@ -137,12 +137,9 @@ class _Tape(TorchDispatchMode):
             return  # a view that its schema does not admit to
         if len(self.steps) >= _MOST_STEPS:
             raise Uncountable(f"the reference calls more than {_MOST_STEPS:,} operators")
-        rule = operators.rule_for(call.operator, call.name)
-        self.steps.append(rule(call))
-        passes_masks = rule not in (operators.product, operators.attention, operators.constant)
-        if call.name in operators.MAKES_MASKS or (passes_masks and any(s.masked for s in sources)):
-            for target in targets:
-                target.masked = True
+        self.steps.append(rule_for(call.operator, call.name)(call))
+        for target in targets if yields_mask(call) else ():
+            target.masked = True
 
     def view(self, tensor: torch.Tensor, is_read: bool = False) -> View:
         if tensor.layout is not torch.strided:

@@ -12,8 +12,8 @@ from kernelgauge.building.python import describe
 from kernelgauge.checking.layout import Layout
 from kernelgauge.formats import Cache, Clock, Definition, DType, Measurement, Settings
 from kernelgauge.formats.limit import Limit
+from kernelgauge.limits.calls import Uncountable
 from kernelgauge.limits.counting import Work, count
-from kernelgauge.limits.operators import Uncountable
 from kernelgauge.limits.peaks import peaks_of
 from kernelgauge.limits.probing import bytes_that_matter
 from kernelgauge.limits.roofline import floor_ms, limit_of
