@@ -54,6 +54,14 @@ def test_a_modules_own_weights_are_read_too(floats, device):
     assert figures(module, floats(2, 64)) == ((2 + 8) * ROW, 2 * 8 * 4, 2 * 2 * 8 * 64)
 
 
+def test_a_recurrent_layer_needs_all_its_steps_for_the_last(floats, device):
+    module = torch.nn.LSTM(64, 32, num_layers=2, device=device).requires_grad_(False)
+    products = 2 * 10 * 3 * 4 * 32 * (64 + 3 * 32)
+    assert (
+        products <= figures(lambda x: module(x)[0][-1] + 1, floats(10, 3, 64))[2] < 1.1 * products
+    )
+
+
 def overwritten(x):
     y = x * 2
     y[:15] = 0
@@ -207,6 +215,7 @@ def swallowing(x):
         (lambda x: torch.empty_like(x), "none of torch's operators"),  # as around a Triton kernel
         (lambda x: F.layer_norm(x, [64])[:3] + 1, "only 1% of what `native_layer_norm`"),
         (lambda x: F.embedding_bag(ints(x, [1, 2]), x), "`_embedding_bag"),
+        (lambda x: torch.linalg.qr(x)[0], "`linalg_qr` can't be counted"),
     ],
 )
 def test_what_cannot_be_followed_is_unknown(floats, reference, words):

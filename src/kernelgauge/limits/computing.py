@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelgauge.limits.calls import Call, Step, Uncountable, need_all
+from kernelgauge.limits.calls import Call, Step, Uncountable, need_all, tensors_in
 from kernelgauge.limits.needs import View, count_set
 
 # An additive mask below this leaves nothing of its entry after a softmax.
@@ -150,6 +150,23 @@ def attention(call: Call) -> Step:
     return back
 
 
+def recurrent(call: Call) -> Step:
+    """Fused recurrent layers: each token meets each weight matrix, and the last needs them all."""
+    given = call.arguments
+    weights = tensors_in(given.get("weight") or [given["weight0"], given["weight1"]])
+    tokens = math.prod(given["input"].shape[:-1])
+    flops = 2 * tokens * sum(weight.numel() for weight in weights if weight.dim() == 2)
+    results, inputs = [call.view(result) for result in call.results], call.views()
+
+    def back() -> float:
+        if not sum(result.take().share for result in results):
+            return 0
+        need_all(inputs)
+        return flops
+
+    return back
+
+
 def opaque(call: Call) -> Step:
     """Any other operator is taken to need all of its inputs. One that returns a Python number
     steers the reference, and is always needed.
@@ -183,14 +200,14 @@ def _operations(call: Call) -> float:
     return _OPERATIONS_PER_ELEMENT.get(call.name, 1) * call.inputs[0].numel()
 
 
-def sparse(call: Call) -> Step:
-    """Operators that read some of an input, by no rule that is known here."""
+def unknown(call: Call) -> Step:
+    """Operators that read only some of an input, or compute much, by no rule that is known here."""
     results, inputs, name = [call.view(result) for result in call.results], call.views(), call.name
 
     def back() -> float:
         if sum(result.take().share for result in results):
             if max(view.distinct_bytes for view in inputs) > _NEGLIGIBLE_BYTES:
-                raise Uncountable(f"what `{name}` reads can't be followed")
+                raise Uncountable(f"the work of `{name}` can't be counted")
             need_all(inputs)
         return 0
 

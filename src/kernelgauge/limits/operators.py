@@ -11,7 +11,16 @@ from typing import Any
 import torch
 
 from kernelgauge.limits.calls import Call, Step, Uncountable
-from kernelgauge.limits.computing import MOVES, along, attention, opaque, pointwise, product, sparse
+from kernelgauge.limits.computing import (
+    MOVES,
+    along,
+    attention,
+    opaque,
+    pointwise,
+    product,
+    recurrent,
+    unknown,
+)
 from kernelgauge.limits.moving import constant, gather, joined, rearranged, scatter
 
 _NAMES: dict[Callable[[Call], Step], str] = {
@@ -27,8 +36,12 @@ _NAMES: dict[Callable[[Call], Step], str] = {
         scatter_add scatter_reduce""",
     joined: "cat stack",
     rearranged: "repeat flip roll constant_pad_nd",
-    sparse: """grid_sampler_2d grid_sampler_3d cudnn_grid_sampler searchsorted bucketize
-        _embedding_bag _embedding_bag_forward_only""",
+    recurrent: "_cudnn_rnn mkldnn_rnn_layer",
+    unknown: """grid_sampler_2d grid_sampler_3d cudnn_grid_sampler searchsorted bucketize
+        _embedding_bag _embedding_bag_forward_only _trilinear _cdist_forward _euclidean_dist addbmm
+        _grouped_mm _scaled_grouped_mm _scaled_mm_v2 _weight_int4pack_mm _weight_int8pack_mm
+        _native_multi_head_attention _transformer_encoder_layer_fwd _flash_attention_forward
+        _efficient_attention_forward""",
 }
 _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
 _MAKE_MASKS = {"where", "masked_fill", "tril", "triu", "diag_embed", "eye"}
@@ -39,6 +52,8 @@ def rule_for(operator: Any, name: str) -> Callable[[Call], Step]:
         raise Uncountable(f"the reference calls `{operator}`, which is not one of torch's own")
     if name.startswith("_scaled_dot_product"):
         return attention
+    if name not in _RULES and name.lstrip("_").startswith("linalg"):
+        return unknown
     return _RULES.get(name, pointwise if torch.Tag.pointwise in operator.tags else opaque)
 
 

@@ -23,6 +23,7 @@ from kernelgauge.report.output import Column, Report, Row, Section
 
 _KEYS = ("dataset", "kind", "name", "conflict", "kept_as")
 _COUNTED = ("definitions", "solutions", "workloads", "results", "duplicates")
+_ASIDE = "merged_from"
 _RENAMED = "an earlier dataset has another of this name"
 
 
@@ -46,11 +47,19 @@ def merge(folders: Sequence[Path], output: Path) -> Report:
             f"{output}: can't be made ({error}); the sources are as they were, "
             "so free space or fix the permissions, and merge again"
         ) from None
+    return _report_on(merged, output)
+
+
+def _report_on(merged: "_Merged", output: Path) -> Report:
+    """The text only counts the files that were copied aside: most are no part of a dataset."""
     counts = {name: merged.counts[name] for name in _COUNTED}
-    columns = [Column(key, key.replace("_", " ")) for key in _KEYS] * bool(merged.conflicts)
-    tally = ", ".join(f"{count} {name}" for name, count in counts.items())
-    notes = [f"{output}: {tally} left out, {len(merged.conflicts)} conflicts"]
-    sections = [Section("", columns, merged.conflicts)]
+    shown = [row for row in merged.conflicts if row["kind"] != "file" or not row["kept_as"]]
+    columns = [Column(key, key.replace("_", " ")) for key in _KEYS] * bool(shown)
+    tally = ", ".join(f"{name}: {count}" for name, count in counts.items())
+    notes = [f"{output} is written. {tally.capitalize()}, conflicts: {len(shown)}."]
+    if aside := len(merged.conflicts) - len(shown):
+        notes.append(f"Files that are not wholly in it are in {output / _ASIDE}: {aside}.")
+    sections = [Section("", columns, shown, is_data=False), Section("", (), merged.conflicts)]
     return Report("merge", _KEYS, sections, notes, {"output": str(output), **counts})
 
 
@@ -85,7 +94,7 @@ class _Source:
         dataset = self._dataset = TraceSet.from_path(folder)
         self._root = dataset.root or folder
         self._originals = Originals(self._root)
-        self._aside = Path("merged_from", f"{number}-{path_part(folder.resolve().name)}")
+        self._aside = Path(_ASIDE, f"{number}-{path_part(folder.resolve().name)}")
         self._definitions: dict[str, str] = {}
         self._solutions: dict[str | None, Solution] = {}
         self._uuids: dict[tuple[str, str], str] = {}
