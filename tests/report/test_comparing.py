@@ -23,6 +23,8 @@ def compare(tmp_path, capsys):
         (timed(FAST, 2), timed(FAST, 1), (), 0, "faster"),
         (timed(FAST, 1), timed(FAST, 2), (), 1, "slower"),
         (timed(FAST, 1), timed(FAST, 1.01), (), 0, "can't tell"),
+        (timed(FAST, 0.0023), timed(FAST, 0.0027), (), 0, "can't tell"),
+        (timed(FAST, 0.0023), timed(FAST, 0.0029), (), 1, "slower"),
         (timed(FAST, 1), timed(FAST, 1.01), ("--threshold", "0"), 1, "slower"),
         (timed(FAST, 1), timed(FAST, 1.2), ("--threshold", "0.25"), 0, "can't tell"),
         (timed(FAST, 1, spread=0.3), timed(FAST, 1.25), (), 0, "can't tell"),

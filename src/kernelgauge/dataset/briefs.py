@@ -6,7 +6,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from kernelgauge.dataset.results import unread_json
 from kernelgauge.formats import Cache, Clock, Record
-from kernelgauge.formats.limit import Limit
+from kernelgauge.formats.limit import Bound
 
 
 @dataclass(slots=True)
@@ -25,6 +25,14 @@ class _Method:
 
 
 @dataclass(slots=True)
+class BriefLimit:
+    time_ms: float | None = None
+    bound: Bound | None = None
+    share: float | None = None
+    implausible: bool = False
+
+
+@dataclass(slots=True)
 class Brief:
     """Its names are the record's."""
 
@@ -32,7 +40,7 @@ class Brief:
     definition_hash: str
     workload_hash: str
     measurement: _Method | None = None
-    limit: Limit | None = None
+    limit: BriefLimit | None = None
 
 
 _read = TypeAdapter(Brief).validator.validate_json

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from kernelgauge.dataset.briefs import Brief, brief_of
+from kernelgauge.dataset.briefs import Brief, BriefLimit, brief_of
 from kernelgauge.formats import (
     Definition,
     Evaluation,
@@ -62,7 +62,7 @@ class Result(NamedTuple):
     high_ms: float = 0.0
     gated: bool | None = None
     """None where there was no gate to close, or none is recorded."""
-    limit: Limit | None = None
+    limit: Limit | BriefLimit | None = None
 
     @property
     def reason(self) -> str:
@@ -107,8 +107,9 @@ def results_of(
             versions[workload.uuid] = record.workload_hash
         if (case := cases.get(id(workload))) is None:
             case = cases[id(workload)] = Case(workload.uuid, tuple(sorted(workload.axes.items())))
-        found.append((_result((trace.definition, solution, case), evaluation, record), record))
-    return [own for own, r in found if not r or r.workload_hash == versions[own.case.uuid]]
+        result = _result((trace.definition, solution, case), evaluation, record)
+        found.append((result, record and record.workload_hash))
+    return [own for own, version in found if version in (None, versions.get(own.case.uuid))]
 
 
 def _result(key: Key, evaluation: Evaluation, record: Brief | Record | None) -> Result:

@@ -13,6 +13,8 @@ from kernelgauge.report.output import Column, Report, Row, Section
 THRESHOLD = 0.02
 """Results from different processes differ by this much, however narrow their intervals."""
 
+# The same short kernel has read 0.4 us apart in two processes, each with a narrow interval.
+_LEAST_DIFFERENCE_MS = 0.0005
 _WITHOUT_INTERVAL = 0.1
 _KEYS = (
     *("hardware", "clock", "cache", "definition", "workload", "axes", "verdict", "speedup"),
@@ -34,6 +36,8 @@ _COLUMNS = (
 def verdict_on(a: Result, b: Result, threshold: float = THRESHOLD) -> str:
     """Of two passes: whether B's interval lies clear of A's, and its median far enough away."""
     (a_low, a_high), (b_low, b_high) = _interval(a), _interval(b)
+    if abs(a.latency_ms - b.latency_ms) < _LEAST_DIFFERENCE_MS:
+        return "can't tell"
     if b_high < a_low and a.latency_ms > (1 + threshold) * b.latency_ms:
         return "faster"
     if a_high < b_low and b.latency_ms > (1 + threshold) * a.latency_ms:

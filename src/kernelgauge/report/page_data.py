@@ -96,8 +96,9 @@ _WINNER = (
 
 def _case(case: Case, results: Sequence[Result]) -> Row:
     passes = [result for result in results if result.status == PASSED]
-    limits = [result.limit for result in passes if result.limit]
-    limit = next((own for own in limits if own.time_ms), limits[0] if limits else None)
+    counted = max(passes, key=lambda own: bool(own.limit and own.limit.time_ms), default=None)
+    record = counted.evaluation.kernelgauge if counted else None
+    limit = record.limit if record else None
     return {
         "label": str(case),
         "axes": case.axes,

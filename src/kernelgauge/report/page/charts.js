@@ -50,7 +50,8 @@ function logAxis(title, values, show, base = 10) {
   const [low, high] = [Math.floor(power(least / 1.1)), Math.ceil(power(most * 1.1))];
   const steps = base === 10 && high - low <= 4 ? [1, 2, 5] : [1];
   const tickvals = [];
-  for (let at = low; at <= high; at += Math.ceil((high - low + 1) / 10)) {
+  const stride = Math.ceil((high - low + 1) / 10);
+  for (let at = Math.floor(low / stride) * stride; at <= high; at += stride) {
     tickvals.push(...steps.map((step) => step * base ** at));
   }
   const axis = { title, type: "log", tickvals, ticktext: tickvals.map(show) };
@@ -125,7 +126,7 @@ function drawLatency(lines, cases, size) {
   }
   const sizes = cases.map(size.of);
   const xaxis = size.ticks ?? (sizes.includes(0) ? { type: "linear" } : logAxis("", sizes, size.show, size.base));
-  const yaxis = logAxis("latency", traces.flatMap((trace) => trace.y), time);
+  const yaxis = logAxis("", traces.flatMap((trace) => trace.y), time);
   return plot("latency", traces, { ...xaxis, title: label(size.name) }, yaxis, lines.length ? "" : "No solution has passed.");
 }
 
