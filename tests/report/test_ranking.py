@@ -228,7 +228,7 @@ def test_each_of_several_datasets_is_ranked_by_itself(root, tmp_path, capsys):
     assert pick(rows, "dataset", "solution")[::3] == [(str(root), "fast"), (str(tmp_path), "slow")]
 
 
-@pytest.mark.parametrize("text", ["=1+1", "+x", "-x", "@SUM(A1)", " =1", "\n=1", "\N{FULLWIDTH EQUALS SIGN}1", "1e5", "007", "3-4", "'x"])  # fmt: skip
+@pytest.mark.parametrize("text", ["=1+1", "+x", "-x", "@SUM(A1)", " =1", "\n=1", "\N{FULLWIDTH EQUALS SIGN}1", "1e5", "007", "3-4", "true", "'x"])  # fmt: skip
 def test_text_that_a_spreadsheet_would_convert_is_marked_as_text(text):
     file = io.StringIO()
     write_csv(

@@ -8,7 +8,6 @@ import base64
 import gzip
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from importlib.resources import files
 from importlib.util import find_spec
@@ -29,11 +28,11 @@ _SCRIPTS = ("elements.js", "tables.js", "charts.js", "definition.js", "main.js")
 def write_page(path: Path, title: str, dataset: TraceSet, boards: Sequence[Board]) -> Report:
     if not boards:
         raise InputError(f'{dataset.root}: has no results to show; "kernelgauge run" makes them')
-    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for a name that is too long
-        raise InputError(f"{path}: is a folder; name a file, such as {path / 'report.html'}")
     data = page_data(dataset, boards) | {"title": title, "release": __version__}
     page = _page(json.dumps(data, separators=(",", ":"), allow_nan=False).encode()).encode()
     try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: is a folder or a device; name a file, such as report.html")
         path.parent.mkdir(parents=True, exist_ok=True)
         replace(path, page)
     except OSError as error:

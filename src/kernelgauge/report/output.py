@@ -86,7 +86,11 @@ def _cell(value: object) -> object:
 def _would_be_converted(text: str) -> bool:
     """Into a formula, or as "1e5", "007" and "3-4" are into a number or a date."""
     is_numeric = any(map(str.isdigit, text)) and not text.strip("0123456789eE+-.,:/% ")
-    return is_numeric or text.startswith((*_STARTS_A_FORMULA, "'"))
+    return (
+        is_numeric
+        or text.upper() in ("TRUE", "FALSE")
+        or text.startswith((*_STARTS_A_FORMULA, "'"))
+    )
 
 
 def as_text(report: Report) -> Iterator[Text]:
