@@ -123,7 +123,8 @@ def test_a_failed_merge_leaves_nothing_and_overwrites_nothing(tmp_path, capsys):
     (tmp_path / "junk").mkdir()
     (tmp_path / "junk/notes.txt").write_text("")
     for arguments, status, words in [
-        ((a, "--output", a), 2, "is not empty"),
+        ((a, "--output", tmp_path / "junk"), 2, "is not empty"),
+        ((a, "--output", a / "all"), 2, "is inside"),
         ((a, tmp_path / "none", "--output", tmp_path / "all"), 2, "is not a folder"),
         ((a, tmp_path / "junk", "--output", tmp_path / "all"), 2, "holds no dataset"),
         ((a, "--output", tmp_path / "junk/notes.txt/all"), 1, "can't be made"),

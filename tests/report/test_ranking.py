@@ -28,10 +28,12 @@ from ranked import (
 )
 
 import kernelgauge as kg
+from kernelgauge.cli.console import show
 from kernelgauge.dataset.scores import shares_above, sol_score
 from kernelgauge.report import views
 from kernelgauge.report.boards import Choices, boards_of
 from kernelgauge.report.output import Report, Section, write_csv
+from kernelgauge.report.table import render
 
 PINNED = Path(__file__).parent / "reports_v1"
 
@@ -236,6 +238,19 @@ def test_text_that_a_spreadsheet_would_convert_is_marked_as_text(text):
         file,
     )
     assert file.getvalue() == f'"a","b","c"\n"\'{text}",-1.5,"x;=1,"""\n'
+
+
+def test_a_runs_table_has_the_share_of_the_limit():
+    results = [
+        timed(BASE, 4, limit_ms=1),
+        timed(FAST, 1, limit={"implausible": True}),
+        timed(SLOW, 2, limit={"note": "it is sparse"}),
+    ]
+    file = io.StringIO()
+    show(render(results), file)
+    lines = [" ".join(line.split()) for line in file.getvalue().splitlines()]
+    assert [line.split("x ")[1] for line in lines[2:5]] == ["25% memory", "implausible", "-"]
+    assert "never applied" in lines[5] and lines[6].endswith("is unknown: it is sparse")
 
 
 def test_names_are_never_markup_or_control_codes(tmp_path, capsys):

@@ -32,6 +32,8 @@ def merge(folders: Sequence[Path], output: Path) -> Report:
     for folder in folders:
         if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises for too long a name
             raise InputError(f"{folder}: is not a folder; name a dataset's top folder")
+        if output.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{output}: is inside {folder}; name a new folder beside it")
     try:
         if output.exists() and (not output.is_dir() or any(output.iterdir())):
             raise InputError(f"{output}: is not empty; name a new folder")

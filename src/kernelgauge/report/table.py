@@ -13,6 +13,7 @@ from kernelgauge.formats import Measurement, Record, Trace, Workload
 from kernelgauge.formats.measurement import format_time
 
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_FIGURES = " {:>8}  {:>8}{:1} {:>8}  {}"
 _REASONS_SHOWN = 2
 _LOG_LINES = 20
 
@@ -62,33 +63,35 @@ def render_one(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
 
 
 def _table(traces: Sequence[Trace]) -> Table:
+    """The verdict and the figures are one column: a rejection's long name has no figures."""
     table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
-    for title in ("solution", "workload", "verdict"):
-        table.add_column(title, overflow="fold", no_wrap=title == "verdict")
-    for title in ("device", "host", "speedup"):
-        table.add_column(title, justify="right", no_wrap=True)
-    table.add_column("of limit", no_wrap=True)
+    for title in ("solution", "workload"):
+        table.add_column(title, overflow="fold")
+    table.add_column(
+        "verdict" + _FIGURES.format("device", "host", "", "speedup", "of limit"), no_wrap=True
+    )
     for trace in traces:
         if trace.evaluation is None:
             continue
         verdict = plain(trace.evaluation.status.value, "green" if trace.is_successful() else "red")
-        cells = [plain(trace.solution or ""), plain(_label(trace.workload)), verdict]
         measurement, performance = _measurement(trace), trace.evaluation.performance
         if measurement and performance:
             device = format_time(measurement.latency_ms) if measurement.device else "-"
-            limit = "*" if measurement.device and measurement.limited_by == "host" else " "
+            mark = "*" * bool(measurement.device and measurement.limited_by == "host")
             speedup = f"{performance.speedup_factor:.2f}x" if performance.speedup_factor else "-"
-            cells += map(plain, (device, format_time(measurement.host_ms) + limit, speedup))
-            cells.append(_share(trace.evaluation.kernelgauge))
-        table.add_row(*cells)
+            host, share = format_time(measurement.host_ms), _share(trace.evaluation.kernelgauge)
+            verdict = Text.assemble(
+                verdict, " ", _FIGURES.format(device, host, mark, speedup, share)
+            )
+        table.add_row(plain(trace.solution or ""), plain(_label(trace.workload)), verdict)
     return table
 
 
-def _share(record: Record | None) -> Text:
+def _share(record: Record | None) -> str:
     limit = record.limit if record else None
     if limit and limit.implausible:
-        return plain("implausible", "red")
-    return plain(f"{limit.share:4.0%} {limit.bound}" if limit and limit.share else "   -")
+        return "implausible"
+    return f"{limit.share:4.0%} {limit.bound}" if limit and limit.share else "   -"
 
 
 def _notes(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
