@@ -192,6 +192,14 @@ def test_it_refuses_to_start_where_it_should_not(server, folder, monkeypatch, ca
         assert words in capsys.readouterr().err
 
 
+def test_a_judge_that_died_while_idle_costs_no_task(server):
+    (forks,) = psutil.Process(server.process.pid).children()
+    judge = min(forks.children(), key=lambda process: (process.create_time(), process.pid))
+    judge.kill()
+    judge.wait(60)
+    assert statuses(server.evaluate(solution("def run(x): return x + x # later"))) == ["PASSED"] * 2
+
+
 def test_it_goes_on_when_the_fork_server_dies_under_a_task(server, tmp_path):
     task_id = server.submit(held_until(tmp_path / "go"))
     wait_for((tmp_path / "go.began").exists)

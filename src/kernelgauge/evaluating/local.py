@@ -118,6 +118,9 @@ class LocalStation:
             return ahead.compile_in_child(self._server.requests, order)
 
     def evaluate(self, job: Job) -> Report:
+        if self._hello and self._process.has_ended():  # while idle, so this job has no part in it
+            self._process.close()
+            self._start()
         report = Report(skipped=self._fatal.get(job.case_key))
         with self._minding_the_server():
             if report.skipped is None:

@@ -159,7 +159,11 @@ class Child:
         return self.take_output().strip().rpartition("\n")[2]
 
     def has_ended(self) -> bool:
-        return self._printed.closed or bool(select.select([self._lifeline], [], [], 0)[0])
+        if self._printed.closed:
+            return True
+        poll = select.poll()  # select takes no descriptor over 1023, which a server can reach
+        poll.register(self._lifeline, select.POLLIN)
+        return bool(poll.poll(0))
 
     def kill(self) -> None:
         """Kill the child and all that it started, without waiting."""

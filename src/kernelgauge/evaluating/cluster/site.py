@@ -127,9 +127,8 @@ class RayStation:
         try:
             started: tuple[Hello, int] = self._call("start", self.name, self._on_gpu, __version__)
         except Lost as error:
-            raise UnavailableError(
-                f"{self.name} did not start ({error}); is kernelgauge installed on that node?"
-            ) from None
+            remedy = "; install kernelgauge there" * ("No module named" in str(error))
+            raise UnavailableError(f"{self.name} did not start ({error}){remedy}") from None
         finally:
             notice.cancel()
         hello, slots = started
