@@ -15,7 +15,7 @@ import kernelgauge as kg
 
 WIDTH = 16384
 SOURCES = {
-    "right": "def run(x): return x + x",
+    "right": "def run(x): return x * 2.0000002",
     "wrong": "def run(x):\n    y = x + x\n    y[-1, -1] += 1\n    return y",
 }
 

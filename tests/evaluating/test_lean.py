@@ -9,7 +9,7 @@ from making import dataset, definition, evaluate, solution, workload
 ROWS = 4096
 FRAME_BYTES = 2 * ROWS * 64 * 4
 SOLUTIONS = {
-    "returns": (None, "def run(x): return x * 2"),
+    "returns": (None, "def run(x): return x * 2.0000002"),
     "fills": (None, "def run(x, y): torch.add(x, x, out=y)"),
     "wrong_at_the_end": ("at [4095, 63]", "def run(x):\n y = x * 2\n y[-1, -1] += 1\n return y"),
     "wrong_later": ("on call 20", "n = []\ndef run(x):\n n.append(1)\n y = x * 2\n y[7, 7] += len(n) == 20\n return y"),

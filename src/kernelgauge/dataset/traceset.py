@@ -51,7 +51,7 @@ class TraceSet:
     @classmethod
     def from_path(cls, path: str | os.PathLike[str] | None = None) -> "TraceSet":
         """Open a dataset, by default $FIB_DATASET_PATH. An empty folder is a new one."""
-        named = Path(path) if path else _default_root()
+        named = Path(path) if path else default_root()
         root, contents = open_dataset(named)
         require_records(named, contents)
         for problem in contents.problems[:_PROBLEMS_SHOWN]:
@@ -279,7 +279,7 @@ class TraceSet:
         return sorted(ranking, key=lambda entry: (-entry[1].avg_speedup, entry[0]))
 
 
-def _default_root() -> Path:
+def default_root() -> Path:
     named = os.environ.get("FIB_DATASET_PATH")
     root = Path(named or "~/.cache/flashinfer_bench/dataset").expanduser()
     root.mkdir(parents=True, exist_ok=True)

@@ -65,6 +65,8 @@ class Case:
         self.bytes = rows * layout.size
         self._expected: dict[Span, torch.Tensor] = {}
         self._allocate(rows)
+        self.kept: dict[tuple[Span, int], bytes] = {}
+        """The fingerprints of the expected outputs, in a case that takes any."""
         self.least_rms: dict[Span, float] = {}
         self.reference: Measurement | None = None
         self.own_errors: dict[tuple[Span, int, Piece], tuple[float, float]] = {}
@@ -95,6 +97,10 @@ class Case:
     def keep(self, frames: torch.Tensor, sent: torch.Tensor, sets: Sequence[int]) -> None:
         """Take the outputs in these frames as the expected ones."""
         for span, rows in self._expected.items():
+            if fingerprint := self.fingerprint(span, frames[0]):
+                if self.kept.get((span, sets[0])) == fingerprint:
+                    continue
+                self.kept[span, sets[0]] = fingerprint
             found = frames[:, span.start : span.start + rows.shape[1]].view(torch.int64)
             if _is_range(sets):
                 rows.view(torch.int64)[sets[0] : sets[-1] + 1] = found
@@ -134,11 +140,12 @@ class Case:
     def _allocate(self, rows: int) -> None:
         self.heads = torch.empty((rows, self.layout.head), dtype=torch.uint8, device=self.device)
         for span in self.rules:
-            self._allocate_expected(span, rows, self.device)
+            self._expected[span] = self.heads.new_empty((rows, padded(span)))
 
-    def _allocate_expected(self, span: Span, rows: int, device: torch.device | str) -> None:
-        shape = (rows, span.size // 8 * 8 + 8)
-        self._expected[span] = torch.empty(shape, dtype=torch.uint8, device=device)
+
+def padded(span: Span) -> int:
+    """Its size in whole 64-bit words, and never none."""
+    return span.size // 8 * 8 + 8
 
 
 def _is_range(sets: Sequence[int]) -> bool:

@@ -8,7 +8,7 @@ import torch
 from kernelgauge.checking.comparison import Errors, errors_of
 from kernelgauge.checking.guards import POISONS, holds_poison
 from kernelgauge.checking.layout import Span
-from kernelgauge.checking.rules import Tolerance
+from kernelgauge.checking.rules import Scaled, Tolerance
 from kernelgauge.checking.sampling import fault_in
 from kernelgauge.evaluating.appeal import appeal
 from kernelgauge.evaluating.case import Case
@@ -26,7 +26,7 @@ class Inspector:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._errors: list[Errors] = [Errors()]
-        self._right: set[tuple[int, bytes]] = set()
+        self._right: set[tuple[int, tuple[bytes, ...]]] = set()
         self.calls = 0
         self.omitted: set[str] = set()
         """The optional outputs that the first call left unwritten."""
@@ -85,10 +85,14 @@ class Inspector:
         first_call: int,
     ) -> None:
         case, tied = self._case, set[int]()
-        if fingerprint := b"".join(case.fingerprint(span, frames[0]) for span in found):
-            if (sets[0], fingerprint) in self._right:  # such a case has one call in a batch
+        if any(fingerprints := tuple(case.fingerprint(span, frames[0]) for span in found)):
+            index = sets[0]  # such a case has one call in a batch
+            is_exact = fingerprints == tuple(case.kept[span, index] for span in found)
+            # Another ecosystem's rule may refuse even the reference's own NaN.
+            is_exact &= all(isinstance(case.rules[span], Scaled) for span in found)
+            if is_exact or (index, fingerprints) in self._right:
                 return
-            self._right.add((sets[0], fingerprint))  # or else the trial ends below
+            self._right.add((index, fingerprints))  # or else the trial ends below
         for span, got in found.items():
             rule, expected = case.rules[span], case.expected(span, sets)
             for row, errors in enumerate(errors_of(got, expected, rule, case.least_rms[span])):

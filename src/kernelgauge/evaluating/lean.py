@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import psutil
 import torch
 
 from kernelgauge.checking.layout import Span
 from kernelgauge.checking.pieces import Fingerprints
 from kernelgauge.errors import InputError, UnavailableError
-from kernelgauge.evaluating.case import Case
+from kernelgauge.evaluating.case import Case, padded
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.formats import Measurement
 from kernelgauge.formats.limit import Limit
@@ -79,7 +80,11 @@ class LeanCase(Case):
             )
         self.heads = torch.empty((0, self.layout.head), dtype=torch.uint8, device=self.device)
         for span in self.rules:
-            self._allocate_expected(span, rows, "cpu" if span.size > _SMALL_BYTES else self.device)
+            shape = (rows, padded(span))
+            if span.size <= _SMALL_BYTES:
+                self._expected[span] = self.heads.new_empty(shape)
+            else:  # numpy asks for huge pages, and torch touches them on all cores
+                self._expected[span] = torch.from_numpy(numpy.empty(shape, numpy.uint8)).zero_()
 
     def _make(self, frames: torch.Tensor, index: int) -> None:
         self.inputs.reseed(index)

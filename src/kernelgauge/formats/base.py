@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field
 
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda value: [] if value is None else value)]
@@ -19,6 +19,17 @@ class Model(BaseModel):
 def unwritten(default: Any, **limits: Any) -> Any:
     """A field of ours that is left out of files while it has its default."""
     return Field(default=default, exclude_if=lambda value: value == default, **limits)
+
+
+def versioned(newest: int) -> AfterValidator:
+    """For a format's `version`: refuses one that a later release wrote."""
+
+    def check(version: int) -> int:
+        if version > newest:
+            raise ValueError(f"is {version}, and this release reads {newest}; upgrade kernelgauge")
+        return version
+
+    return AfterValidator(check)
 
 
 def by_type(infer: Callable[[Mapping[str, Any]], str], choices: str) -> Discriminator:

@@ -1,10 +1,10 @@
 """`evaluation.kernelgauge`: the one key that Kernelgauge adds to a FlashInfer-Trace result."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import ConfigDict, field_validator
+from pydantic import ConfigDict
 
-from kernelgauge.formats.base import Model, unwritten
+from kernelgauge.formats.base import Model, unwritten, versioned
 from kernelgauge.formats.limit import Limit
 from kernelgauge.formats.measurement import Cache, Clock, Measurement
 
@@ -55,7 +55,7 @@ class Settings(Model):
 
 
 class Record(Model):
-    version: int
+    version: Annotated[int, versioned(VERSION)]
     reason: str | None = None
     """Why the solution was rejected, in a line."""
     cause: Cause | None = None
@@ -73,10 +73,3 @@ class Record(Model):
     reference: Measurement | None = None
     """The reference's measurement, without its samples and kernels."""
     limit: Limit | None = None
-
-    @field_validator("version")
-    @classmethod
-    def _is_known(cls, version: int) -> int:
-        if version > VERSION:
-            raise ValueError(f"is {version}, and this release reads {VERSION}; upgrade kernelgauge")
-        return version

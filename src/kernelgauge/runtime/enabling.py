@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelgauge.dataset.traceset import _default_root
+from kernelgauge.dataset.traceset import default_root
 from kernelgauge.formats.reading import parse
 from kernelgauge.runtime import config
 from kernelgauge.runtime.applying import ApplyRuntime
@@ -74,7 +74,7 @@ def apply_stats() -> dict[str, dict[str, Any]]:
 
 
 def _root(path: _Path) -> Path:
-    return (Path(path) if path else _default_root()).absolute()
+    return (Path(path) if path else default_root()).absolute()
 
 
 def _apply_runtime(path: _Path, apply_config: object, lock: _Path) -> ApplyRuntime:

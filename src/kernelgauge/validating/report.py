@@ -2,11 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import field_validator
-
-from kernelgauge.formats.base import Model
+from kernelgauge.formats.base import Model, versioned
 
 VERSION = 1
 CHECKS = ("layout", "definition", "workload", "solution", "trace", "baseline", "benchmark")
@@ -42,17 +40,10 @@ class DefinitionFindings(Model):
 
 
 class Report(Model):
-    version: int = VERSION
+    version: Annotated[int, versioned(VERSION)] = VERSION
     config: dict[str, Any]
     files: Findings = Findings(status="ok")
     definitions: dict[str, DefinitionFindings]
-
-    @field_validator("version")
-    @classmethod
-    def _is_known(cls, version: int) -> int:
-        if version > VERSION:
-            raise ValueError(f"is {version}, and this release reads {VERSION}; upgrade kernelgauge")
-        return version
 
     @property
     def status(self) -> Status:
