@@ -64,6 +64,9 @@ def test_every_flag_is_documented():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        if file.endswith(".png"):
+            assert (page.parent / file).is_file()
+            continue
         headings = re.findall(
             r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE
         )

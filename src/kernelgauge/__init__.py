@@ -1,6 +1,6 @@
 """Kernelgauge tells whether a GPU kernel is right and how fast it really is.
 
-The names in `__all__` are the public interface; the subpackages are private. Each name loads on
+The names in `__all__` are the public interface; so are those of `agents`. Each name loads on
 first use, so importing this package imports neither torch nor pydantic.
 """
 
@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kernelgauge.agents import FFI_PROMPT, FFI_PROMPT_SIMPLE
     from kernelgauge.building.builder import build
     from kernelgauge.dataset.traceset import TraceSet
     from kernelgauge.errors import BuildError, KernelgaugeError
@@ -59,6 +60,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "FFI_PROMPT",
+    "FFI_PROMPT_SIMPLE",
     "ApplyConfig",
     "ApplyConfigRegistry",
     "AxisConst",
@@ -112,6 +115,8 @@ _HOMES = dict.fromkeys(__all__, "formats") | {
     "BenchmarkConfig": "evaluating.config",
     "BuildError": "errors",
     "Comparison": "timing.rivals",
+    "FFI_PROMPT": "agents",
+    "FFI_PROMPT_SIMPLE": "agents",
     "KernelgaugeError": "errors",
     "PolicyRegistry": "runtime.policies",
     "TraceSet": "dataset.traceset",

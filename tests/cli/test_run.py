@@ -1,5 +1,6 @@
 """The command, as a process."""
 
+import contextlib
 import itertools
 import os
 import pty
@@ -83,10 +84,14 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     command = [*COMMAND, "run", tmp_path, "--device", "cpu", "--json"]
     terminal = os.environ | {"TERM": "xterm"}
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, env=terminal, timeout=120)
-    shown = os.read(ours, 1 << 16).decode()
-    assert "starting" in shown and "━" in shown
-    assert len(json_lines(done.stdout)) == 1
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=terminal) as process:
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError):  # read as it runs: a full terminal would stop it
+            while data := os.read(ours, 1 << 16):
+                shown += data
+        assert len(json_lines(process.stdout.read())) == 1
+    assert "starting" in shown.decode() and "━" in shown.decode()
 
 
 @pytest.mark.parametrize(

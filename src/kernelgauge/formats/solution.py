@@ -105,6 +105,8 @@ class Solution(Model):
 
     @model_validator(mode="after")
     def _sources_agree(self) -> "Solution":
+        if [source.path for source in self.sources] == self.spec.entry_point.split("::")[:1]:
+            return self  # the usual case, in a fraction of the time
         paths = [PurePosixPath(source.path) for source in self.sources]
         folders = {folder for path in paths for folder in path.parents}
         for path in paths:
