@@ -11,7 +11,7 @@ demo: $(READY)
 	$(RUN) -m kernelgauge demo
 
 test: $(READY)
-	$(RUN) -m pytest
+	$(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 test-gpu: $(READY)
 	$(RUN) -m pytest -m gpu
