@@ -131,11 +131,12 @@ def test_watch_checks_each_save_with_the_reference_run_once(tmp_path):
         for source, status in (
             ("def run(x:", "COMPILE_ERROR"),
             ("def run(x): return x + x", "PASSED"),
+            ("def run(x): return 2 * x", "PASSED"),
         ):
             write(tmp_path, {"k.py.new": source})
             (tmp_path / "k.py.new").replace(tmp_path / "k.py")
             assert verdict() == status
-        assert calls.read_text() == made
+        assert calls.read_text() == made + "\n"  # the first pass has its work counted
         watch.send_signal(signal.SIGINT)
         assert watch.wait(60) == 130
 
