@@ -4,6 +4,7 @@ import functools
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from kernelgauge.gauging.arrays import Array, is_a
@@ -22,8 +23,7 @@ class Cell:
         self.saved = read()
 
     def has_changed(self) -> bool:
-        now = self._read()
-        return len(now) != len(self.saved) or not all(map(_is_same, now, self.saved))
+        return not _are_same(self._read(), self.saved)
 
     def can_be_restored(self) -> bool:
         return True
@@ -34,7 +34,7 @@ class Cell:
 
 class ArrayCell(Cell):
     def __init__(self, name: str, array: Array) -> None:
-        self.name, self.array = name, array
+        self.name, self.array, self.saved = name, array, ()
         self.contents, self._form = array.read(), array.form()
 
     def has_changed(self) -> bool:
@@ -51,6 +51,10 @@ class ArrayCell(Cell):
         return self.array.stage(self.contents)
 
 
+def _are_same(now: Sequence[Any], saved: Sequence[Any]) -> bool:
+    return len(now) == len(saved) and all(map(_is_same, now, saved))
+
+
 def _is_same(now: object, saved: object) -> bool:
     return now is saved or (type(now) is type(saved) and type(now) in _PLAIN and now == saved)
 
@@ -64,12 +68,18 @@ def container_cell(name: str, container: Any) -> Cell:
         return sorted(container, key=id) if isinstance(container, set) else list(container)
 
     def write(saved: list[Any]) -> None:
-        container.clear()
+        """In place where it can: the caller may be iterating over it, or hold a view of it."""
         if isinstance(container, dict):
+            if not _are_same(list(container), saved[::2]):
+                container.clear()
             for key, value in zip(saved[::2], saved[1::2], strict=True):
                 container[key] = value
-        else:
+        elif isinstance(container, set) or len(container) != len(saved):
+            container.clear()
             (container.update if isinstance(container, set) else container.extend)(saved)
+        else:
+            for index, item in enumerate(saved):
+                container[index] = item
 
     return Cell(name, read, write)
 
@@ -99,6 +109,39 @@ def attribute_cell(name: str, holder: object, attribute: str) -> Cell:
             delattr(holder, attribute)
 
     return Cell(name, read, write)
+
+
+def context_cell(name: str, variable: ContextVar[Any]) -> Cell:
+    """One that was never set counts as holding its default."""
+
+    def read() -> list[Any]:
+        try:
+            return [variable.get()]
+        except LookupError:
+            return [ABSENT]
+
+    return Cell(name, read, lambda saved: saved[0] is ABSENT or variable.set(saved[0]))
+
+
+def statistics_cell(cache: Any) -> Cell:
+    """The hits and misses of a `functools.cache`. They can't be set, so its report is corrected."""
+    kind = type(cache)
+
+    def clear() -> None:
+        del cache.cache_info, cache.cache_clear
+        cache.cache_clear()
+
+    def write(saved: Sequence[int]) -> None:
+        then = kind.cache_info(cache)
+
+        def info() -> Any:
+            now = kind.cache_info(cache)
+            hits, misses = (saved[at] + now[at] - then[at] for at in (0, 1))
+            return now._replace(hits=hits, misses=misses)
+
+        cache.cache_info, cache.cache_clear = info, clear
+
+    return Cell("a cache's statistics", lambda: cache.cache_info()[:2], write)
 
 
 def version_cell(name: str, tensor: Any) -> Cell:
@@ -142,6 +185,8 @@ def global_generators() -> Iterator[tuple[str, object]]:
     yield "the state of random", random._inst
     if (numpy := sys.modules.get("numpy.random")) is not None:
         yield "the state of numpy.random", numpy.mtrand._rand
+        if type(entropy := numpy.bit_generator.randbits.__self__) is random.Random:  # see `Seeds`
+            yield "the seed of NumPy's next generator", entropy
     if (torch := sys.modules.get("torch")) is not None:
         yield "torch's random state", torch.default_generator
         for index, generator in enumerate(torch.cuda.default_generators):

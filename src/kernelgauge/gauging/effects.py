@@ -1,5 +1,6 @@
 """Keeps repeats from showing outside the process: output is dropped and side effects refused."""
 
+import atexit
 import ctypes
 import functools
 import io
@@ -9,7 +10,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
@@ -20,6 +21,7 @@ _EFFECTS = {
         "changes files": "os.remove os.rename os.mkdir os.rmdir os.link os.symlink os.truncate "
         "os.chmod os.chown os.utime sqlite3.connect",
         "changes the working folder": "os.chdir",
+        "changes the environment": "os.putenv os.unsetenv",
         "starts or signals a process": "subprocess.Popen os.system os.exec os.fork os.forkpty "
         "os.posix_spawn os.spawn os.kill os.killpg",
         "uses the network": "socket.connect socket.bind socket.sendto socket.sendmsg",
@@ -27,8 +29,14 @@ _EFFECTS = {
     }.items()
     for event in events.split()
 }
+_UNAUDITED = (
+    (threading.Thread, "start", "starts a thread"),
+    (atexit, "register", "leaves work for the exit"),
+    *((os, name, "uses a file descriptor") for name in ("read", "write", "close")),
+)
 _C_LIBRARY = ctypes.CDLL(None)
 _guarded: set[int] = set()
+_sparing_mocks: set[int] = set()
 
 
 class Refused(BaseException):
@@ -59,6 +67,52 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         raise Refused(_EFFECTS[event])
     if args[2] & _WRITING and args[0] != os.devnull:
         raise Refused("writes a file")
+
+
+def _refusing(function: Callable[..., Any], effect: str, threads: set[int]) -> Callable[..., Any]:
+    def refuse_or_call(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() in threads:
+            raise Refused(effect)
+        return function(*args, **kwargs)
+
+    return refuse_or_call
+
+
+@contextmanager
+def on_trial(seconds: float) -> Iterator[None]:
+    """For a first repeat: refuse what no audit event tells of, and end a wait that would not."""
+
+    def give_up(*_: object) -> None:
+        raise Refused("waits for something that the first call used up")
+
+    with ExitStack() as stack:
+        for holder, name, effect in _UNAUDITED:
+            stack.callback(setattr, holder, name, plain := getattr(holder, name))
+            setattr(holder, name, _refusing(plain, effect, _guarded))
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGALRM) is not None:
+            stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, give_up))
+            stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+        stack.callback(release)
+        yield
+
+
+@contextmanager
+def sparing_mocks() -> Iterator[None]:
+    """Refuse this thread's calls to mocks, wherever they were put: a test may count them."""
+    if (kind := getattr(sys.modules.get("unittest.mock"), "CallableMixin", None)) is not None:
+        _intercept_mocks(kind)
+    _sparing_mocks.add(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _sparing_mocks.discard(thread)
+
+
+@functools.cache
+def _intercept_mocks(kind: Any) -> None:
+    kind._increment_mock_call = _refusing(kind._increment_mock_call, "calls a mock", _sparing_mocks)
 
 
 @contextmanager

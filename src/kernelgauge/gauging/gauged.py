@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import Estimate, Measurement
-from kernelgauge.gauging import baseline, contexts, kinds
+from kernelgauge.gauging import baseline, contexts, effects, kinds
 from kernelgauge.gauging.arrays import Contents
 from kernelgauge.gauging.behavior import Observed, fingerprint, observe, sameness
 from kernelgauge.gauging.cells import Cell, global_generators
@@ -27,7 +27,6 @@ from kernelgauge.timing.frameworks import finish, gpu_of
 from kernelgauge.timing.once import Once, measure_once
 
 __tracebackhide__ = True
-_CACHED = type(functools.cache(int))
 
 
 class Gauging:
@@ -136,6 +135,7 @@ class Gauging:
                 run=self._again,
                 arguments=self._arguments,
                 result=once.result,
+                seconds=self.own_ns / 1e9,
                 before=before,
                 drawn_from=drawn_from,
                 after=after,
@@ -169,6 +169,8 @@ class Gauging:
             yield
         except (InputError, StorageError) as error:
             self.record.fault = self.error = str(error)
+        except effects.Refused:
+            self.record.fault = self.record.fault or "the test has mocked what recording needs"
         except Exception as error:  # noqa: BLE001  # reading the user's objects runs their code
             fault = f"{type(error).__name__}: {error}".partition("\n")[0]
             self.record.fault = self.record.fault or fault
@@ -196,7 +198,7 @@ def _bound_to(function: Any) -> dict[str, Any]:
 
 def _cache_hits(function: Any) -> int | None:
     """A call that `functools.cache` did not know would be timed as a look-up from then on."""
-    return function.cache_info().hits if type(function) is _CACHED else None
+    return function.cache_info().hits if type(function) is kinds.CACHED else None
 
 
 def _on_host(measurement: Measurement, time_ns: int) -> Measurement:

@@ -1,12 +1,14 @@
 """What kind of object something is, as far as copying and repeating go."""
 
-import array
 import datetime
 import enum
+import functools
 import hashlib
 import numbers
 import pathlib
+import queue
 import re
+import threading
 import uuid
 from collections.abc import Iterator
 from types import MemberDescriptorType, SimpleNamespace
@@ -18,6 +20,7 @@ from kernelgauge.gauging.arrays import is_a
 from kernelgauge.gauging.records import Value
 
 FRAMEWORKS = frozenset({"numpy", "torch", "triton", "cupy", "cupy_backends", "jax", "jaxlib"})
+CACHED = type(functools.cache(int))
 
 _ATOMS = (
     *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum, re.Pattern),
@@ -26,9 +29,8 @@ _ATOMS = (
 )
 _TORCH_ATOMS = ("dtype", "device", "layout", "memory_format")
 # Their objects hold caches and settings, which a second call leaves as the first one did.
-_HARMLESS = frozenset(
-    {"triton", "logging", "typing", "_thread", "_contextvars", "weakref", "os", "__future__"}
-)
+_HARMLESS = frozenset({"triton", "logging", "typing", "_thread", "_contextvars", "os", "__future__"})
+_LOCK, _REENTRANT_LOCK = type(threading.Lock()), type(threading.RLock())
 _NATIVE = ("builtin_function_or_method", "wrapper_descriptor")
 _IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
 _LONGEST_TEXT = 200
@@ -49,15 +51,20 @@ def is_harmless(thing: object) -> bool:
 def is_used_up(thing: object) -> bool:
     """Whether a call can leave a mark on it that shows nowhere or can't be undone."""
     return (
-        issubclass(type(thing), Iterator | array.array)
+        issubclass(type(thing), Iterator | queue.Queue)
+        or _is_held(thing)
         or is_a(thing, "unittest.mock", "NonCallableMock")
-        or is_a(thing, "torch.autograd.function", "FunctionCtx")
         or is_a(thing, "torch", "Tensor")
         or is_a(thing, "numpy", "ndarray")
         or is_a(thing, "jax", "Ref")
         or is_a(thing, "cupy.random", "RandomState")
         or is_a(thing, "cupy.random", "Generator")
     )
+
+
+def _is_held(lock: Any) -> bool:
+    kind = type(lock)
+    return bool(lock.locked() if kind is _LOCK else kind is _REENTRANT_LOCK and lock._is_owned())
 
 
 def is_plain(thing: object) -> bool:
@@ -75,6 +82,24 @@ def _is_written_in_python(kind: type) -> bool:
 def slots_of(thing: object) -> list[str]:
     classes = [kind for kind in type(thing).__mro__ if "__slots__" in vars(kind)]
     return [n for c in classes for n, v in vars(c).items() if type(v) is MemberDescriptorType]
+
+
+def label(key: object) -> str | None:
+    """A key as text, if that text is the same in every run."""
+    if isinstance(key, tuple | frozenset):
+        parts = [label(part) or "" for part in key]
+        ordered = parts if isinstance(key, tuple) else sorted(parts)
+        return f"({', '.join(ordered)})" if all(parts) else None
+    return atom_value(key).text if is_atom(key) else None
+
+
+def rank(member: object) -> str:
+    """Orders a set's members alike in every run, which their hashes don't."""
+    if isinstance(member, tuple):
+        return str([rank(part) for part in member])
+    slots = [getattr(member, name, None) for name in slots_of(member)]
+    parts = (member, *slots, *getattr(member, "__dict__", {}).values())
+    return label(member) or str([type(member).__name__, *map(label, parts)])
 
 
 def atom_value(atom: Any) -> Value:

@@ -1,6 +1,5 @@
 """Takes each gauged call: makes it for the test, records it, times it and judges it."""
 
-import os
 import sys
 import threading
 import time
@@ -8,16 +7,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from os import getpid
 from typing import Any
 
 from kernelgauge.formats import Measurement
-from kernelgauge.gauging import contexts
+from kernelgauge.gauging import contexts, effects
 from kernelgauge.gauging.gauged import Gauging
 from kernelgauge.gauging.options import Options
 from kernelgauge.gauging.records import Batch, GaugedCall, Run
 from kernelgauge.gauging.sites import as_if_from, caller_of, site_of
 from kernelgauge.gauging.targets import Target
-from kernelgauge.gauging.trampolines import Args, Kwargs
+from kernelgauge.gauging.trampolines import Args, Kwargs, recursing
 from kernelgauge.timing.measuring import repeating
 
 __tracebackhide__ = True
@@ -33,7 +33,8 @@ class Owner:
     file: str = ""
     no_repeats: str | None = None
     thread: int = field(default_factory=threading.get_ident)
-    process: int = field(default_factory=os.getpid)
+    process: int = field(default_factory=getpid)
+    threads: int = field(default_factory=threading.active_count)
     calls: Counter[tuple[str, ...]] = field(default_factory=Counter)
 
 
@@ -48,7 +49,7 @@ class _Thread(threading.local):
 class Recorder:
     def __init__(self, options: Options, baseline: Run | None) -> None:
         self._options = options
-        self._baseline = {call.key: call for call in baseline.calls} if baseline else {}
+        self._baseline = _by_key(baseline.calls if baseline else [])
         self._thread, self._lock = _Thread(), threading.Lock()
         self._is_repeating = False
         self.owner = Owner("the session")
@@ -66,9 +67,13 @@ class Recorder:
         self, target: Target, function: Callable[..., Any], args: Args, kwargs: Kwargs
     ) -> tuple[Any, Measurement | None]:
         """Returns or raises what the function does."""
-        if self._is_part_of_another(target) or os.getpid() != self.owner.process:
+        running, owner, entered_ns = self._thread.running, self.owner, _now_ns()
+        is_ours = self._thread.is_ours or self._is_repeating or repeating.get()
+        if is_ours or getpid() != owner.process:
             return function(*args, **kwargs), None
-        running, entered_ns = self._thread.running, _now_ns()
+        if any(outer.target == target for outer in running):
+            with recursing(function, is_alone=threading.active_count() <= owner.threads):
+                return function(*args, **kwargs), None
         caller = caller_of(sys._getframe())
         run = as_if_from(caller, function, args, kwargs)
         gauging = self._begin_or_pass_over(target, function, args, kwargs, caller)
@@ -107,16 +112,13 @@ class Recorder:
             with self._as_ours():
                 if not contexts.is_being_traced((*args, *kwargs.values())):
                     return self._begin(target, function, args, kwargs, caller)
+        except effects.Refused:
+            why = "since the test has mocked what recording needs"
         except Exception as error:  # noqa: BLE001  # a test may have patched anything that we use
             why = f"after {type(error).__name__}: {error}"
         with self._lock:
             self.batch.passed_over.append((str(target), why))
         return None
-
-    def _is_part_of_another(self, target: Target) -> bool:
-        """A recursive call, or one that a repeat or some other measurement makes."""
-        running = any(outer.target == target for outer in self._thread.running)
-        return running or self._thread.is_ours or self._is_repeating or repeating.get()
 
     def _begin(
         self, target: Target, function: Callable[..., Any], args: Args, kwargs: Kwargs, caller: Any
@@ -155,7 +157,17 @@ class Recorder:
         self._thread.is_ours = True
         self._is_repeating |= exclusively
         try:
-            yield
+            with effects.sparing_mocks():
+                yield
         finally:
             self._thread.is_ours = False
             self._is_repeating &= not exclusively
+
+
+def _by_key(calls: list[GaugedCall]) -> dict[tuple[str, str, str, int], GaugedCall]:
+    """Only some of a line's calls are repeated. If one proved erratic, so may the others be."""
+    erratic = {call.key[:3] for call in calls if call.behavior and call.behavior.erratic}
+    for call in calls:
+        if call.behavior and call.once and call.key[:3] in erratic:
+            call.behavior.erratic = True
+    return {call.key: call for call in calls}

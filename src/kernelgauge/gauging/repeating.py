@@ -3,8 +3,9 @@
 The test has its result already. Afterwards everything is put back as that first call left it.
 """
 
+import numbers
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ from kernelgauge.timing.frameworks import finish, gpu_of
 from kernelgauge.timing.measuring import Method
 from kernelgauge.timing.sampling import Call, Gating
 
+_PATIENCE_S, _PATIENCE_FACTOR = 5, 20
+
 
 class Unrepeatable(Exception):
     """Its text says why."""
@@ -35,6 +38,7 @@ class Made:
     run: Callable[[], Any]
     arguments: Mapping[str, object]
     result: Any
+    seconds: float
     before: Snapshot
     drawn_from: list[Cell]
     """The global generators that it used, as they were."""
@@ -44,6 +48,8 @@ class Made:
 
 
 def repeat(made: Made, package: str, method: Method, baseline: Timing | None) -> Round:
+    if issubclass(type(made.result), Iterator | Awaitable):
+        raise Unrepeatable("its result does the work later, untimed")
     if made.before.obstacle:
         raise Unrepeatable(made.before.obstacle)
     around = Surroundings(made.function, package, made.after)
@@ -52,6 +58,8 @@ def repeat(made: Made, package: str, method: Method, baseline: Timing | None) ->
     changed = made.before.changed_cells(made.after)
     if lasting := next((cell for cell in changed if not cell.can_be_restored()), None):
         raise Unrepeatable(f"it changes more of {lasting.name} than its values")
+    if made.after.obstacle:
+        raise Unrepeatable(made.after.obstacle)
 
     def reset() -> None:
         for cell in (*changed, *made.drawn_from):
@@ -62,6 +70,7 @@ def repeat(made: Made, package: str, method: Method, baseline: Timing | None) ->
     tensors = [thing for thing in made.before.seen.values() if is_a(thing, "torch", "Tensor")]
     generators = Snapshot(dict(global_generators()))
     kept = [*made.after.cells, *made.returned.cells, *around.cells, *generators.cells]
+    kept += around.statistics
     with _put_back(kept), effects.unnoticed(), effects.no_backward_through(tensors):
         try:
             with undiverted(), _spare_cupy_generators() as cupy_generators:
@@ -81,10 +90,10 @@ def repeat(made: Made, package: str, method: Method, baseline: Timing | None) ->
 def _try_once(
     made: Made, reset: Callable[[], None], around: Snapshot, cupy_generators: Mapping[int, Any]
 ) -> bool:
-    """Check that a repeat does what the call did. Returns whether it gave the very same object."""
-    reset()
-    result = made.run()
-    effects.release()
+    """Check that a repeat does what the call did. Returns whether it only looked that up."""
+    with effects.on_trial(_PATIENCE_S + _PATIENCE_FACTOR * made.seconds):
+        reset()
+        result = made.run()
     finish(result)
     if lasting := next((cell for cell in around.cells if cell.has_changed()), None):
         raise Unrepeatable(f"each call changes {lasting.name}")
@@ -95,10 +104,17 @@ def _try_once(
     if verdict == "changed" and not cupy_generators:
         first.behavior.erratic = True
         raise Unrepeatable(f"a repeat does something else ({reason})")
-    is_constant = kinds.is_atom(result) or (
-        type(result) is tuple and all(map(kinds.is_atom, result))
-    )
-    return result is made.result and not is_constant and id(result) not in made.after.seen
+    return result is made.result and _is_remembered(result, made.after, around)
+
+
+def _is_remembered(result: Any, arguments: Snapshot, around: Snapshot) -> bool:
+    """For an object that two calls returned. It may also be a constant, or an argument."""
+    if issubclass(type(result), numbers.Number):
+        is_shared = isinstance(result, int) and abs(result) <= 256  # Python keeps one of each
+        held = (part for cell in around.cells for part in cell.saved)
+        return not is_shared and any(part is result for part in held)
+    parts = result if type(result) is tuple else [result]
+    return not all(map(kinds.is_atom, parts)) and id(result) not in arguments.seen
 
 
 @contextmanager

@@ -6,6 +6,7 @@ has seeded is left alone from then on, since later tests may depend on its strea
 
 import functools
 import os
+import random
 import sys
 import zlib
 from collections.abc import Callable
@@ -25,6 +26,7 @@ class Seeds:
         self._torch_seed: int | None = None
         for name in ("random", "numpy.random"):
             watch.on_import(name, self._adopt)
+        watch.on_import("numpy.random", self._adopt_entropy)
         watch.on_import("torch", lambda _: self._start("torch", self._seed_torch))
         watch.on_import("cupy.random", self._adopt_cupy)
 
@@ -58,6 +60,14 @@ class Seeds:
         module.seed = seed
         self._cleanup.callback(setattr, module, "seed", plain)
         self._start(module.__name__, setter or plain)
+
+    def _adopt_entropy(self, module: Any) -> None:
+        """From which `default_rng()` takes its seed."""
+        holder, entropy = module.bit_generator, random.Random()
+        os.register_at_fork(after_in_child=entropy.seed)
+        self._cleanup.callback(setattr, holder, "randbits", holder.randbits)
+        holder.randbits = entropy.getrandbits
+        self._start("entropy", lambda seed: entropy.seed(f"entropy {seed}"))
 
     def _seed_torch(self, seed: int) -> None:
         self._torch_seed = seed

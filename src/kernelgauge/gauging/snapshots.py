@@ -1,10 +1,15 @@
 """All that can be reached from a call's arguments or result, at one moment."""
 
+import functools
 import hashlib
+import io
 import os
+import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
-from types import BuiltinMethodType, MappingProxyType, ModuleType
+from contextvars import ContextVar
+from types import BuiltinMethodType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -40,7 +45,7 @@ class Snapshot:
         self.obstacle: str | None = None
         """The first thing met that can't be put back."""
         self.unread: str | None = None
-        """The first thing met that holds data which could not be copied."""
+        """The first thing met whose changes can't be seen."""
         self.seen: dict[int, object] = {}
         self._arrays: dict[int, ArrayCell] = {}
         self._open: set[int] = set()
@@ -49,14 +54,16 @@ class Snapshot:
             self.add(path, root)
 
     def add(self, path: str, thing: Any) -> None:
-        if kinds.is_atom(thing):
+        if issubclass(type(thing), complex | np.complexfloating):
+            self.leaves[path] = contents_of(thing)
+        elif kinds.is_atom(thing):
             self.leaves[path] = kinds.atom_value(thing)
             if type(thing) is int and thing in _ADDRESSES:
                 self._obstruct(f"{path} may be an address in memory")
         elif id(thing) in self._open:
             self.leaves[path] = kinds.exact("a reference to what holds it")
         elif len(self.leaves) > _MOST_OBJECTS or len(self._open) > _DEEPEST:
-            self._give_up(path, "part of too many objects to follow", holds_data=True)
+            self._give_up(path, "part of too many objects to follow")
         else:
             self._open.add(id(thing))
             self._add_object(path, thing)
@@ -94,15 +101,31 @@ class Snapshot:
             self.leaves[path] = Value(kind="exact", text=f"a {name}", digest=digest)
         elif issubclass(kind, dict | MappingProxyType):
             self._add_mapping(path, thing)
+            self._add_attributes(path, thing)
         elif issubclass(kind, list | tuple | deque | set | frozenset | bytearray):
             self._add_collection(path, thing)
+            self._add_attributes(path, thing)
+        elif issubclass(kind, weakref.ref):
+            self.add(path, thing())
+        elif kind is ContextVar:
+            self.keep(thing, cell := cells.context_cell(path, thing))
+            self.add(path, cell.saved[0])
+        elif issubclass(kind, threading.local):
+            self.add(path, vars(thing))
+        elif kind in (io.StringIO, io.BytesIO) and not thing.closed:
+            self._give_up(path, f"a {name}", is_read=True)
+            self.add(path, thing.getvalue())
+        elif is_a(thing, "torch.autograd.function", "FunctionCtx"):
+            self._give_up(path, f"a {name}", is_read=True)
         elif kinds.is_used_up(thing):
-            holds_data = is_a(thing, "torch", "Tensor") or is_a(thing, "numpy", "ndarray")
-            self._give_up(path, f"a {name}{' of an unusual kind' * holds_data}", holds_data)
+            is_array = is_a(thing, "torch", "Tensor") or is_a(thing, "numpy", "ndarray")
+            self._give_up(path, f"a {name}{' of an unusual kind' * is_array}")
         elif issubclass(kind, type | ModuleType):
             self._add_code(path, thing)
         elif kinds.is_harmless(thing):
             self.leaves[path] = kinds.exact(f"a {name}")
+            if is_a(thing, "logging", "Logger"):  # tests put spies on it, or on its class
+                self.code += [(name, kind), *((f"{path}.{n}", v) for n, v in vars(thing).items())]
         elif kinds.is_plain(thing) and self.enters(thing):
             self.leaves[path] = kinds.exact(f"a {name}")
             self.code.append((name, kind))
@@ -118,7 +141,7 @@ class Snapshot:
         live = array.live
         if id(live) not in self._arrays:
             if array.size_bytes > self._bytes_left:
-                return self._give_up(path, "an array too large to copy", holds_data=True)
+                return self._give_up(path, "an array too large to copy")
             self._bytes_left -= array.size_bytes
             cell = self._arrays[id(live)] = ArrayCell(path, array)
             self.cells.append(cell)
@@ -128,6 +151,8 @@ class Snapshot:
         if is_a(live, "torch", "Tensor"):
             if not live.is_inference():
                 self.keep(live, cells.version_cell(path, live))
+            if live.requires_grad:
+                self.add(f"{path}.requires_grad", True)
             if live.is_leaf and live.requires_grad:
                 self.keep(live, cells.attribute_cell(f"{path}.grad", live, "grad"))
                 if live.grad is not None:
@@ -141,19 +166,21 @@ class Snapshot:
             self.keep(mapping, cells.container_cell(path, mapping))
         self.leaves[path] = kinds.exact(f"a mapping of {len(mapping)}")
         for index, (key, value) in enumerate(list(mapping.items())):
-            self.add(f"{path}[{_label(key) or f'key {index}'}]", value)
+            if (label := kinds.label(key)) is None:
+                self.add(f"{path}.keys()[{index}]", key)
+            self.add(f"{path}[{label or f'key {index}'}]", value)
 
     def _add_collection(self, path: str, collection: Any) -> None:
         if not isinstance(collection, tuple | frozenset):
             self.keep(collection, cells.container_cell(path, collection))
         items = list(collection)
         if isinstance(collection, set | frozenset):
-            items.sort(key=lambda item: _label(item) or "")
+            items.sort(key=kinds.rank)
         types = set(map(type, items))
         if len(items) > _LONGEST_LISTED and types == {float}:
             self.leaves[path] = contents_of(np.array(items))
         elif len(items) > _LONGEST_LISTED and types <= {int, str, bytes, bool, type(None)}:
-            self.leaves[path] = kinds.exact(repr(items))
+            self.leaves[path] = kinds.exact(f"a {type(collection).__name__} of {items}")
         else:
             self.leaves[path] = kinds.exact(f"a {type(collection).__name__} of {len(items)}")
             names: Iterable[str] = (f"[{index}]" for index in range(len(items)))
@@ -178,24 +205,20 @@ class Snapshot:
 
     def _add_code(self, path: str, thing: Any) -> None:
         name = getattr(thing, "__qualname__", None) or getattr(thing, "__name__", None)
-        self.leaves[path] = kinds.exact(str(name or type(thing).__qualname__))
+        leaf = kinds.exact(str(name or type(thing).__qualname__))
+        if type(thing) is functools.partial or (type(thing) is FunctionType and thing.__closure__):
+            leaf = Value(kind="opaque", text=f"a {leaf.text} with values of its own")
+        self.leaves[path] = leaf
         self.code.append((path, thing))
         # An extension's function has a `__self__` too, of which it is no method.
         if type(thing) is BuiltinMethodType and hasattr(type(thing.__self__), thing.__name__):
             self.add(f"{path}.__self__", thing.__self__)
 
-    def _give_up(self, path: str, what: str, holds_data: bool = False) -> None:
+    def _give_up(self, path: str, what: str, is_read: bool = False) -> None:
         self.leaves[path] = Value(kind="opaque", text=what)
-        if holds_data:
+        if not is_read:
             self.unread = self.unread or f"{path} is {what}, so changes to it are not seen"
         self._obstruct(f"{path} is {what}, which can't be restored")
 
     def _obstruct(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
-
-
-def _label(key: object) -> str | None:
-    """A key as text, if that text is the same in every run."""
-    if isinstance(key, tuple):
-        return repr(key) if all(map(_label, key)) else None
-    return kinds.atom_value(key).text if kinds.is_atom(key) else None

@@ -4,14 +4,16 @@ It is found from the names in the code, through the user's own functions. State 
 keeps is out of sight.
 """
 
+import builtins
 import functools
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from kernelgauge.gauging import cells, kinds
 from kernelgauge.gauging.arrays import is_a
+from kernelgauge.gauging.proxies import stood_for
 from kernelgauge.gauging.sites import is_installed
 from kernelgauge.gauging.snapshots import Snapshot
 from kernelgauge.gauging.trampolines import Diversion
@@ -20,6 +22,8 @@ from kernelgauge.gauging.trampolines import Diversion
 class Surroundings(Snapshot):
     def __init__(self, function: object, package: str, arguments: Snapshot) -> None:
         super().__init__()
+        self.statistics: list[cells.Cell] = []
+        """Every repeat moves these, and that changes nothing else."""
         self._package = package
         self._followed: set[tuple[int, str]] = set()
         self.seen |= arguments.seen
@@ -46,29 +50,31 @@ class Surroundings(Snapshot):
             self._follow_function(thing)
         elif issubclass(kind, type):
             self._follow_class(thing)
+        elif _is_bound_to_list(thing):
+            self.add(path, thing.__self__)
         elif kind is MethodType:
             self.add(path, thing.__func__)
             self.add(f"{path}.__self__", thing.__self__)
         elif issubclass(kind, functools.partial):
             self.add(path, (thing.func, thing.args, thing.keywords))
-        elif issubclass(kind, ModuleType):
-            return
         elif is_a(thing, "torch.library", "CustomOpDef"):
             self.add(path, thing._init_fn)
-        elif hasattr(thing, "cache_info") and hasattr(thing, "__wrapped__"):
+        elif kind is kinds.CACHED:
+            self.statistics.append(cells.statistics_cell(thing))
             self.add(path, thing.__wrapped__)
 
     def _follow_function(self, function: FunctionType) -> None:
-        code, name = function.__code__, function.__name__
+        code, name, namespace = function.__code__, function.__name__, function.__globals__
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if self._is_new(cell, ""):
                 self._hold(cells.attribute_cell(variable, cell, "cell_contents"))
-        if not self._is_own(function.__globals__):
+        if not self._is_own(namespace):
             return
         self.add(f"a default of {name}", (function.__defaults__, function.__kwdefaults__))
         self.add(name, vars(function))
         names = set(_names_in(code))
-        self._follow_names(function.__globals__, names, "", set())
+        for each in (namespace, vars(builtins), _importable(namespace, names)):
+            self._follow_names(each, names, "", set())
 
     def _follow_names(
         self, namespace: dict[str, Any], names: set[str], prefix: str, entered: set[int]
@@ -85,18 +91,21 @@ class Surroundings(Snapshot):
                     self._follow_names(vars(found), names, f"{prefix}{name}.", entered)
             elif (is_own or self._is_patch(found)) and self._is_new(namespace, name):
                 self._hold(cells.entry_cell(prefix + name, namespace, name))
+            elif type(found) is list and self._is_new(found, ""):  # such as `sys.path`
+                self.keep(found, cells.container_cell(prefix + name, found))
 
     def _follow_class(self, kind: type) -> None:
         for base in kind.__mro__:
             module = sys.modules.get(base.__module__)
             if module is None or not self._is_own(vars(module)):
+                self.code += [item for item in vars(base).items() if self._is_patch(item[1])]
                 continue
             for name, found in list(vars(base).items()):
                 if isinstance(found, staticmethod | classmethod):
                     found = found.__func__
                 elif isinstance(found, property):
                     found = found.fget
-                if type(found) is FunctionType:
+                if type(stood_for(found)) in (FunctionType, kinds.CACHED):
                     self.add(name, found)
                 elif not name.startswith(("__", "_abc_")) and self._is_data(base, name, found):
                     self._hold(cells.attribute_cell(f"{base.__name__}.{name}", base, name))
@@ -109,10 +118,10 @@ class Surroundings(Snapshot):
         self.add(cell.name, cell.saved[0])
 
     def _is_patch(self, thing: Any) -> bool:
-        """Whether something in a library's module was put there by a test."""
+        """Whether something in a library's module or class was put there by a test."""
         if type(thing) is FunctionType:
             return self._is_own(thing.__globals__)
-        return is_a(thing, "unittest.mock", "NonCallableMock")
+        return _is_bound_to_list(thing)
 
     def _is_own(self, namespace: dict[str, Any]) -> bool:
         package = str(namespace.get("__name__")).partition(".")[0]
@@ -124,6 +133,22 @@ class Surroundings(Snapshot):
         is_new = (id(holder), name) not in self._followed
         self._followed.add((id(holder), name))
         return is_new
+
+
+def _is_bound_to_list(thing: Any) -> bool:
+    """As `seen.append` is, the simplest of spies."""
+    return type(thing) is BuiltinMethodType and type(thing.__self__) is list
+
+
+def _importable(namespace: dict[str, Any], names: set[str]) -> dict[str, ModuleType]:
+    """The modules that an import statement inside a function may mean by these names."""
+    parts = str(namespace.get("__name__")).split(".")
+    found = {}
+    for depth in range(len(parts) + 1):
+        for name in names:
+            if module := sys.modules.get(".".join([*parts[:depth], *filter(None, [name])])):
+                found[name] = module
+    return found
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -3,8 +3,9 @@
 import inspect
 import itertools
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -15,7 +16,10 @@ Handler = Callable[[Callable[..., Any], Args, Kwargs], Any]
 
 __tracebackhide__ = True
 _numbers = itertools.count()
-_undiverted: dict[FunctionType, CodeType] = {}
+_diverted: dict[FunctionType, tuple[FunctionType, CodeType]] = {}
+"""For each undiverted copy, the function and its trampoline."""
+_FRAMES_PER_CALL = 6
+_deepened = threading.Lock()
 
 
 class Diversion:
@@ -50,27 +54,38 @@ def divert(function: FunctionType, handler: Handler) -> Callable[[], None]:
     name = f"__kernelgauge_{next(_numbers)}__"
     function.__globals__[name] = Diversion(original, handler)
     function.__code__ = _trampoline(code, name)
-    _undiverted.setdefault(function, code)
+    _diverted[original] = function, function.__code__
 
     def undo() -> None:
         function.__code__ = code
         function.__globals__.pop(name, None)
-        _undiverted.pop(function, None)
+        del _diverted[original]
 
     return undo
 
 
 @contextmanager
-def undiverted() -> Iterator[None]:
-    """So that a function's time has no part of ours in it if it calls one that is gauged."""
-    trampolines = {function: function.__code__ for function in _undiverted}
-    for function, code in _undiverted.items():
-        function.__code__ = code
-    try:
+def undiverted(only: object = None) -> Iterator[bool]:
+    """So that a function's time has no part of ours in it. Yields whether any was diverted."""
+    with ExitStack() as stack:
+        found = False
+        for original, (function, trampoline) in reversed(_diverted.items()):
+            if (only is None or only is original) and function.__code__ is trampoline:
+                stack.callback(setattr, function, "__code__", trampoline)
+                function.__code__, found = original.__code__, True
+        yield found
+
+
+@contextmanager
+def recursing(original: object, is_alone: bool) -> Iterator[None]:
+    """Lets a recursion go as deep as without us. Undiverting would hide other threads' calls."""
+    with ExitStack() as stack:
+        is_direct = is_alone and stack.enter_context(undiverted(original))
+        if not is_direct and _deepened.acquire(blocking=False):
+            stack.callback(_deepened.release)
+            stack.callback(sys.setrecursionlimit, limit := sys.getrecursionlimit())
+            sys.setrecursionlimit(min(limit * _FRAMES_PER_CALL, 2**31 - 1))
         yield
-    finally:
-        for function, code in trampolines.items():
-            function.__code__ = code
 
 
 def _trampoline(code: CodeType, diversion: str) -> CodeType:

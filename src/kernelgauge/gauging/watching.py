@@ -34,7 +34,7 @@ class Watcher:
         self._start, self._imports, self._seeds = options.start, imports, seeds
         self._is_worker = hasattr(config, "workerinput")
         self._claims: frozenset[str] = frozenset()
-        self._seedings: Counter[str] = Counter()
+        self._runs: Counter[str] = Counter()
         self._compares = options.compare is not None
         self._diversions = ExitStack()
         config.add_cleanup(self._diversions.close)
@@ -74,12 +74,11 @@ class Watcher:
         finally:
             self.recorder.owner = outer
 
-    def _reseed(self, part: str) -> None:
-        """Each part of a test gets its own seed, and a rerun a new one."""
+    def _reseed(self) -> None:
+        """A rerun gets a new seed."""
         if self._seeds:
-            key = f"{self.recorder.owner.name} {part}"
-            self._seedings[key] += 1
-            self._seeds.reseed(f"{key} {self._seedings[key]}")
+            name = self.recorder.owner.name
+            self._seeds.reseed(f"{name} {self._runs[name]}")
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Iterator[None]:
@@ -98,23 +97,20 @@ class Watcher:
         self.enter_test(item)
         if self._seeds and self._is_worker:  # no test can count on which one ran before it
             self._seeds.forget_claims(but=self._claims)
+        self._runs[self.recorder.owner.name] += 1
+        self._reseed()
         yield
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Iterator[None]:
         if request.scope == "function":
-            self._reseed(fixturedef.argname)
             yield
             return
         index = f"[{request.param_index}]" if hasattr(request, "param") else ""
         name = f"fixture {fixturedef.argname}{index} of {self.name_of(request.node)}"
         with self._owned_by(Owner(name, self.recorder.owner.file)):
             yield
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_call(self) -> Iterator[None]:
-        self._reseed("call")
-        yield
+        self._reseed()  # the test must draw the same whether or not it was the first to ask
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self) -> Any:

@@ -14,8 +14,10 @@ _VALUED = {
     "-w": "--n-warmup",
     **{name: name for name in ("--n-repeat", "--n-warmup", "--max-duration", "--cache", "--clock")},
 }
-# Anything else that begins with one dash is code, as in `-x`.
-_FLAG = re.compile(r"\s*(--[a-z][\w-]*|-[nw](?=[\d\s=$]|$)|-[oq]+(?=\s|$)|--(?=\s|$))")
+# Anything else that begins with one dash is code, as in `-x`, unless a number follows: `-r 3`.
+_FLAG = re.compile(
+    r"\s*(--[a-z][\w-]*|-[nw](?=[\d\s=$]|$)|-[oq]+(?=\s|$)|--(?=\s|$)|-[a-z]+(?=\s+\d))"
+)
 _VALUE = re.compile(r"(?:=|\s*)(\S+)")
 _USAGE = "-n/--n-repeat, -w/--n-warmup, --max-duration, --cache, --clock, -o and -q"
 _WARM_UPS_OF_A_COUNT = 10
@@ -41,7 +43,7 @@ def parse_line(line: str, default_seconds: float, expand: Callable[[str], str] =
             if not (value := _VALUE.match(line, at)):
                 raise InputError(f"{flag} needs a value")
             values[_VALUED[flag]], at = expand(value[1]), value.end()
-        elif flag.startswith("--"):
+        elif not re.fullmatch("-[oq]+", flag):
             raise InputError(f"{flag} is not a flag; the flags are {_USAGE}")
         else:
             switches += flag
