@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import shutil
@@ -38,8 +39,8 @@ class Project:
         assert old in text
         (self.root / file).write_text(text.replace(old, new))
 
-    def pytest(self, *flags, gauge="", tests=("suite.py",), **environment):
-        """A real run. The plugin is named, because the package may not be installed."""
+    def pytest(self, *flags, gauge="", tests=("suite.py",), here=False, **environment):
+        """A real run, in a new process unless `here`. The package may not be installed."""
         report, junit = self.root / "report.json", self.root / "junit.xml"
         flags = [*flags, *(f"--gauge=lib:{name}" for name in gauge.split())]
         flags += [f"--gauge-json={report}"] * bool(gauge)
@@ -47,17 +48,34 @@ class Project:
             file.unlink(missing_ok=True)
         shutil.rmtree(self.root / "__pycache__", ignore_errors=True)
         plugins = ["-p", "kernelgauge.gauging.plugin", "-p", "no:cacheprovider"]
-        done = subprocess.run(
-            [sys.executable, "-m", "pytest", *tests, f"--junitxml={junit}", *plugins, *flags],
-            cwd=self.root,
-            env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} | environment,
-            capture_output=True,
-            text=True,
-        )
+        args = [*tests, f"--junitxml={junit}", *plugins, *flags]
+        environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        status, output = (self._run_here if here else self._run_apart)(args, environment)
         cases = ElementTree.parse(junit).iter("testcase") if junit.exists() else []
         outcomes = {case.get("name"): [each.tag for each in case] for case in cases}
         found = json.loads(report.read_text()) if report.exists() else {}
-        return Ran(done.returncode, done.stdout + done.stderr, outcomes, found)
+        return Ran(status, output, outcomes, found)
+
+    def _run_apart(self, args, environment):
+        command = [sys.executable, "-m", "pytest", *args]
+        done = subprocess.run(
+            command, cwd=self.root, env=os.environ | environment, capture_output=True, text=True
+        )
+        return done.returncode, done.stdout + done.stderr
+
+    def _run_here(self, args, environment):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self.root)
+            patch.syspath_prepend(self.root)
+            for name, value in environment.items():
+                patch.setenv(name, value)
+            patch.setattr(sys, "stdout", output := io.StringIO())
+            patch.setattr(sys, "stderr", output)
+            try:
+                return pytest.main([*args, "-s", "-p", "no:faulthandler"]), output.getvalue()
+            finally:
+                for name in ("lib", "suite"):
+                    sys.modules.pop(name, None)
 
 
 @pytest.fixture(scope="session")
@@ -65,6 +83,7 @@ def copy_project(tmp_path_factory):
     def copy(name):
         root = tmp_path_factory.mktemp(name)
         shutil.copytree(PROJECTS / name, root, dirs_exist_ok=True)
+        shutil.copy(PROJECTS / "quick.py", root)
         return Project(root)
 
     return copy

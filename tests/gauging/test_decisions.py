@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import inspect
+import io
 import json
 import math
 import shutil
+import threading
 import types
 from collections import OrderedDict, deque
 from pathlib import Path
@@ -18,7 +20,7 @@ from hypothesis import strategies as st
 
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import Estimate, Measurement
-from kernelgauge.gauging import baseline
+from kernelgauge.gauging import baseline, effects
 from kernelgauge.gauging.behavior import fingerprint, observe, sameness
 from kernelgauge.gauging.concluding import failures
 from kernelgauge.gauging.records import GaugedCall, Timing, Verdict
@@ -50,6 +52,14 @@ def returning(old, new, precision=None):
 @dataclasses.dataclass(slots=True)
 class Box:
     held: object
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    number: int
+
+    def __hash__(self):
+        return 0  # so that a set keeps the order in which it was filled
 
 
 atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
@@ -116,6 +126,11 @@ cyclic.append(cyclic)
         (math.nan, math.nan, None),
         (cyclic, cyclic, None),
         (x.numpy().astype(">f4"), x.numpy(), None),
+        (complex(0.1 + 0.2, 1), complex(0.3, 1), None),
+        ({Key(1), Key(9), frozenset([1, 9])}, {frozenset([9, 1]), Key(9), Key(1)}, None),
+        ({Key(1): 0}, {Key(2): 0}, "result.keys()[0].number: expected 1, found 2"),
+        ([1] * 99, (1,) * 99, "found a tuple of"),
+        (x.clone().requires_grad_(), x, "result.requires_grad: expected True"),
         (x, x.half().float(), "--gauge-precision tf32 accepts that"),
         (x * 1e-9, x * 0, "64 of 64 values wrong"),
         (x, x.double(), "expected float32[64] on cpu, found float64[64] on cpu"),
@@ -145,8 +160,23 @@ def test_a_precision_can_be_accepted():
 
 def test_what_cannot_be_read_is_never_called_the_same():
     assert returning(iter([1]), iter([2]))[0] == "can't tell"
+    assert returning(*(functools.partial(max, n) for n in (1, 2)))[0] == "can't tell"
+    views = [observed(lambda v, n=n: v.__setitem__(0, n), v=memoryview(bytearray(1))) for n in (1, 2)]  # fmt: skip
+    assert verdict(*views)[0] == "can't tell"
     sparse = [observed(lambda s: None, s=x.to_sparse()) for _ in range(2)]
     assert verdict(*sparse) == ("can't tell", "s is a Tensor of an unusual kind, so changes to it are not seen")  # fmt: skip
+
+
+def test_what_is_written_to_a_file_in_memory_is_a_change():
+    old, new = (observed(lambda f, t=text: f.write(t), f=io.StringIO()) for text in "ab")
+    assert verdict(old, new) == ("changed", "after the call, f: expected 'a', found 'b'")
+
+
+def test_a_repeat_that_would_wait_for_ever_is_stopped():
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread gets signals")
+    with pytest.raises(effects.Refused, match="waits"), effects.unnoticed(), effects.on_trial(0.01):
+        threading.Event().wait(60)
 
 
 def test_operators_and_extensions_are_code_and_their_own_state_is_found():
@@ -283,6 +313,8 @@ class Left(Base):
     def more(self): return super().value() + 1
     @functools.cache
     def cached(self): return 5
+    @functools.singledispatchmethod
+    def by_type(self, n): pass
 left, other = Left(), Base()
 negate = operator.methodcaller("__neg__")
 ALIASES = [negate], {"n": negate}, functools.partial(negate), lambda n, f=negate: f(n)
@@ -338,6 +370,7 @@ def test_a_diverted_function_answers_as_before(module, path, use, count):
         ("m:Left", "that is a class"),
         ("m:Left.size", "that is a property"),
         ("m:Left.mor", "Left has no mor; did you mean more?"),
+        ("m:Left.by_type", "made anew for each use"),
         ("m:generate", "after the call has returned"),
         ("m:later", "after the call has returned"),
         ("m:ALIASES.count", "can't be replaced"),

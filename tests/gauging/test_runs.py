@@ -7,8 +7,13 @@ import pytest
 
 ALL = (
     "scale double_in_place fill noisy checked chatty tally planned ticket append_to apply factorial "
-    "outer remembered nap doze hypot Counter.bump Child.made Counter.version"
+    "outer remembered nap doze hypot Counter.bump Child.made Counter.version "
+    "refuse token"
 )
+UNSURE = {
+    f"test_{name}" for name in ("unseedable", "erratic", "mock_argument", "iterator_argument")
+}
+QUICK = ("-p", "quick")
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +23,7 @@ def project(copy_project):
 
 @pytest.fixture(scope="module")
 def saved(project):
-    return project.pytest("--gauge-save=base", gauge=ALL)
+    return project.pytest(*QUICK, "--gauge-save=base", gauge=ALL)
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +34,14 @@ def edited(copy_project, project, saved):
     copy.edit("    x *= 2\n", "    x *= 2\n    seen.reverse()\n    x[-1] = 3\n")
     copy.edit("{x} is negative", "{x} is negative!")
     copy.edit("x + _plans[len(x)]", "x.__iadd__(_plans[len(x)])")
+    copy.edit("code = 1", "code = 2")
     copy.edit("steps=(1,)", "steps=(2,)")
     copy.edit("sleep(0.002)", "sleep(0.020)")
     copy.edit("sleep(0.040)", "sleep(0.001)")
     copy.edit("def test_builtin", "def test_renamed", "suite.py")
     copy.edit("import functools", "\n\nimport functools", "suite.py")
     flags = [f"--gauge-compare={project.root}/base", "--gauge-fail-slower=300"]
-    return copy.pytest(*flags, gauge=ALL)
+    return copy.pytest(*QUICK, *flags, gauge=ALL)
 
 
 def test_no_outcome_changes_and_without_flags_nothing_loads(project, saved):
@@ -90,7 +96,7 @@ def test_restorable_calls_are_repeated(saved, test):
         ("mock_argument", "function is a Mock"),
         ("closure_argument", "each call changes seen"),
         ("iterator_argument", "values is a list_iterator"),
-        ("patched_library", "np.sqrt is a MagicMock"),
+        ("patched_library", "it calls a mock"),
         ("thread", "a thread of the test's own"),
         ("memoised", "remembered result"),
         ("loop", "first 3 calls"),
@@ -102,6 +108,19 @@ def test_other_calls_are_timed_once_and_labelled(saved, test, why):
     assert call["timing"]["samples"] == 1
 
 
+def test_state_that_is_hard_to_see_is_put_back_or_left_alone(copy_project):
+    targets = (
+        "call descend cached_descend with_plan square report enter enter_context extend_environment "
+        "extend_path count_elsewhere take send write_on_a_thread bump lazily"
+    )
+    ran = copy_project("awkward").pytest(*QUICK, "--gauge-save=base", gauge=targets)
+    assert ran.status == 0, ran.output
+    for test in ("cache_statistics", "attributes[dict]", "[ref]", "being_iterated", "[bytearray]"):
+        assert {call["once"] for call in ran.calls(test)} == {None}
+    assert "remembered result" in ran.call("memo")["once"]
+    assert "does the work later" in ran.call("lazy_result")["once"]
+
+
 def test_each_kind_of_change_is_caught_and_nothing_else(edited):
     verdicts = {
         c["test"].split("::")[-1]: c["verdict"] for c in edited.report["calls"] if c["verdict"]
@@ -110,11 +129,12 @@ def test_each_kind_of_change_is_caught_and_nothing_else(edited):
         "test_destination": "after the call, out at [7]: expected 2.645751, found 3.645751; 1 of 12 values wrong",
         "test_in_place": "after the call, x at [49]: expected 2, found 3; 1 of 50 values wrong",
         "test_exception": "it raised ValueError: -1 is negative!; in the baseline it raised ValueError: -1 is negative",
+        "test_exception_with_a_code": "the exception's code: expected 1, found 2",
         "test_recursion": "result: expected 120, found 15",
         "test_global_cache": "it changed x, which it left alone in the baseline",
     }  # fmt: skip
-    assert [test for test, v in verdicts.items() if v["behavior"] == "can't tell"] == ["test_unseedable"]  # fmt: skip
-    assert "FAILED: behavior changed in 5 calls" in edited.output
+    assert {test for test, v in verdicts.items() if v["behavior"] == "can't tell"} == UNSURE
+    assert "FAILED: behavior changed in 6 calls" in edited.output
 
 
 def test_speed_is_judged_and_absent_calls_are_listed(edited):
@@ -137,7 +157,8 @@ def test_xdist_gives_the_same_calls_and_behavior_mode_makes_each_once(project, s
         "suite.py::test_unseedable",
     ]
     assert len(ran.report["calls"]) == len(saved.report["calls"]) - 2
-    assert {call["verdict"]["behavior"] for call in ran.report["calls"]} == {"same"}
+    others = [call for call in ran.report["calls"] if call["verdict"]["behavior"] != "same"]
+    assert {call["test"].split("::")[-1] for call in others} == UNSURE - {"test_unseedable"}
     assert {call["timing"]["samples"] for call in ran.report["calls"] if call["timing"]} == {1}
 
 
@@ -153,7 +174,8 @@ def test_a_failed_comparison_fails_passing_tests_and_keeps_its_baseline(
     shutil.copytree(project.root / "base", copy.root / "base")
     before = {path: path.read_bytes() for path in copy.root.glob("base/**/*.*")}
     copy.edit("    time.sleep(0.002)", "    return np.ones(9)")
-    ran = copy.pytest("--gauge-compare=base", "--gauge-save=base", "-k", "nap", gauge="nap")
+    flags = ["--gauge-compare=base", "--gauge-save=base", "-k", "nap"]
+    ran = copy.pytest(*flags, gauge="nap", here=True)
     assert (ran.status, ran.outcomes) == (1, {"test_nap": []})
     assert "result: expected None, found float64[9] on cpu" in ran.output
     assert {path: path.read_bytes() for path in copy.root.glob("base/**/*.*")} == before
@@ -166,7 +188,8 @@ def test_a_baseline_outside_the_project_does_not_hide_its_configuration(
     (copy.root / "pytest.ini").write_text(
         "[pytest]\npython_files = suite.py\naddopts = -k test_in_place"
     )
-    ran = copy.pytest("--gauge-compare", f"{project.root}/base", gauge="double_in_place", tests=[])
+    flags = ["--gauge-compare", f"{project.root}/base"]
+    ran = copy.pytest(*flags, gauge="double_in_place", tests=[], here=True)
     assert (ran.status, ran.outcomes) == (0, {"test_in_place": []}), ran.output
     assert ran.call("test_in_place")["verdict"]["behavior"] == "same"
 
@@ -192,6 +215,6 @@ def test_a_baseline_is_json_and_raw_bytes(project, saved):
     ],
 )
 def test_mistakes_are_named(project, saved, flags, status, words):
-    ran = project.pytest("-k", "nap", *flags.split())
+    ran = project.pytest("-k", "nap", *flags.split(), here=True)
     assert (ran.status, words in ran.output) == (status, True), ran.output
     assert not (project.root / "unused/baseline.json").exists()

@@ -9,12 +9,12 @@ ALL = "softmax shifted add_ dropout transpose_ step gradient square Net.forward"
 
 @pytest.fixture(scope="module")
 def runs(copy_project, device):
-    project = copy_project("tensors")
-    saved = project.pytest("--gauge-save=base", gauge=ALL, DEVICE=device)
+    project, quick = copy_project("tensors"), ["-p", "quick"] * (device == "cpu")
+    saved = project.pytest(*quick, "--gauge-save=base", gauge=ALL, DEVICE=device)
     project.edit("torch.softmax(x, -1)", "torch.softmax(x * 1.01, -1)")
     project.edit("x.float().exp().to(x.dtype)", "(x / 2).exp().square()")
     flags = ["--gauge-compare=base", "-k", "not traced and not checkpoint and not capture"]
-    return saved, project.pytest(*flags, gauge=ALL, DEVICE=device)
+    return saved, project.pytest(*quick, *flags, gauge=ALL, DEVICE=device)
 
 
 def test_autograd_tracing_and_random_state_notice_nothing(runs):
@@ -70,7 +70,7 @@ def test_four_frameworks_get_device_time(copy_project, clock):
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 def test_jax_on_the_cpu_is_waited_for(copy_project):
-    ran = copy_project("jax_on_cpu").pytest(gauge="power", JAX_PLATFORMS="cpu")
+    ran = copy_project("jax_on_cpu").pytest("-p", "quick", gauge="power", JAX_PLATFORMS="cpu")
     assert ran.status == 0, ran.output
     assert (ran.call("test_power")["once"], ran.calls("test_traced")) == (None, [])
     assert ran.call("test_power")["timing"]["measurement"]["host"]["median_ms"] > 1

@@ -63,7 +63,7 @@ def test_the_output_has_plain_labels_and_the_samples(run):
 
 @pytest.mark.parametrize(
     ("flags", "calls"),
-    [("-n 5 -w 2", 7), ("--n-repeat=30 --n-warmup 0", 30), ("-n1", 11), ("-n $three -w0", 3)],
+    [("-n 5 -w 2", 7), ("--n-repeat=30 --n-warmup 0", 30), ("-n1", 11), ("-n $three -qw0", 3)],
 )
 def test_the_counts_are_exact(run, flags, calls):
     cell = run(f"made, three = [], 3\n%gpu_timeit -q {flags} made.append(1)\nlen(made)")
@@ -108,6 +108,8 @@ def test_compare_takes_a_statement_per_line(run):
         ("%gpu_timeit --cache hot pass", "choose one of cold, warm"),
         ("%gpu_timeit --clock cupti pass", "times a GPU, and none is in use"),
         ("%%gpu_compare\npass", "two or more statements"),
+        ("%%gpu_compare\nif x:\n  pass", "can't read 'if x:'"),
+        ("%gpu_timeit f() -n 3", "flags go before the code"),
     ],
 )
 def test_mistakes_get_a_line_and_no_traceback(run, code, words):
@@ -117,7 +119,6 @@ def test_mistakes_get_a_line_and_no_traceback(run, code, words):
 
 def test_the_codes_own_errors_show_its_source(run):
     assert re.search(r"----> 2 1 / 0.*ZeroDivisionError", run("%%gpu_timeit\npass\n1 / 0").error, re.S)  # fmt: skip
-    assert "SyntaxError" in run("%gpu_timeit f(").error
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
@@ -148,6 +149,7 @@ def test_code_is_kept_to_the_letter(line, code):
         ("-n f()", "not f"),
         ("--max-duration nan f()", "seconds above zero"),
         ("--repeat 3 f()", "--repeat is not a flag"),
+        ("-r 3 f()", "-r is not a flag"),
         ("-n", "-n needs a value"),
     ],
 )

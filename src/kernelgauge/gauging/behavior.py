@@ -75,9 +75,10 @@ def sameness(
     old: Behavior, load: Load, new: Observed, precision: Precision | None
 ) -> tuple[Sameness, str | None]:
     """The verdict on a call, and unless it is the same, why."""
-    difference, doubt = _Differ(old, load, new, precision, new.unread).first()
+    differ = _Differ(old, load, new, precision, new.unread)
+    difference = next(filter(None, differ.differences()), None)
     if difference is None:
-        return ("can't tell", doubt) if doubt else ("same", None)
+        return ("can't tell", differ.doubt) if differ.doubt else ("same", None)
     if old.erratic:
         return "can't tell", f"in the baseline a repeat gave another result too; {difference}"
     if inputs := _other_inputs(old, new.behavior):
@@ -105,13 +106,9 @@ class _Differ:
     new: Observed
     precision: Precision | None
     doubt: str | None
+    """The first thing that could not be compared."""
 
-    def first(self) -> tuple[str | None, str | None]:
-        """The first difference, and the first thing that could not be compared."""
-        difference = next(filter(None, self._differences()), None)
-        return difference, self.doubt
-
-    def _differences(self) -> Iterable[str | None]:
+    def differences(self) -> Iterable[str | None]:
         old, new = self.old, self.new.behavior
         if old.exception != new.exception:
             ends = [

@@ -150,10 +150,9 @@ def version_cell(name: str, tensor: Any) -> Cell:
     return Cell(name, lambda: [tensor._version], put)
 
 
-class GeneratorCell(Cell):
-    def __init__(self, name: str, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
-        state = read()
-        super().__init__(name, lambda: [_as_text(read())], lambda _: write(state))
+def _state_cell(name: str, read: Callable[[], Any], write: Callable[[Any], object]) -> Cell:
+    state = read()
+    return Cell(name, lambda: [_as_text(read())], lambda _: write(state))
 
 
 def _as_text(state: Any) -> str:
@@ -162,18 +161,18 @@ def _as_text(state: Any) -> str:
     return state.tobytes().hex() if hasattr(state, "tobytes") else repr(state)
 
 
-def generator_cell(name: str, thing: Any) -> GeneratorCell | None:
+def generator_cell(name: str, thing: Any) -> Cell | None:
     """None unless it is a generator of random numbers whose state can be read."""
     if is_a(thing, "random", "Random") and not is_a(thing, "random", "SystemRandom"):
-        return GeneratorCell(name, thing.getstate, thing.setstate)
+        return _state_cell(name, thing.getstate, thing.setstate)
     if is_a(thing, "numpy.random", "RandomState"):
-        return GeneratorCell(name, lambda: thing.get_state(legacy=False), thing.set_state)
+        return _state_cell(name, lambda: thing.get_state(legacy=False), thing.set_state)
     if is_a(thing, "numpy.random", "Generator"):
         bits = thing.bit_generator
-        return GeneratorCell(name, lambda: bits.state, functools.partial(setattr, bits, "state"))
+        return _state_cell(name, lambda: bits.state, functools.partial(setattr, bits, "state"))
     if is_a(thing, "torch", "Generator"):
         torch = sys.modules["torch"]
-        return GeneratorCell(
+        return _state_cell(
             name,
             lambda: thing.get_state().numpy(),
             lambda state: thing.set_state(torch.from_numpy(state)),

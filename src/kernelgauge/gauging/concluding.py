@@ -95,9 +95,12 @@ def _exists(module: str) -> bool:
 def _save(conclusion: Conclusion, options: Options, old: Run | None, is_whole: bool) -> None:
     run, folder = conclusion.run, options.save
     assert folder is not None
-    if conclusion.errors or not is_whole or not run.calls:
-        why = "see the errors" if conclusion.errors else "the run did not finish"
-        why = "no call was recorded" if is_whole and not conclusion.errors else why
+    hindrances = {
+        "see the errors": conclusion.errors,
+        "the run did not finish": not is_whole,
+        "no call was recorded": not run.calls,
+    }
+    if why := next(filter(hindrances.get, hindrances), None):
         conclusion.notes.append(f"no baseline was saved in {folder}: {why}")
     elif old is not None and run.failures and folder == options.compare:
         baseline.drop_unused_arrays(folder, old)

@@ -122,7 +122,7 @@ class Gauging:
     def _observe_and_repeat(self, old: GaugedCall | None) -> Observed:
         record, once, before = self.record, self._once, self._before
         after = Snapshot(self._arguments, like=before)
-        returned = Snapshot({"result": once.result} if once.error is None else {})
+        returned = Snapshot(_outcome(once))
         observed = observe(before, after, returned, once.error)
         drawn_from = [cell for cell in self._generators.cells if cell.has_changed()]
         if once.error is not None:
@@ -185,6 +185,12 @@ def _named(function: Any, args: Args, kwargs: Kwargs) -> tuple[dict[str, Any], s
         return {f"args[{index}]": value for index, value in enumerate(args)} | kwargs, set()
     defaulted = {name for name in bound if bound[name] is signature.parameters[name].default}
     return dict(bound), defaulted
+
+
+def _outcome(once: Once) -> dict[str, Any]:
+    if once.error is None:
+        return {"result": once.result}
+    return {f"the exception's {name}": value for name, value in vars(once.error).items()}
 
 
 def _bound_to(function: Any) -> dict[str, Any]:

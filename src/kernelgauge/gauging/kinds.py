@@ -29,7 +29,9 @@ _ATOMS = (
 )
 _TORCH_ATOMS = ("dtype", "device", "layout", "memory_format")
 # Their objects hold caches and settings, which a second call leaves as the first one did.
-_HARMLESS = frozenset({"triton", "logging", "typing", "_thread", "_contextvars", "os", "__future__"})
+_HARMLESS = frozenset(
+    {"triton", "logging", "typing", "_thread", "_contextvars", "os", "__future__"}
+)
 _LOCK, _REENTRANT_LOCK = type(threading.Lock()), type(threading.RLock())
 _NATIVE = ("builtin_function_or_method", "wrapper_descriptor")
 _IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
@@ -45,7 +47,8 @@ def is_atom(thing: object) -> bool:
 
 
 def is_harmless(thing: object) -> bool:
-    return package_of(thing) in _HARMLESS or type(thing) is object
+    is_runner = is_a(thing, "unittest.case", "_Outcome")  # leads from a TestCase to all of pytest
+    return package_of(thing) in _HARMLESS or type(thing) is object or is_runner
 
 
 def is_used_up(thing: object) -> bool:
@@ -53,6 +56,7 @@ def is_used_up(thing: object) -> bool:
     return (
         issubclass(type(thing), Iterator | queue.Queue)
         or _is_held(thing)
+        or package_of(thing) == "_pytest"
         or is_a(thing, "unittest.mock", "NonCallableMock")
         or is_a(thing, "torch", "Tensor")
         or is_a(thing, "numpy", "ndarray")

@@ -7,7 +7,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from kernelgauge.gauging.kinds import is_plain
-from kernelgauge.gauging.trampolines import Diversion, Handler, call_through
+from kernelgauge.gauging.trampolines import Diversion, Handler
 
 __tracebackhide__ = True
 
@@ -66,7 +66,7 @@ def stand_in(holder: object, name: str, original: Any, handler: Handler) -> Call
     setattr(holder, name, staticmethod(proxy) if isinstance(held, staticmethod) else proxy)
     _rebind(original, proxy)
     diversion.original = original
-    return functools.partial(setattr, diversion, "handler", call_through)
+    return functools.partial(setattr, diversion, "handler", lambda call, a, k: call(*a, **k))
 
 
 def _rebind(old: Any, new: Any) -> None:

@@ -1,17 +1,17 @@
 """What a run leaves: the baseline's index and the file that `--gauge-json` writes."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from kernelgauge.formats import Measurement
-from kernelgauge.formats.base import Model
+from kernelgauge.formats.base import Model, versioned
+from kernelgauge.timing.rivals import Verdict as Speed
 
 VERSION = 1
 
 Mode = Literal["performance", "behavior"]
 Sameness = Literal["same", "changed", "can't tell"]
-Speed = Literal["faster", "slower", "can't tell"]
 
 _DIGEST = "^[0-9a-f]{64}$"
 
@@ -103,17 +103,10 @@ class Batch(Model):
 
 
 class Run(Model):
-    version: int
+    version: Annotated[int, versioned(VERSION)]
     mode: Mode
     calls: list[GaugedCall]
     missing: list[Identity] = []
     """The baseline's calls that this run did not make."""
     new: list[Identity] = []
     failures: list[str] = []
-
-    @field_validator("version")
-    @classmethod
-    def _is_known(cls, version: int) -> int:
-        if version > VERSION:
-            raise ValueError(f"is {version}, and this release reads {VERSION}; upgrade kernelgauge")
-        return version

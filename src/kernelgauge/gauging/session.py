@@ -10,8 +10,8 @@ from kernelgauge.formats import Measurement
 from kernelgauge.gauging import baseline
 from kernelgauge.gauging.concluding import Conclusion, conclude
 from kernelgauge.gauging.imports import ImportWatch
-from kernelgauge.gauging.options import options_of
-from kernelgauge.gauging.records import Batch
+from kernelgauge.gauging.options import Options, options_of
+from kernelgauge.gauging.records import Batch, Run
 from kernelgauge.gauging.seeding import Seeds
 from kernelgauge.gauging.summary import summary
 from kernelgauge.gauging.targets import Target
@@ -29,28 +29,20 @@ class Session:
         try:
             self._options = options = options_of(config)
             self._baseline = baseline.read_baseline(options.compare) if options.compare else None
-            if (
-                options.fail_slower is not None
-                and self._baseline
-                and self._baseline.mode == "behavior"
-            ):
-                raise InputError(
-                    f"--gauge-fail-slower needs repeated calls, and {options.compare} was saved "
-                    "in behavior mode; save it again without --gauge-mode"
-                )
+            _check_baseline(options, self._baseline)
             for folder in filter(None, [options.save, options.json and options.json.parent]):
                 baseline.prepare(folder)
         except KernelgaugeError as error:
             raise pytest.UsageError(str(error)) from None
         self._config = config
         self._conclusion: Conclusion | None = None
-        self.batches: list[Batch] = []
+        self._batches: list[Batch] = []
         self.watcher = Watcher(config, options, self._baseline, imports, seeds)
         config.pluginmanager.register(self.watcher)
         config.pluginmanager.register(self)
 
     def receive(self, text: str) -> None:
-        self.batches.append(Batch.model_validate_json(text))
+        self._batches.append(Batch.model_validate_json(text))
 
     @pytest.hookimpl(trylast=True)  # the last fixtures are torn down in this hook too
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -61,7 +53,7 @@ class Session:
         is_whole = session.exitstatus in _FINISHED and not (
             session.shouldfail or session.shouldstop
         )
-        batches = [*self.batches, self.watcher.recorder.take()]
+        batches = [*self._batches, self.watcher.recorder.take()]
         self._conclusion = conclude(batches, self._options, self._baseline, is_whole)
         if self._conclusion.errors and session.exitstatus in _FINISHED:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
@@ -74,6 +66,14 @@ class Session:
         terminalreporter.section("kernelgauge")
         for text, color in summary(self._conclusion, in_full=self._config.option.verbose > 0):
             terminalreporter.write_line(text, **({color: True} if color else {}))
+
+
+def _check_baseline(options: Options, old: Run | None) -> None:
+    if options.fail_slower is not None and old and old.mode == "behavior":
+        raise InputError(
+            f"--gauge-fail-slower needs repeated calls, and {options.compare} was saved "
+            "in behavior mode; save it again without --gauge-mode"
+        )
 
 
 class Gauge:

@@ -7,7 +7,8 @@ differs between runs, such as addresses and the machine's load, so a margin stan
 from typing import NamedTuple
 
 from kernelgauge.formats import Estimate, Measurement
-from kernelgauge.gauging.records import Speed, Timing
+from kernelgauge.gauging.records import Timing
+from kernelgauge.timing.rivals import Verdict as Speed
 
 
 class Margin(NamedTuple):

@@ -4,7 +4,6 @@ It is found from the names in the code, through the user's own functions. State 
 keeps is out of sight.
 """
 
-import builtins
 import functools
 import sys
 from collections.abc import Iterator
@@ -73,8 +72,9 @@ class Surroundings(Snapshot):
         self.add(f"a default of {name}", (function.__defaults__, function.__kwdefaults__))
         self.add(name, vars(function))
         names = set(_names_in(code))
-        for each in (namespace, vars(builtins), _importable(namespace, names)):
-            self._follow_names(each, names, "", set())
+        self._follow_names(namespace, names, "", set())
+        for module_name, module in _importable(namespace, names):
+            self._follow_names(vars(module), names, f"{module_name}.", set())
 
     def _follow_names(
         self, namespace: dict[str, Any], names: set[str], prefix: str, entered: set[int]
@@ -140,15 +140,14 @@ def _is_bound_to_list(thing: Any) -> bool:
     return type(thing) is BuiltinMethodType and type(thing.__self__) is list
 
 
-def _importable(namespace: dict[str, Any], names: set[str]) -> dict[str, ModuleType]:
-    """The modules that an import statement inside a function may mean by these names."""
+def _importable(namespace: dict[str, Any], names: set[str]) -> Iterator[tuple[str, ModuleType]]:
+    """The built-ins, and what an import statement inside a function may mean by these names."""
     parts = str(namespace.get("__name__")).split(".")
-    found = {}
-    for depth in range(len(parts) + 1):
-        for name in names:
-            if module := sys.modules.get(".".join([*parts[:depth], *filter(None, [name])])):
-                found[name] = module
-    return found
+    packages = [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+    full_names = {f"{package}.{name}".strip(".") for package in packages for name in names}
+    for name in sorted({"builtins", *full_names}):
+        if issubclass(type(module := sys.modules.get(name)), ModuleType):
+            yield name, module  # type: ignore[misc]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -55,6 +55,10 @@ def instrument(target: Target, module: ModuleType, handler: Handler) -> Callable
         raise InputError(
             f"--gauge {target}: that is a {type(found).__name__}; name a function or a method"
         )
+    if isinstance(found, FunctionType) and found is not getattr(holder, name):
+        raise InputError(
+            f"--gauge {target}: it is made anew for each use; name a function that it calls"
+        )
     function, is_own_call = _python_code_of(holder, name, found)
     if function is None:
         try:

@@ -33,10 +33,6 @@ class Diversion:
         return self.handler(self.original, args, kwargs)
 
 
-def call_through(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    return function(*args, **kwargs)
-
-
 def _is_compiling() -> bool:
     import torch
 
@@ -69,7 +65,7 @@ def undiverted(only: object = None) -> Iterator[bool]:
     """So that a function's time has no part of ours in it. Yields whether any was diverted."""
     with ExitStack() as stack:
         found = False
-        for original, (function, trampoline) in reversed(_diverted.items()):
+        for original, (function, trampoline) in reversed(list(_diverted.items())):
             if (only is None or only is original) and function.__code__ is trampoline:
                 stack.callback(setattr, function, "__code__", trampoline)
                 function.__code__, found = original.__code__, True

@@ -35,6 +35,7 @@ class Watcher:
         self._is_worker = hasattr(config, "workerinput")
         self._claims: frozenset[str] = frozenset()
         self._runs: Counter[str] = Counter()
+        self._is_seeded = False
         self._compares = options.compare is not None
         self._diversions = ExitStack()
         config.add_cleanup(self._diversions.close)
@@ -74,10 +75,11 @@ class Watcher:
         finally:
             self.recorder.owner = outer
 
-    def _reseed(self) -> None:
-        """A rerun gets a new seed."""
-        if self._seeds:
-            name = self.recorder.owner.name
+    def _seed_test(self) -> None:
+        """Once, after the shared fixtures, which another test may have set up already."""
+        if self._seeds and not self._is_seeded:
+            name, self._is_seeded = self.recorder.owner.name, True
+            self._runs[name] += 1  # a rerun gets a new seed
             self._seeds.reseed(f"{name} {self._runs[name]}")
 
     @pytest.hookimpl(hookwrapper=True)
@@ -97,20 +99,24 @@ class Watcher:
         self.enter_test(item)
         if self._seeds and self._is_worker:  # no test can count on which one ran before it
             self._seeds.forget_claims(but=self._claims)
-        self._runs[self.recorder.owner.name] += 1
-        self._reseed()
+        self._is_seeded = False
         yield
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Iterator[None]:
         if request.scope == "function":
+            self._seed_test()
             yield
             return
         index = f"[{request.param_index}]" if hasattr(request, "param") else ""
         name = f"fixture {fixturedef.argname}{index} of {self.name_of(request.node)}"
         with self._owned_by(Owner(name, self.recorder.owner.file)):
             yield
-        self._reseed()  # the test must draw the same whether or not it was the first to ask
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self) -> Iterator[None]:
+        self._seed_test()
+        yield
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self) -> Any:

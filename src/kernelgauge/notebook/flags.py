@@ -16,7 +16,7 @@ _VALUED = {
 }
 # Anything else that begins with one dash is code, as in `-x`, unless a number follows: `-r 3`.
 _FLAG = re.compile(
-    r"\s*(--[a-z][\w-]*|-[nw](?=[\d\s=$]|$)|-[oq]+(?=\s|$)|--(?=\s|$)|-[a-z]+(?=\s+\d))"
+    r"\s*(--[a-z][\w-]*|-[oq]*[nw](?=[\d\s=$]|$)|-[oq]+(?=\s|$)|--(?=\s|$)|-[a-z]+(?=\s+\d))"
 )
 _VALUE = re.compile(r"(?:=|\s*)(\S+)")
 _USAGE = "-n/--n-repeat, -w/--n-warmup, --max-duration, --cache, --clock, -o and -q"
@@ -39,14 +39,14 @@ def parse_line(line: str, default_seconds: float, expand: Callable[[str], str] =
         flag, at = found[1], found.end()
         if flag == "--":
             break
+        if grouped := re.fullmatch("-([oq]*)([nw]?)", flag):  # as in `-qn 5`
+            switches, flag = switches + grouped[1], f"-{grouped[2]}"
         if flag in _VALUED:
             if not (value := _VALUE.match(line, at)):
                 raise InputError(f"{flag} needs a value")
             values[_VALUED[flag]], at = expand(value[1]), value.end()
-        elif not re.fullmatch("-[oq]+", flag):
+        elif not grouped:
             raise InputError(f"{flag} is not a flag; the flags are {_USAGE}")
-        else:
-            switches += flag
     method = _method(values, default_seconds)
     return Request(method, "o" in switches, "q" in switches, line[at:].strip())
 

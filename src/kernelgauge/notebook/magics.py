@@ -100,7 +100,14 @@ class GpuMagics(Magics):
         """The tree, and a file name under which tracebacks and Triton find the source."""
         source = self.shell.transform_cell(source)
         file = self.shell.compile.cache(source)
-        return self.shell.transform_ast(self.shell.compile.ast_parse(source, file)), file
+        try:
+            tree = self.shell.compile.ast_parse(source, file)
+        except SyntaxError as error:
+            raise InputError(
+                f"can't read {(error.text or source).strip()!r}: {error.msg}; flags go before the "
+                "code, and %%gpu_compare takes a whole statement per line"
+            ) from None
+        return self.shell.transform_ast(tree), file
 
     def _set_up(self, setup: str, local_ns: dict[str, Any] | None) -> dict[str, Any]:
         """A copy of the user's names, so that what the timed code assigns stays inside it."""

@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import math
+import os
 import random
 import time
 import warnings
@@ -37,6 +38,16 @@ def checked(x):
     if x < 0:
         raise ValueError(f"{x} is negative")
     return x
+
+
+def refuse():
+    error = OSError("refused")
+    error.code = 1
+    raise error
+
+
+def token():
+    return os.urandom(8)
 
 
 def failing(x):

@@ -49,7 +49,17 @@ def test_unseeded(size, shared):
 
 
 def test_unseedable():
-    scale(np.random.default_rng().random(4))
+    scale(random.SystemRandom().random())
+
+
+def test_new_generators():
+    x, y = (np.random.default_rng().random(4) for _ in range(2))
+    assert (scale(x) != 2 * y).all()
+
+
+def test_erratic():
+    for _ in range(4):
+        lib.token()
 
 
 def test_loop():
@@ -77,7 +87,7 @@ def test_in_place():
 
 
 def test_destination():
-    garbage = np.random.default_rng().random(12)
+    garbage = np.random.default_rng(time.time_ns()).random(12)
     lib.fill(np.arange(8.0), garbage)
     assert garbage[4] == 2
 
@@ -87,6 +97,11 @@ def test_exception():
         lib.checked(-1)
     assert caught.value.__context__ is None
     assert caught.traceback[-1].name == "checked"
+
+
+def test_exception_with_a_code():
+    with pytest.raises(OSError):
+        lib.refuse()
 
 
 def test_exception_keeps_its_cause():
