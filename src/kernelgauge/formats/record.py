@@ -63,7 +63,8 @@ class Record(Model):
     solution_hash: str
     definition_hash: str
     workload_hash: str
-    seed: int
+    seed: int | None
+    """None while it is still in use, as by a server."""
     settings: Settings
     checked_calls: int = 0
     distinct_inputs: int = 0
