@@ -48,7 +48,7 @@ def test_check_against_a_reference_file(tmp_path):
 
 
 def test_a_reference_that_seeds_itself_still_catches_a_stored_answer(tmp_path):
-    reference = "import torch\ndef run(x): return x * 2\ndef get_inputs():\n    torch.manual_seed(0)\n    return torch.randn(9)"
+    reference = "import torch\ndef run(x): return x * 2\ndef get_inputs():\n    return torch.randn(9, generator=torch.Generator().manual_seed(0))"
     stores = "kept = []\ndef run(x):\n    kept[:] = kept or [x * 2]\n    return kept[0]"
     write(tmp_path, {"ref.py": reference, "k.py": stores})
     done = cli("check", "k.py", "--reference", "ref.py", *ON_CPU, cwd=tmp_path)

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from dialects import MODEL, MODEL_NEW, counts, kernelbench, oldest, sol_problem, write
+from dialects import MODEL, counts, kernelbench, oldest, sol_problem, write
 from making import by_solution, cli, dataset, definition, json_lines, solution, workload
 from safetensors.torch import save_file
 
@@ -87,8 +87,25 @@ def test_missing_blobs_are_generated_only_when_asked_and_only_when_valid(coordin
 
 
 def test_check_takes_a_kernelbench_problem_as_its_reference(tmp_path, capfd):
-    write(tmp_path, {"problem.py": MODEL, "new.py": MODEL_NEW})
-    arguments = [tmp_path / "new.py", "--reference", tmp_path / "problem.py", "--device", "cpu"]
+    write(tmp_path, {"problem.py": MODEL})
+    stub = [
+        "new",
+        "problem",
+        "--language",
+        "python",
+        "--dataset",
+        tmp_path,
+        "--output",
+        tmp_path / "new",
+    ]
+    assert main([*map(str, stub)]) == 0
+    arguments = [
+        tmp_path / "new/solution/python/kernel.py",
+        "--reference",
+        tmp_path / "problem.py",
+        "--device",
+        "cpu",
+    ]
     assert main(["check", *map(str, arguments)]) == 0
     assert "1 passed" in capfd.readouterr().out
 

@@ -3,7 +3,10 @@
 import keyword
 import re
 
+from kernelgauge.dataset.kernelbench import SOLUTION_CLASS
+from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, DType, Solution, TensorSpec
+from kernelgauge.formats.definition import ADDED_BELOW
 from kernelgauge.formats.solution import SupportedBindings
 
 _CPP_WORDS = re.compile(
@@ -82,12 +85,23 @@ _TORCH = {
 def stub(
     definition: Definition, language: str, binding: SupportedBindings, author: str
 ) -> Solution:
-    """The Python one is the reference itself. The others take destinations and write nothing."""
+    """The Python one is the reference itself. The others take destinations and write nothing.
+
+    For a KernelBench problem it is the problem's own model.
+    """
     specs = definition.inputs | definition.outputs
     names = dict(zip(_identifiers(list(specs)), specs.values(), strict=True))
     is_native = language in ("cuda", "cpp")
     path = {"cuda": "kernel.cu", "cpp": "kernel.cpp"}.get(language, "kernel.py")
-    if language == "python":
+    is_model = definition.dialect == "kernelbench"
+    if is_model and is_native:
+        raise InputError(
+            f'"{definition.name}" is solved by a class {SOLUTION_CLASS}; choose the language '
+            "python, and build CUDA in it with torch's load_inline"
+        )
+    if is_model:
+        text = re.sub(r"\bModel\b", SOLUTION_CLASS, definition.reference.partition(ADDED_BELOW)[0])
+    elif language == "python":
         text = definition.reference
     elif is_native:
         text = _native(definition, names, language == "cuda", binding)
@@ -102,8 +116,8 @@ def stub(
     spec = {
         "language": "python" if language == "cupy" else language,
         "target_hardware": ["cpu" if language == "cpp" else "cuda"],
-        "entry_point": f"{path}::run",
-        "destination_passing_style": language != "python",
+        "entry_point": f"{path}::{SOLUTION_CLASS if is_model else 'run'}",
+        "destination_passing_style": language != "python" and not is_model,
         "binding": binding if is_native else None,
     }
     about = {

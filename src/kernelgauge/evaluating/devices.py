@@ -2,14 +2,12 @@
 
 import importlib.metadata
 import os
-import platform
-from pathlib import Path
 
 import psutil
 import torch
 
 from kernelgauge.formats import Environment
-from kernelgauge.timing.driver import cuda
+from kernelgauge.timing.driver import cuda, hardware_name
 
 
 def claim_device() -> torch.device:
@@ -28,10 +26,7 @@ def environment_of(device: torch.device) -> Environment:
             libs.setdefault(package, installed.version)
     if device.type == "cuda":
         libs["cuda"] = str(torch.version.cuda)
-        return Environment(hardware=torch.cuda.get_device_name(device), libs=libs)
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return Environment(hardware=(names and names[0]) or platform.machine(), libs=libs)
+    return Environment(hardware=hardware_name(device.index), libs=libs)
 
 
 def torch_switches() -> list[object]:
