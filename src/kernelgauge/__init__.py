@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kernelgauge.evaluating.config import BenchmarkConfig
     from kernelgauge.formats import (
         AxisConst,
+        AxisExpr,
         AxisVar,
         BuildSpec,
         Correctness,
@@ -65,6 +66,7 @@ __all__ = [
     "ApplyConfig",
     "ApplyConfigRegistry",
     "AxisConst",
+    "AxisExpr",
     "AxisVar",
     "Benchmark",
     "BenchmarkConfig",

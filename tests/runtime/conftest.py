@@ -1,7 +1,18 @@
 import pytest
 import torch
 
-from kernelgauge.runtime.calls import switch
+from kernelgauge.runtime.calls import Switch, switch
+
+
+@pytest.fixture
+def unread(monkeypatch):
+    """Calling it makes the environment unread, as in a new process."""
+
+    def reset():
+        for name, fresh in vars(Switch()).items():
+            monkeypatch.setattr(switch, name, fresh)
+
+    return reset
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,7 @@ def test_a_traced_call_is_stored_as_its_own_definition_and_baseline(tmp_path, de
             "gemm_n16_k8": ((x, matrix), F.linear(x, weight=matrix)),
             "gemm_n16_k8_bfloat16": (own := (x.bfloat16(), matrix.bfloat16()), F.linear(*own)),
             "rmsnorm_h8": ((x, weight), F.rms_norm(x, [8], weight, 1e-5)),
-            "rmsnorm_h8_float32_eps0.01": ((x, weight), F.rms_norm(x, (8,), weight, eps=0.01)),
+            "rmsnorm_h8_float32_eps0.5": ((x, weight), F.rms_norm(x, (8,), weight, eps=0.5)),
         }
         F.linear(x[0], matrix, matrix[:, 0])
         F.rms_norm(x[0], [8], weight)
@@ -74,7 +74,8 @@ def test_a_layer_gets_the_kernel_whose_own_calls_get_none(linear_wins):
             assert [layer(odd).sum() for odd in (x.transpose(0, 1), x[0, 0], x[:0])] == [0] * 3
             with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
                 layer(torch.zeros(12, 4))
-    assert outcomes(runtime, "gemm_n16_k8")["gemm_n16_k8_won"] == 1
+            assert kg.apply("gemm_n16_k8", (x.view(6, 8), layer.weight)).mean() == 100
+    assert outcomes(runtime, "gemm_n16_k8")["gemm_n16_k8_won"] == 2
     assert all(vars(F)[name] is own for name, own in before[0].items())
     assert (sys.meta_path, kept(x, layer.weight.detach()).sum()) == (before[1], 0)
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import shutil
 
 import making
+import numpy
 import pytest
 import torch
 from making import workload
@@ -99,6 +100,50 @@ def test_keywords(tmp_path):
         assert outcomes(runtime, "absent") == {"no such definition": 1}
 
 
+def test_a_keyword_is_never_mistaken_for_another_or_dropped(tmp_path):
+    def adding(x, residual=0, out=None):
+        return x * 2 + residual
+
+    of = making.definition(inputs={"a": "float32 rows width", "b": "float32 rows width"})
+    swapped, residual = kg.apply("double")(lambda b, a: a - b), ones()
+    with kg.enable_apply(winning(tmp_path / "one")) as runtime:
+        for name in ("double", lambda *args, **kwargs: "double"):
+            assert value(kg.apply(name)(adding)(ones(), residual=residual)) == 3
+        assert outcomes(runtime) == {"a keyword that the definition lacks": 2}
+        kg.apply("double")(lambda x, out: None)(ones(), out=residual)
+        assert value(residual) == 101
+    with kg.enable_apply(winning(tmp_path / "two", "def run(a, b): return a - b + 100", of)):
+        assert value(swapped(ones(), a=ones() * 3)) == 2
+        assert value(swapped(b=ones(), a=ones() * 3)) == 102
+    with pytest.raises(TypeError, match="write @apply"):
+        kg.apply(adding)(ones())
+
+
+def test_a_scalar_in_a_blob_must_match_and_numpys_are_passed_as_pythons(tmp_path):
+    blobs = kg.TraceSet(tmp_path, {"double": SCALE})
+    path = blobs.add_workload_blob_tensor("double", "rows5", {"factor": torch.tensor(0.5)})
+    own = workload(inputs={"factor": {"path": path, "tensor_key": "factor"}})
+    winning(tmp_path, "def run(x, w, f): return x + 100 * (type(f) is float)", SCALE, [own])
+    scale = kg.apply("double")(lambda x, w, factor: x * factor)
+    with kg.enable_apply(tmp_path):
+        factors = (0.5, 0.25, numpy.float32(0.5), numpy.float64(0.25))
+        assert [value(scale(ones(), torch.ones(64), f)) for f in factors] == [101, 0.25] * 2
+
+
+def test_the_environments_runtimes_outlast_one_enabled_in_code(tmp_path, monkeypatch, unread):
+    unread()
+    monkeypatch.setenv("FIB_DATASET_PATH", str(winning(tmp_path / "a")))
+    for kind in ("APPLY", "TRACING"):
+        monkeypatch.setenv(f"FIB_ENABLE_{kind}", "1")
+    with kg.enable_apply(winning(tmp_path / "b", "def run(x): return x + 7")):
+        assert value(double(ones())) == 8
+    assert value(double(ones())) == 101
+    kg.disable_apply()
+    double(ones(6))
+    kg.disable_tracing()
+    assert len(kg.TraceSet.from_path(tmp_path / "a").workloads["double"]) == 2
+
+
 class Subclass(torch.Tensor):
     pass
 
@@ -124,7 +169,8 @@ def test_a_call_unlike_the_tested_falls_back_even_after_a_hit(won, device, reaso
     assert outcomes(runtime) == {"marked": 2, reason: 2}
 
 
-def test_modes_that_a_kernel_would_escape(won, device):
+def test_modes_that_a_kernel_would_escape(won, device, monkeypatch):
+    monkeypatch.setenv("PYTORCH_JIT", "0")  # else a dual tensor scripts torch's decompositions
     x, weight = ones(device=device), torch.nn.Parameter(ones(device=device))
     with kg.enable_apply(won):
         for mode in (torch.no_grad, torch.inference_mode):
@@ -176,13 +222,28 @@ def test_a_destination_that_overlaps_an_input_falls_back(tmp_path):
     assert outcomes(runtime) == {"marked": 2, "overlapping arguments": 2}
 
 
-@pytest.mark.parametrize("source", ["import absent", "def run(x): raise OSError('gone')"])
+@pytest.mark.parametrize(
+    "source", ["import absent", "def run(x): raise OSError('gone')", "def run(x): return x.half()"]
+)
 def test_a_solution_that_no_longer_works_falls_back_with_one_warning(tmp_path, caplog, source):
     winning(tmp_path, source, workloads=[workload(rows=5), workload(rows=6)])
     with kg.enable_apply(tmp_path) as runtime:
         assert [value(double(ones(rows))) for rows in (5, 6, 5)] == [2, 2, 2]
     assert outcomes(runtime) == {"does not build": 3}
     assert len(caplog.messages) == 1 and '"marked" does not build or run' in caplog.text
+
+
+def test_the_warm_up_is_not_under_the_models_autocast(tmp_path):
+    with torch.autocast("cpu"):
+        runtime = kg.enable_apply(winning(tmp_path, "def run(x): return x @ torch.eye(64) + 100"))
+    with runtime:
+        assert value(double(ones())) == 101
+
+
+def test_a_result_of_the_tested_shape_is_not_returned_at_another(tmp_path):
+    winning(tmp_path, "def run(x): return torch.zeros(5, 64)")
+    with kg.enable_apply(tmp_path, kg.ApplyConfig(on_miss_policy="use_nearest")):
+        assert double(ones(7)).equal(ones(7) * 2)
 
 
 @pytest.mark.parametrize(("ratio", "ahead"), [(1.0, {"5", "6"}), (0.0, set())])
@@ -217,7 +278,7 @@ def test_a_registry_limits_what_is_applied(tmp_path):
     registry = kg.ApplyConfigRegistry().register("other", kg.ApplyConfig())
     with kg.enable_apply(tmp_path, registry):
         assert value(double(ones())) == 2
-    with kg.enable_apply(tmp_path, registry.register_many({"dou*": kg.ApplyConfig()})):
+    with kg.enable_apply(tmp_path, registry.register_many({"dou*": {"max_atol": 1}})):
         assert value(double(ones())) == 101
     with pytest.raises(ValueError, match="override=True"):
         registry.register("other", kg.ApplyConfig())

@@ -111,6 +111,12 @@ def test_the_library_comes_before_the_baseline_and_that_before_the_reference():
     assert "what it replaces has no pass" in unmeasured.reasons["fast"]["eager"]
 
 
+def test_the_older_author_is_the_baseline_where_there_is_no_other():
+    older = solution("def run(x): return x * 2 ", "older", author="flashinfer")
+    for solutions, replaced in [((FAST, older), "older"), ((FAST, older, BASE), "base")]:
+        assert decisions([ran(FAST)], solutions)[0].row.replaces == replaced
+
+
 def test_a_planned_library_call_is_not_charged_for_checking_its_plan():
     waiting = {"gated": False, "kernels": [("memcpy", 3), ("attention", 20)]}
     traces = [ran(FAST, 5, 30), ran(LIBRARY, 90, 90, timing=waiting)]

@@ -3,6 +3,8 @@
 import os
 import re
 import runpy
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,31 +15,58 @@ from runtime.staging import crown, measurement, result, winning
 
 import kernelgauge as kg
 from kernelgauge.cli.main import main
+from kernelgauge.runtime.calls import read_environment, switch
 
 EXAMPLE = Path(__file__).parents[2] / "examples/llama"
 
 
-def test_an_unedited_llama_is_traced_run_and_applied(tmp_path, capsys, monkeypatch):
+@pytest.fixture
+def example_here(monkeypatch, unread):
+    """The example runs in this process, in the command's environment: transformers loads once."""
+
+    def execvpe(program, words, environment):
+        unread()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", environment)
+            patch.setattr(sys, "argv", words[1:])
+            read_environment()
+            with switch.session as runtime:
+                runpy.run_path(words[1], run_name="__main__")
+        runtimes.append(runtime)
+
+    runtimes = []
+    monkeypatch.setattr(os, "execvpe", execvpe)
+    return runtimes
+
+
+@pytest.fixture(autouse=True)
+def signals_stay():
+    """A command resets these for the program that it turns into."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def test_an_unedited_llama_is_traced_run_and_applied(tmp_path, capsys, monkeypatch, example_here):
     pytest.importorskip("transformers")
-    dataset, logits = tmp_path / "llama", tmp_path / "logits.pt"
-    program = ["--", sys.executable, EXAMPLE / "generate.py", "--device", "cpu"]
-    alone = {"env": os.environ | {"OMP_NUM_THREADS": "1"}}  # threads starve on a busy machine
-    traced = making.cli("trace", dataset, *program, "--save", logits, **alone)
-    assert traced.returncode == 0, traced.stderr
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # threads starve on a busy machine
+    dataset, logits = str(tmp_path / "llama"), str(tmp_path / "logits.pt")
+    program = ["--log-level", "WARNING", "--", sys.executable, str(EXAMPLE / "generate.py")]
+    program += ["--device", "cpu"]
+    assert main(["trace", dataset, *program, "--save", logits]) == 0
     only = ["--definitions", "rmsnorm_h256"]
     packed = ["--definition", "rmsnorm_h256", "--output", f"{dataset}/solutions/rmsnorm.json"]
     assert main(["pack", str(EXAMPLE / "rmsnorm.cpp"), *packed]) == 0
-    assert making.cli("run", dataset, "--device", "cpu", *only, **alone).returncode == 0
+    assert main(["run", dataset, "--device", "cpu", *only]) == 0
     capsys.readouterr()
-    assert main(["explain", str(dataset), "--json", *only]) == 0
+    assert main(["explain", dataset, "--json", *only]) == 0
     step, prompt = making.json_lines(capsys.readouterr().out)
     assert (step["calls"], prompt["calls"]) == (6 * 32 * 5, 6 * 5)
     assert step["replaces"] == "rmsnorm_h256_library_transformers"
     assert step["saved_ms"]["eager"] > 0, step["reasons"]
-    monkeypatch.setattr(sys, "argv", ["generate.py", "--device", "cpu", "--compare", str(logits)])
-    with kg.enable_apply(dataset) as runtime:  # here, to spare a second import of transformers
-        runpy.run_path(str(EXAMPLE / "generate.py"), run_name="__main__")
-    assert runtime.stats()["rmsnorm_h256"]["hits"] >= step["calls"]
+    assert main(["apply", dataset, *program, "--compare", logits]) == 0
+    assert example_here[-1].stats()["rmsnorm_h256"]["hits"] >= step["calls"]
     assert float(re.search(r"logits: (\S+)", capsys.readouterr().out)[1]) < 1e-5
 
 
@@ -49,7 +78,9 @@ raise SystemExit(7)
 """
 
 
-def test_a_child_process_is_reached_and_the_program_is_otherwise_as_it_was(tmp_path):
+def test_a_child_process_is_reached_and_the_program_is_otherwise_as_it_was(
+    tmp_path, monkeypatch, caplog
+):
     with kg.enable_tracing(tmp_path / "set"):
         torch.nn.functional.linear(torch.ones(2, 8), torch.ones(4, 8))
     crown(tmp_path / "set", {"gemm_n4_k8": "def run(A, B): return A @ B.T + 100"})
@@ -62,9 +93,13 @@ sys.exit(subprocess.call([sys.executable, "-c", {CHILD!r}]))
 """
     path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
     program = [sys.executable, "-c", parent, "--lock", "a b", "--"]
-    done = making.cli(
-        "apply", "set", "--", *program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}
-    )
+    started = []  # the command's own process would import torch once more
+    monkeypatch.setattr(os, "execvpe", lambda *args: started.extend(args))
+    monkeypatch.setenv("PYTHONPATH", path)
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level("INFO", "kernelgauge")
+    assert main(["apply", "set", "--", *program]) == 0
+    done = subprocess.run(started[1], env=started[2], capture_output=True, text=True, timeout=200)
     assert (done.returncode, done.stdout) == (7, "kept ['--lock', 'a b', '--'] False\n100.0\n"), (
         done.stderr
     )
@@ -113,6 +148,7 @@ def test_explain_gives_each_loser_its_reason_and_the_time_saved(tmp_path, capsys
     ("explain empty", 2, "has no results"),
     ("explain won --hardware Chip", 2, "add --other-hardware"),
     ("lock won --output absent/file", 1, "can't be written"),
+    ("lock won --output empty", 1, "is a folder or a device"),
 ])  # fmt: skip
 def test_bad_input(tmp_path, monkeypatch, capsys, words, status, message):
     monkeypatch.chdir(tmp_path)

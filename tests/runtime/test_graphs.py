@@ -7,7 +7,6 @@ from making import workload
 from runtime.staging import MARKED, crown, measurement, outcomes, result, winning
 
 import kernelgauge as kg
-from kernelgauge.runtime.calls import Switch, switch
 
 
 @kg.apply("double")
@@ -40,14 +39,16 @@ def test_compiled_code_follows_the_runtime_without_a_graph_break(tmp_path, devic
         assert values(*model(x)) == values(*model(x)) == [102, 102, 101, 2]
         assert outcomes(runtime)["marked"] == 6
         assert values(*model(x[:4])) == [3, 4, 2, 2]
-    with kg.enable_apply(winning(tmp_path / "b", "def run(x): return x + 7", on=device)):
-        assert values(*model(x)) == [9, 9, 8, 2]
+        with kg.enable_apply(winning(tmp_path / "b", "def run(x): return x + 7", on=device)):
+            assert values(*model(x)) == [9, 9, 8, 2]
+        assert values(*model(x)) == [102, 102, 101, 2]
     assert values(*model(x)) == [3, 4, 2, 2]
 
 
-def test_the_environment_is_read_within_compiled_code(tmp_path, device, compiled, monkeypatch):
-    for name, fresh in vars(Switch()).items():
-        monkeypatch.setattr(switch, name, fresh)
+def test_the_environment_is_read_within_compiled_code(
+    tmp_path, device, compiled, monkeypatch, unread
+):
+    unread()
     monkeypatch.setenv("FIB_ENABLE_APPLY", "1")
     monkeypatch.setenv("FIB_DATASET_PATH", str(winning(tmp_path, on=device)))
     assert values(compiled(lambda x: double(x))(torch.ones(5, 64, device=device))) == [101]

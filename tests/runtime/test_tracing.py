@@ -3,12 +3,12 @@
 import json
 import math
 import signal
-import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import making
+import numpy
 import pytest
 import torch
 from hypothesis import given
@@ -110,6 +110,9 @@ def test_dump_policies(root, policy, dumped):
     [workload] = workloads(root)
     assert {name for name, own in workload.inputs.items() if own.type == "safetensors"} == dumped
     assert workload.inputs["factor"].value == 0.5
+    values = [torch.ones(1), torch.arange(1), 0.5]
+    named = kg.TracingConfig(input_dump_policy=policy).get_inputs_to_dump([*GATHER.inputs], values)
+    assert named.keys() - {"factor"} == dumped
 
 
 def test_custom_policies_see_every_call_before_they_are_drained(root, monkeypatch):
@@ -168,6 +171,56 @@ def test_no_fault_reaches_the_model(root, caplog):
     assert [sum(words in line for line in caplog.messages) for words in expected] == [1] * 4
 
 
+def test_what_the_disk_refused_is_written_later_within_the_bound(root, monkeypatch):
+    monkeypatch.setattr(tracing, "_MOST_HELD_BYTES", 10_000)
+    with kg.enable_tracing(root) as runtime:
+        (root / "workloads").write_text("a file in the folder's place")
+        for rows in (1, 2, 3, 4):  # the third goes beyond the bound
+            call(rows)
+            runtime.flush()
+        (root / "workloads").unlink()
+        call(4)
+    assert counts(root) == {4: 2}
+
+
+def test_other_scalars_are_other_workloads_up_to_a_limit(root):
+    for _ in range(2):
+        with kg.enable_tracing(root):
+            for factor in (0.5, 1 / numpy.sqrt(16), 0.5, numpy.int64(3)):
+                call(1, factor)
+    stored = {own.inputs["factor"].value: own.uuid for own in workloads(root)}
+    assert read_counts(root, GATHER) == {
+        ("apply", stored[factor]): count for factor, count in ((0.5, 4), (0.25, 2), (3, 2))
+    }
+    with kg.enable_tracing(root):
+        for position in range(100):
+            call(2, position)
+    assert sizes(root) == [1] * 3 + [2] * 16
+
+
+def test_a_call_is_traced_once_whatever_else_it_passes_and_its_fallback_calls(tmp_path):
+    args = torch.ones(2, 8), torch.ones(4, 8)
+    with kg.enable_tracing(tmp_path, kg.TracingConfig()):
+        torch.nn.functional.linear(*args)
+        kg.apply("gemm_n4_k8", args, {"mode": 1}, lambda *args, mode: None)
+        kg.apply("gemm_n4_k8", args, fallback=torch.nn.functional.linear)
+        torch.nn.functional.linear(*args)
+    assert len(kg.TraceSet.from_path(tmp_path).workloads["gemm_n4_k8"]) == 4
+
+
+def test_a_handler_that_is_set_later_finds_all_written(root, monkeypatch):
+    monkeypatch.setattr(tracing, "_WRITE_EVERY_S", 1000)
+    found, before = [], signal.getsignal(signal.SIGTERM)
+    try:
+        with kg.enable_tracing(root):
+            signal.signal(signal.SIGTERM, lambda *args: found.append(sizes(root)))
+            call(3)
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert found == [[3]]
+
+
 def test_applying_suppresses_tracing_and_threads_lose_no_call(root):
     handler = signal.getsignal(signal.SIGTERM)
     kg.enable_tracing(root)
@@ -224,12 +277,8 @@ time.sleep(60)
 """
 
 
-def test_processes_share_a_dataset_and_sigterm_loses_nothing(root, monkeypatch):
-    monkeypatch.setenv("FIB_ENABLE_TRACING", "1")
-    monkeypatch.setenv("FIB_DATASET_PATH", str(root))
-    done = subprocess.run(
-        [sys.executable, "-c", SERVER], capture_output=True, text=True, timeout=200
-    )
+def test_processes_share_a_dataset_and_sigterm_loses_nothing(root):
+    done = making.cli("trace", root, "--", sys.executable, "-c", SERVER)
     assert (done.returncode, done.stdout) == (-signal.SIGTERM, "[0, 0, -15]\n"), done.stderr
     assert sorted(sizes(root)) == [1, 2, 10, 11, 12, 99]
     assert counts(root) == {1: 4, 2: 3, 10: 1, 11: 1, 12: 1, 99: 1}

@@ -74,6 +74,8 @@ def lock(arguments: Namespace) -> None:
     rows = [decision.row for decision in _decide(arguments)[1]]
     path = arguments.output or arguments.dataset / LOCK_NAME
     try:
+        if path.exists() and not path.is_file():
+            raise OSError("it is a folder or a device")
         replace(path, lock_text(rows).encode())
     except (OSError, ValueError) as error:
         raise StorageError(f"{path}: can't be written ({error}); name another --output") from None

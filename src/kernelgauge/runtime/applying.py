@@ -3,7 +3,6 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from kernelgauge.runtime.matching import Call, Shown, read_call
 from kernelgauge.runtime.session import Session
 from kernelgauge.runtime.stock import CPU, Stock, hardware_of
 from kernelgauge.runtime.table import MODES, Mode, Row
-from kernelgauge.runtime.warming import Kernel
+from kernelgauge.runtime.warming import Kernel, checking_results
 
 _MOST_WAYS = 8192
 
@@ -37,6 +36,7 @@ class ApplyRuntime(Session):
         self._ways: dict[Hashable, Way] = {}
         self._retired = Counter[tuple[str, bool, str]]()
         self._memories: list[Memory] = []
+        self.plans: dict[str, compiled.Plan] = {}
 
     def prepare(self, device: str | torch.device | None = None) -> None:
         """Build and warm up the winners for a device; by default, the CPU and the current GPU."""
@@ -64,6 +64,7 @@ class ApplyRuntime(Session):
         return any(name.startswith(family) for name in self._won)
 
     def in_compiled_code(self) -> Callable[[Hashable, Args], Any]:
+        compiled.plans.update(self.plans)
         return compiled.call
 
     def subject_of(self, key: str | Operator) -> tuple[str, str | None, str | None]:
@@ -92,11 +93,17 @@ class ApplyRuntime(Session):
         self._miss(name, reason).calls += 1
         return MISS
 
+    def refuses_unknown_keyword(self, name: str) -> bool:
+        self.refuse(name, "a keyword that the definition lacks")
+        return True
+
     def _miss(self, name: str, reason: str) -> Way:
         key = (name, reason)
         return self._ways.get(key) or self._ways.setdefault(key, Way(name, reason))
 
     def _decide(self, name: str, caller: str | None, memories: list[Memory], args: Args) -> Any:
+        if any(isinstance(value, guarding.NUMPY_SCALARS) for value in args):
+            return memories[-1].route(guarding.with_python_scalars(args))
         if not all(map(guarding.is_plain, args)):
             return self.refuse(name, "not a plain tensor or scalar")
         tensors = [value for value in args if isinstance(value, torch.Tensor)]
@@ -161,7 +168,7 @@ class ApplyRuntime(Session):
     ) -> Way:
         definition = self.definitions[name]
         way = Way(name, solution, is_hit=True, is_certain=is_tested and not kernel.copies)
-        kernel = kernel if is_tested else replace(kernel, is_tidy=False)
+        kernel = kernel if is_tested else checking_results(definition, kernel, call.axes)
         way.run = bind(definition, kernel, call, device, functools.partial(self._undo, way))
         if not (is_tested or any(spec.in_place for spec in definition.inputs.values())):
             way.run = functools.partial(self._trying, way, way.run)

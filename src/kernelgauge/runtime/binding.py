@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 
 from kernelgauge.building.runnable import returned_values
 from kernelgauge.formats import Definition
-from kernelgauge.runtime.calls import MISS, Args
+from kernelgauge.runtime.calls import MISS, Args, unoffered
 from kernelgauge.runtime.matching import Call
 from kernelgauge.runtime.warming import Kernel
 
@@ -30,6 +30,8 @@ def bind(
             function = copies.function_for(args, kernel.function)
             return styled(function)(*args) if function else refuse("other constants")
 
+    if kernel.calls_libraries:
+        run = functools.partial(unoffered, run)
     if written := written_places(definition, call):
         run = functools.partial(_writing, run, written, refuse)
     if device.type == "cuda" and torch.cuda.device_count() > 1:

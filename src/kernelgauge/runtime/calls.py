@@ -2,19 +2,16 @@
 
 import functools
 import inspect
-import logging
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
-from kernelgauge.errors import KernelgaugeError, UnavailableError
+from kernelgauge.errors import UnavailableError
 
 if TYPE_CHECKING:
     from kernelgauge.runtime.session import Session
-
-_log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -67,6 +64,15 @@ thread = _Thread()
 switching = threading.RLock()
 
 
+def unoffered(function: Callable[..., R], *args: Any) -> R:
+    """Call it, and have the adapters leave its library calls alone."""
+    was_busy, thread.busy = thread.busy, True
+    try:
+        return function(*args)
+    finally:
+        thread.busy = was_busy
+
+
 def constant_when_compiled(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.assume_constant_result`, without the seconds that its import takes."""
     vars(function)["_dynamo_marked_constant"] = True
@@ -81,11 +87,9 @@ def read_environment() -> None:
             return
         thread.busy = True
         try:
-            for kind in ("apply", "tracing"):
-                if os.environ.get(f"FIB_ENABLE_{kind.upper()}") == "1" and not switch.session:
-                    import_module("kernelgauge.runtime.enabling").from_environment(kind)
-        except (KernelgaugeError, OSError) as error:
-            _log.warning("kernelgauge stays off: %s", error)
+            for variable in ("FIB_ENABLE_APPLY", "FIB_ENABLE_TRACING"):
+                if os.environ.get(variable) == "1":
+                    import_module("kernelgauge.runtime.enabling").from_environment(variable)
         finally:
             thread.busy, switch.unread = False, False
             switch.off = switch.session is None
@@ -102,11 +106,12 @@ def dispatch(
         read_environment()
     if switch.off:
         return MISS
-    is_named = isinstance(resolver, str)
     name = resolver if isinstance(resolver, str) else resolver(*args, **kwargs)
     if kwargs:
         given = tuple(key for key, value in kwargs.items() if value is not None)
-        keys = _keywords_in_order(name, len(args), tuple(kwargs), given, parameters, is_named)
+        read = () if isinstance(resolver, str) else given
+        settings = tuple(key for key in read if not hasattr(kwargs[key], "data_ptr"))
+        keys = _keywords_in_order(name, len(args), tuple(kwargs), given, settings, parameters)
         if isinstance(keys, str):
             raise TypeError(f'"{name}" got "{keys}" twice; pass it by position or by keyword')
         if keys is None:
@@ -165,6 +170,8 @@ def apply(
 
 
 def _decorate(resolver: str | Callable[..., str], fallback: Callable[..., Any]) -> Any:
+    if not callable(fallback):
+        raise TypeError('apply needs a definition\'s name; write @apply("name")')
     try:
         listed = inspect.signature(fallback).parameters.values()
         parameters = tuple(p.name for p in listed if p.kind <= p.POSITIONAL_OR_KEYWORD)

@@ -10,12 +10,17 @@ from kernelgauge.formats import Definition, Evaluation, Measurement, Solution, W
 from kernelgauge.formats.workload import check_fit
 from kernelgauge.runtime import costs
 from kernelgauge.runtime.config import ApplyConfig, ApplyConfigRegistry
-from kernelgauge.runtime.evidence import Case, Evidence, beyond_tolerance, case_of, constants_of
-from kernelgauge.runtime.table import MODES, Mode, Pick, Row, library_solution
+from kernelgauge.runtime.evidence import (
+    Case,
+    Evidence,
+    beyond_tolerance,
+    case_of,
+    constants_of,
+    workloads_of,
+)
+from kernelgauge.runtime.table import MODES, Mode, Pick, Row, baselines_among, library_solution
 
 _log = logging.getLogger(__name__)
-
-_BASELINE_AUTHOR = "baseline"
 
 
 @dataclass
@@ -41,10 +46,10 @@ def decide(
     others = hardware_in(dataset)
     for name, definition in sorted(dataset.definitions.items()):
         if config := configs.get(name):
+            untested = workloads_of(dataset, definition)
             for own in hardware:
                 borrowed = [other for other in others if other != own and config.other_hardware]
                 evidence = [Evidence(dataset, definition, each) for each in (own, *borrowed)]
-                untested = [trace.workload for trace in dataset.workloads.get(name, ())]
                 decisions += _for_definition(evidence, untested, config)
     if count := sum(decision.by_name for decision in decisions):
         _log.warning(
@@ -76,7 +81,7 @@ def baselines_by_caller(
     definition: Definition, solutions: Sequence[Solution]
 ) -> dict[str | None, list[Solution]]:
     """What a kernel has to beat; an empty list is the reference. None is any other caller."""
-    common = [solution for solution in solutions if solution.author == _BASELINE_AUTHOR]
+    common = baselines_among(solutions)
     found: dict[str | None, list[Solution]] = {None: common}
     prefix = library_solution(definition.name, "")
     for solution in solutions:

@@ -22,14 +22,15 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
     way: Way
     shown: tuple[Shown, ...]
     written: list[int]
     makers: list[Run]
 
 
-_plans: dict[str, _Plan] = {}
+plans: dict[str, Plan] = {}
+"""By handle. Two runtimes may use one handle, so the active one puts its own back."""
 
 
 def call(key: Hashable, args: Args) -> Any:
@@ -110,11 +111,12 @@ def _plan(
     # Inductor's cache on the disk knows the operator by this text alone.
     handle = digest([definition_hash(definition), way.outcome, repr((shown, device))])
     written = written_places(definition, read)
-    _plans[handle] = _Plan(way, shown, written, output_makers(definition, read, device))
+    makers = output_makers(definition, read, device)
+    plans[handle] = runtime.plans[handle] = Plan(way, shown, written, makers)
     return handle, tuple(written), to_allocate
 
 
-def _call(plan: _Plan, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> Any:
+def _call(plan: Plan, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> Any:
     """The graph can't fall back any more, so tensors that don't suit the kernel are copied."""
     sources = (iter(read), iter(written))
     given: list[Any] = [
@@ -138,7 +140,7 @@ def _suitable(tensor: torch.Tensor, must_copy: bool = False) -> torch.Tensor:
 
 
 def _returning(handle: str, read: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    plan = _plans[handle]
+    plan = plans[handle]
     values = returned_values(_call(plan, read, ()), ["output"] * len(plan.makers))
     return [
         _suitable(value) if torch.is_tensor(value) else make().fill_(value)
@@ -147,7 +149,7 @@ def _returning(handle: str, read: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _writing(handle: str, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
-    _call(_plans[handle], read, written)
+    _call(plans[handle], read, written)
 
 
 _library = torch.library.Library("kernelgauge", "DEF")
@@ -158,6 +160,6 @@ _library.impl("run_", _writing, "CompositeExplicitAutograd")
 torch.library.register_fake("kernelgauge::run_", lambda handle, read, written: None, lib=_library)
 torch.library.register_fake(
     "kernelgauge::run",
-    lambda handle, read: [make() for make in _plans[handle].makers],
+    lambda handle, read: [make() for make in plans[handle].makers],
     lib=_library,
 )

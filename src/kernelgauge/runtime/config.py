@@ -1,6 +1,6 @@
 """The settings of applying and tracing, for all definitions or for each."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Generic, Literal, TypeVar
 
@@ -51,6 +51,15 @@ class TracingConfig(BaseModel):
             return make(**self.input_dump_policy_kwargs)
         raise _unknown("input_dump_policy", name, PolicyRegistry.list_input_dump_policies())
 
+    def get_inputs_to_dump(self, names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+        inputs, wanted = dict(zip(names, values, strict=False)), self.input_dump_policy
+        if isinstance(wanted, str):
+            wanted = self.create_input_dump_policy().dump(dict(inputs))
+        for name in wanted:
+            if name not in inputs:
+                raise InputError(f"input_dump_policy: {name!r} is none of {', '.join(inputs)}")
+        return {name: inputs[name] for name in wanted}
+
 
 def _unknown(field: str, name: str, known: list[str]) -> InputError:
     return InputError(f'{field}: "{name}" is unknown; name one of {", ".join(known)}')
@@ -82,7 +91,7 @@ class _Registry(BaseModel, Generic[_Config]):
     ) -> _Self:
         if not override and (taken := self.per_definition.keys() & configs.keys()):
             raise InputError(f'a config for "{min(taken)}" already exists; pass override=True')
-        self.per_definition.update(configs)
+        self.per_definition.update(type(self)(per_definition=dict(configs)).per_definition)
         return self
 
 

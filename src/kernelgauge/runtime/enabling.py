@@ -1,6 +1,7 @@
 """Turns applying and tracing on and off, from code or from the environment."""
 
 import atexit
+import logging
 import os
 import sys
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgauge.dataset.traceset import default_root
+from kernelgauge.errors import KernelgaugeError
 from kernelgauge.formats.reading import parse
 from kernelgauge.runtime import config
 from kernelgauge.runtime.applying import ApplyRuntime
@@ -24,6 +26,7 @@ from kernelgauge.runtime.session import latest
 from kernelgauge.runtime.table import LOCK_NAME
 from kernelgauge.runtime.tracing import TracingRuntime
 
+_log = logging.getLogger(__name__)
 _Path = str | os.PathLike[str] | None
 
 
@@ -34,6 +37,7 @@ def enable_apply(
     lock: _Path = None,
 ) -> ApplyRuntime:
     """Choose, build and warm up the winners, and send calls to them from now on."""
+    read_environment()  # what it starts lies under this runtime, and outlasts it
     runtime = _apply_runtime(dataset_path, apply_config, lock)
     runtime.prepare()
     runtime.start()
@@ -48,6 +52,7 @@ def enable_tracing(
     | None = None,
 ) -> TracingRuntime:
     """Record calls as the dataset's workloads from now on. A missing folder is made."""
+    read_environment()
     configs = as_registry(tracing_config, config.get_full_configs(), TracingConfig)
     runtime = TracingRuntime(make_folder(_root(dataset_path)), configs)
     runtime.start()
@@ -78,23 +83,25 @@ def _root(path: _Path) -> Path:
 
 
 def _apply_runtime(path: _Path, apply_config: object, lock: _Path) -> ApplyRuntime:
-    root, configs = (
-        _root(path),
-        as_registry(apply_config, config.get_default_registry(), ApplyConfig),
-    )
+    root = _root(path)
+    configs = as_registry(apply_config, config.get_default_registry(), ApplyConfig)
     pinned = Path(lock) if lock else root / LOCK_NAME
     return ApplyRuntime(root, pinned if lock or pinned.exists() else None, configs)
 
 
-def from_environment(kind: str) -> None:
+def from_environment(variable: str) -> None:
     """A device is prepared at its first call: only then is it known which one a process uses."""
-    launch = parse(Launch, os.environ.get(VARIABLE, "{}"), VARIABLE)
     runtime: ApplyRuntime | TracingRuntime
-    if kind == "apply":
-        runtime = _apply_runtime(None, launch.applying, launch.lock)
-        runtime.start()
-    else:
-        runtime = enable_tracing(None, launch.tracing)
+    try:
+        launch = parse(Launch, os.environ.get(VARIABLE, "{}"), VARIABLE)
+        if variable == "FIB_ENABLE_APPLY":
+            runtime = _apply_runtime(None, launch.applying, launch.lock)
+            runtime.start()
+        else:
+            runtime = enable_tracing(None, launch.tracing)
+    except (KernelgaugeError, OSError) as error:
+        _log.warning("%s has no effect: %s", variable, error)
+        return
     if launch.reports:
         atexit.register(_report, runtime)
 

@@ -1,9 +1,22 @@
 """What one hardware's results say about each of a definition's solutions."""
 
+import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
+from kernelgauge.dataset.blobs import locate
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.formats import Definition, Evaluation, Solution, Trace, Workload
+from kernelgauge.formats import (
+    Definition,
+    Evaluation,
+    SafetensorsInput,
+    ScalarInput,
+    Solution,
+    Trace,
+    Workload,
+)
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.solution import solution_hash
 from kernelgauge.runtime.config import ApplyConfig
@@ -16,6 +29,24 @@ Case = tuple[tuple[int, ...], tuple[tuple[str, str], ...]]
 def case_of(definition: Definition, workload: Workload) -> Case:
     scalars = scalars_of(definition, workload).items()
     return tuple(sizes_of(definition, workload).values()), tuple((n, repr(v)) for n, v in scalars)
+
+
+def with_scalars(root: Path | None, definition: Definition, workload: Workload) -> Workload:
+    """FlashInfer-Bench's tracing puts scalars into blobs. Without its blob, no warm-up runs."""
+    for name, spec in definition.inputs.items():
+        if spec.shape is None and isinstance(source := workload.inputs.get(name), SafetensorsInput):
+            with (
+                contextlib.suppress(SafetensorError, OSError, RuntimeError),
+                safe_open(locate(root, source.path), framework="pt") as file,
+            ):
+                scalar = ScalarInput(value=file.get_tensor(source.tensor_key).item())
+                workload = workload.model_copy(update={"inputs": workload.inputs | {name: scalar}})
+    return workload
+
+
+def workloads_of(dataset: TraceSet, definition: Definition) -> list[Workload]:
+    traces = dataset.workloads.get(definition.name, ())
+    return [with_scalars(dataset.root, definition, trace.workload) for trace in traces]
 
 
 def label(definition: Definition, workload: Workload) -> str:
@@ -44,7 +75,8 @@ class Evidence:
         self._passes: dict[tuple[str, Case], dict[str, Evaluation]] = {}
         self._failures: dict[str, list[tuple[Workload, Evaluation]]] = {}
         traces = dataset.traces.get(definition.name, [])
-        for name, workload, evaluation in self._current(traces):
+        for name, stored, evaluation in self._current(traces):
+            workload = with_scalars(dataset.root, definition, stored)
             case = case_of(definition, workload)
             self.workloads[case] = workload
             record = evaluation.kernelgauge

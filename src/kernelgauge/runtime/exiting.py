@@ -4,33 +4,49 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 
 class _Thread(threading.local):
     depth = 0
-    is_signalled = False
+    postponed: "_Handler | None" = None
 
 
 _thread = _Thread()
-_flushes: list[Callable[[], None]] = []
-_previous: list[Any] = []
+flushes: list[Callable[[], None]] = []
 
 
-def watch(flush: Callable[[], None] | None = None) -> None:
+@dataclass(eq=False)
+class _Handler:
+    previous: Any
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if _thread.depth:
+            _thread.postponed = self
+            return
+        for flush in list(flushes):
+            flush()
+        if callable(self.previous):
+            self.previous(number, frame)
+        elif signal.getsignal(number) is self:  # else a later handler called this, and decides
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+
+def watch() -> None:
     """Only the main thread can set a handler, and one that C code has set can't be chained."""
-    _flushes.extend([flush] if flush else [])
-    handler = signal.getsignal(signal.SIGTERM)
-    may_call_ours = bool(_previous) and handler is not signal.SIG_DFL
-    if _is_main() and not may_call_ours and handler not in (signal.SIG_IGN, None):
-        _previous[:] = [signal.signal(signal.SIGTERM, _on_signal)]
+    present = signal.getsignal(signal.SIGTERM)
+    if _is_main() and not isinstance(present, _Handler) and present not in (signal.SIG_IGN, None):
+        signal.signal(signal.SIGTERM, _Handler(present))
 
 
 def unwatch(flush: Callable[[], None]) -> None:
-    _flushes.remove(flush)
-    if not _flushes and _is_main() and signal.getsignal(signal.SIGTERM) is _on_signal:
-        signal.signal(signal.SIGTERM, _previous.pop())
+    flushes.remove(flush)
+    present = signal.getsignal(signal.SIGTERM)
+    if not flushes and _is_main() and isinstance(present, _Handler):
+        signal.signal(signal.SIGTERM, present.previous)
 
 
 @contextlib.contextmanager
@@ -41,23 +57,10 @@ def uninterrupted() -> Iterator[None]:
         yield
     finally:
         _thread.depth -= 1
-        if _thread.is_signalled and not _thread.depth:
-            _thread.is_signalled = False
-            _on_signal(signal.SIGTERM, None)
+        if (handler := _thread.postponed) and not _thread.depth:
+            _thread.postponed = None
+            handler(signal.SIGTERM, None)
 
 
 def _is_main() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def _on_signal(number: int, frame: FrameType | None) -> None:
-    if _thread.depth:
-        _thread.is_signalled = True
-        return
-    for flush in list(_flushes):
-        flush()
-    if _previous and callable(_previous[0]):
-        _previous[0](number, frame)
-    elif signal.getsignal(number) is _on_signal:  # else a later handler called this, and decides
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)

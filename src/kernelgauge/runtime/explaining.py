@@ -13,7 +13,7 @@ from kernelgauge.formats.measurement import format_time
 from kernelgauge.report.table import plain
 from kernelgauge.runtime.choosing import Decision
 from kernelgauge.runtime.counts import read_counts
-from kernelgauge.runtime.evidence import case_of, label
+from kernelgauge.runtime.evidence import case_of, label, workloads_of
 from kernelgauge.runtime.table import MODES, Pick, Row, read_lock
 
 VERSION = 1
@@ -29,7 +29,7 @@ def calls_seen(dataset: TraceSet, rows: Sequence[Row]) -> list[int]:
     assert dataset.root is not None, "counts are kept in a folder"
     for name in {row.definition for row in rows}:
         definition = dataset.definitions[name]
-        workloads = {t.workload.uuid: t.workload for t in dataset.workloads.get(name, ())}
+        workloads = {own.uuid: own for own in workloads_of(dataset, definition)}
         for (caller, uuid), count in read_counts(dataset.root, definition).items():
             if uuid in workloads:
                 own = caller if (name, caller) in callers else None
@@ -42,17 +42,9 @@ def agrees_with(lock: Path, rows: Sequence[Row]) -> bool:
 
     def picks(own: Sequence[Row]) -> set[tuple[object, ...]]:
         return {
-            (
-                row.definition,
-                row.hardware,
-                row.caller,
-                str(row.workload.axes),
-                mode,
-                p.solution_hash,
-            )
+            (row.definition, row.hardware, row.caller, str(row.workload.axes), *hashes)
             for row in own
-            for mode in MODES
-            if (p := row.pick(mode))
+            if any(hashes := [pick and pick.solution_hash for pick in (row.eager, row.graph)])
         }
 
     shown = {(row.definition, row.hardware) for row in rows}

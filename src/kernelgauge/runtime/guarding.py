@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch.autograd import forward_ad
 
 from kernelgauge.formats import Definition
+from kernelgauge.runtime.adapters.offering import PLAIN_TENSORS
 from kernelgauge.runtime.calls import MISS, Args, Route
 from kernelgauge.runtime.matching import Shown
 
@@ -21,8 +23,8 @@ ALIGNMENT = 16
 
 _MOST_REMEMBERED = 4096
 _MOST_ALIKE = 64
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_SCALARS = (bool, int, float)
+_PLAIN = (*PLAIN_TENSORS, bool, int, float)
+NUMPY_SCALARS = (numpy.bool_, numpy.integer, numpy.floating)
 
 # Loops over the arguments would cost more than all the checks together.
 _TEMPLATE = """
@@ -79,7 +81,15 @@ class _Entry:
 
 
 def is_plain(value: object) -> bool:
-    return type(value) in _PLAIN or type(value) in _SCALARS
+    return type(value) in _PLAIN
+
+
+def with_python_scalars(args: Args) -> Args:
+    return tuple(_as_python(value) if isinstance(value, NUMPY_SCALARS) else value for value in args)
+
+
+def _as_python(value: Any) -> Any:
+    return float(value) if isinstance(value, numpy.floating) else value.item()
 
 
 def shown_by(args: Args) -> list[Shown]:
@@ -158,7 +168,7 @@ class Memory:
         tensors = list(itertools.compress(names, self._kinds))
         sized = {name for name, _ in definition.var_axes_bindings.values()}
         parts = [f"a{at}.numel()" for at, name in enumerate(definition.inputs) if name in sized]
-        parts += [name for name in names if name not in tensors]
+        parts += [f"{name}, type({name})" for name in names if name not in tensors]
         scope: dict[str, Any] = {
             "memory": self._entries,
             "otherwise": otherwise,

@@ -58,8 +58,7 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
 
 def forget(name: str) -> Callable[[], None] | None:
     callback = _watcher.callbacks.pop(name, None)
-    if (
-        not _watcher.callbacks and _watcher in sys.meta_path
-    ):  # a new list: another thread may be in it
+    if not _watcher.callbacks and _watcher in sys.meta_path:
+        # A new list, since another thread may be going through this one.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not _watcher]
     return callback

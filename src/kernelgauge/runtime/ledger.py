@@ -2,7 +2,7 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,10 @@ from kernelgauge.formats import Definition, Trace, Workload
 from kernelgauge.formats.reading import parse
 from kernelgauge.runtime.config import TracingConfig
 from kernelgauge.runtime.counts import add_counts
-from kernelgauge.runtime.policies import Quota, WorkloadEntry
-from kernelgauge.runtime.table import sizes_of
+from kernelgauge.runtime.policies import BySizeAndScalars, Quota, WorkloadEntry
+from kernelgauge.runtime.table import scalars_of, sizes_of
 
-_MOST_UNMATCHED = 4096
+_MOST_UNCOUNTED = 4096
 """Counts that wait for a workload of their size, which a custom policy may never keep."""
 
 
@@ -36,7 +36,7 @@ class _Stored:
 
 
 class Ledger:
-    """The model's threads use `policy`, `counts` and `take`; the writer, `write`."""
+    """The model's threads use `policy`, `counts` and `take`; the writer, `write` and `drop`."""
 
     def __init__(
         self, root: Path, definition: Definition, config: TracingConfig, known: Sequence[Trace]
@@ -44,64 +44,66 @@ class Ledger:
         self.definition = definition
         self.policy = config.create_filter_policy()
         self.counts = Counter[tuple[str, Hashable]]()
-        names = config.input_dump_policy
-        self._dump = (
-            (lambda _: names) if isinstance(names, list) else config.create_input_dump_policy().dump
-        )
         self._is_shared = isinstance(self.policy, Quota) and self.policy.across_processes
+        self.bucket = (self.policy if self._is_shared else BySizeAndScalars()).bucket
+        """Calls of one bucket count as calls of its first workload."""
         self._dataset, self._root = TraceSet(root, {definition.name: definition}), root
         self._stored: dict[Hashable, _Stored] = {}
         self._elsewhere = {trace.workload.uuid: trace.workload for trace in known}
         self._offset = 0
-        self._unmatched = Counter[tuple[str, Hashable]]()
+        self._unwritten: dict[str, WorkloadEntry] = {}
+        self._uncounted = Counter[tuple[str, Hashable]]()
+        self._is_due = False
 
-    def bucket(self, axes: Mapping[str, int]) -> Hashable:
-        """Calls of one bucket count as calls of its first workload."""
-        bucket: Hashable = self.policy.bucket(axes) if self._is_shared else frozenset(axes.items())
-        return bucket
-
-    def to_record(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The tensors that the dump policy names, and every scalar."""
-        names = self._dump(dict(inputs))
-        for name in names:
-            if name not in inputs:
-                raise InputError(f"input_dump_policy: {name!r} is none of {', '.join(inputs)}")
-        return {n: v for n, v in inputs.items() if n in names or not torch.is_tensor(v)}
-
-    def take(self, everything: bool) -> tuple[list[WorkloadEntry], Counter[tuple[str, Hashable]]]:
+    def take(self, everything: bool) -> None:
         """A custom policy may change its mind about a call, so it is drained only when need be."""
         counts, self.counts = self.counts, Counter()
-        entries = self.policy.drain() if everything or isinstance(self.policy, Quota) else []
-        return list(entries), counts
+        self._uncounted.update(counts)
+        if everything or isinstance(self.policy, Quota):
+            self._unwritten |= {str(uuid.uuid4()): entry for entry in self.policy.drain()}
+        self._is_due |= bool(counts or self._unwritten)
 
-    def write(self, entries: list[WorkloadEntry], counts: Counter[tuple[str, Hashable]]) -> int:
-        """Returns how many workloads were new."""
-        if not (entries or counts):
+    def write(self) -> int:
+        """Returns how many workloads were new. What the disk refuses waits for the next time."""
+        if not self._is_due:
             return 0
-        with tracers_lock(self._root):
-            self._catch_up()
-            traces, added = [], Counter[Hashable]()
-            for entry in entries:
-                bucket = self.bucket(entry.axes)
-                before = self._stored[bucket].count if bucket in self._stored else 0
-                if not self._is_shared or before + added[bucket] < self.policy.k:
-                    added[bucket] += 1
-                    traces.append(self._trace_of(entry))
-            self._dataset.add_workload_traces(traces)
-            self._dataset.workloads.clear()
-            self._catch_up()
-        self._write_counts(self._unmatched + counts)
+        try:
+            with tracers_lock(self._root):
+                count = self._write_workloads()
+            self._write_counts()
+        except Exception as error:
+            if not isinstance(error, OSError):  # it would only happen again
+                self.drop()
+            raise
+        finally:
+            self._uncounted = Counter(dict(self._uncounted.most_common(_MOST_UNCOUNTED)))
+        self._is_due = False
+        return count
+
+    def drop(self) -> None:
+        self._unwritten.clear()
+
+    def _write_workloads(self) -> int:
+        self._catch_up()
+        traces, added = [], Counter[Hashable]()
+        for own_uuid, entry in self._unwritten.items():
+            bucket = self.bucket(entry.axes, entry.inputs_to_dump)
+            before = self._stored[bucket].count if bucket in self._stored else 0
+            if not self._is_shared or before + added[bucket] < self.policy.k:
+                added[bucket] += 1
+                traces.append(self._trace_of(own_uuid, entry))
+        self._dataset.add_workload_traces(traces)
+        self.drop()
+        self._dataset.workloads.clear()
+        self._catch_up()
         return len(traces)
 
-    def _write_counts(self, counts: Counter[tuple[str, Hashable]]) -> None:
-        matched = {
-            (caller, self._stored[bucket].first_uuid): counts.pop((caller, bucket))
-            for caller, bucket in list(counts)
-            if bucket in self._stored
-        }
-        self._unmatched = Counter(dict(counts.most_common(_MOST_UNMATCHED)))
+    def _write_counts(self) -> None:
+        matched = {key: n for key, n in self._uncounted.items() if key[1] in self._stored}
         if matched:
-            add_counts(self._root, self.definition, matched)
+            by_uuid = {(who, self._stored[own].first_uuid): n for (who, own), n in matched.items()}
+            add_counts(self._root, self.definition, by_uuid)
+            self._uncounted -= Counter(matched)
 
     def _catch_up(self) -> None:
         """Note the workloads that any process has appended since the last time."""
@@ -122,11 +124,12 @@ class Ledger:
 
     def _note(self, workload: Workload) -> None:
         self._elsewhere.pop(workload.uuid, None)
-        bucket = self.bucket(sizes_of(self.definition, workload))
+        sizes = sizes_of(self.definition, workload)
+        bucket = self.bucket(sizes, scalars_of(self.definition, workload))
         self._stored.setdefault(bucket, _Stored(workload.uuid)).count += 1
 
-    def _trace_of(self, entry: WorkloadEntry) -> Trace:
-        name, own_uuid = self.definition.name, str(uuid.uuid4())
+    def _trace_of(self, own_uuid: str, entry: WorkloadEntry) -> Trace:
+        name = self.definition.name
         inputs: dict[str, Any] = {key: {"type": "random"} for key in self.definition.inputs}
         tensors = {key: v for key, v in entry.inputs_to_dump.items() if torch.is_tensor(v)}
         path = tensors and self._dataset.add_workload_blob_tensor(name, own_uuid, tensors)

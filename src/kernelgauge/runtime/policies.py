@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from kernelgauge.errors import InputError
+from kernelgauge.formats import DType
+from kernelgauge.runtime.table import Scalar, rounded
+
+_MOST_VARIANTS = 16
+"""Of one size's scalars. A position or a seed is new in every call."""
 
 
 @dataclass
@@ -30,15 +35,15 @@ class Quota:
         self._kept = Counter[Hashable]()
         self._entries: list[WorkloadEntry] = []
 
-    def bucket(self, axes: Mapping[str, int]) -> Hashable:
+    def bucket(self, axes: Mapping[str, int], inputs: Mapping[str, Any]) -> Hashable:
         return None
 
-    def admits(self, axes: Mapping[str, int]) -> bool:
-        return self._kept[self.bucket(axes)] < self.k
+    def admits(self, axes: Mapping[str, int], inputs: Mapping[str, Any]) -> bool:
+        return self._kept[self.bucket(axes, inputs)] < self.k
 
     def submit(self, entry: WorkloadEntry) -> None:
-        if self.admits(entry.axes):
-            self._kept[self.bucket(entry.axes)] += 1
+        if self.admits(entry.axes, entry.inputs_to_dump):
+            self._kept[self.bucket(entry.axes, entry.inputs_to_dump)] += 1
             self._entries.append(entry)
 
     def drain(self) -> list[WorkloadEntry]:
@@ -63,16 +68,35 @@ class _ByAxes(_FirstK):
     def __init__(self, k: int = 1) -> None:
         super().__init__(k)
 
-    def bucket(self, axes: Mapping[str, int]) -> Hashable:
+    def bucket(self, axes: Mapping[str, int], inputs: Mapping[str, Any]) -> Hashable:
         return frozenset(axes.items())
 
 
-class _Attention(_ByAxes):
+class BySizeAndScalars(_ByAxes):
+    """A kernel is applied only with the scalars that it was checked with, so these count too."""
+
+    def __init__(self, k: int = 1) -> None:
+        super().__init__(k)
+        self._variants: dict[Hashable, set[Hashable]] = {}
+
+    def size(self, axes: Mapping[str, int]) -> Hashable:
+        return frozenset(axes.items())
+
+    def bucket(self, axes: Mapping[str, int], inputs: Mapping[str, Any]) -> Hashable:
+        numbers = {name: v for name, v in inputs.items() if isinstance(v, Scalar)}
+        scalars = frozenset((name, repr(rounded(v, DType.FLOAT32))) for name, v in numbers.items())
+        known = self._variants.setdefault(size := self.size(axes), set())
+        if len(known) < _MOST_VARIANTS - 1:
+            known.add(scalars)
+        return size, scalars if scalars in known else None
+
+
+class _Attention(BySizeAndScalars):
     """By the mean lengths of queries and keys, whatever the cache's size; else by the axes."""
 
-    def bucket(self, axes: Mapping[str, int]) -> Hashable:
+    def size(self, axes: Mapping[str, int]) -> Hashable:
         if "len_indptr" not in axes:
-            return super().bucket(axes)
+            return super().size(axes)
         sequences = max(1, axes["len_indptr"] - 1)
         totals = ("num_kv_indices", "total_kv", "total_q")
         return frozenset(

@@ -9,6 +9,7 @@ import torch
 
 from kernelgauge.errors import UnavailableError
 from kernelgauge.formats import Definition
+from kernelgauge.runtime import keywords
 from kernelgauge.runtime.adapters import patching
 from kernelgauge.runtime.calls import Args, Route, Routes, switch, switching
 
@@ -28,7 +29,7 @@ class Session:
         self.routes = Routes(self.route_for)
         self.name = secrets.token_hex(8)
         self._warned: set[Hashable] = set()
-        self._keywords: dict[Hashable, tuple[str, ...] | str | None] = {}
+        self._keywords: dict[Hashable, tuple[tuple[str, ...] | str, bool]] = {}
 
     def route_for(self, key: Any) -> Route:
         raise NotImplementedError
@@ -67,39 +68,20 @@ class Session:
             self._warned.add(subject)
             _log.warning("%s", message)
 
-    def keywords_in_order(self, name: str, *call: Any) -> tuple[str, ...] | str | None:
-        key = (name, call)
+    def keywords_in_order(self, name: str, *spelling: Any) -> tuple[str, ...] | str | None:
+        """The keywords to pass on, or the one that is given twice, or None to fall back."""
+        key = (name, spelling)
         if key not in self._keywords:
-            definition = self.definitions.get(name)
-            self._keywords[key] = _keywords_in_order(definition, *call) if definition else ()
-        return self._keywords[key]
+            if not (definition := self.definitions.get(name)):
+                return ()
+            call = keywords.Spelling(*spelling)
+            twice = keywords.repeated(definition, call)
+            self._keywords[key] = (twice, False) if twice else keywords.in_order(definition, call)
+        keys, has_unknown = self._keywords[key]
+        return None if has_unknown and self.refuses_unknown_keyword(name) else keys
 
-
-def _keywords_in_order(
-    definition: Definition,
-    count: int,
-    keys: tuple[str, ...],
-    given: tuple[str, ...],
-    parameters: tuple[str, ...],
-    is_named: bool,
-) -> tuple[str, ...] | str | None:
-    """The keywords that continue `count` positional arguments, the one that repeats one of them,
-    or None if one is left over. Only a resolver can have had a use for an unknown keyword.
-    """
-    own = [*definition.inputs, *definition.outputs]
-    names = own if set(keys) <= set(own) or not parameters else list(parameters[: len(own)])
-    if not is_named and sum(key in own for key in keys) > sum(key in names for key in keys):
-        names = own
-    for key in keys:
-        if key in names[:count]:
-            return key
-    ordered: list[str] = []
-    for name in names[count:]:
-        if name not in given:
-            break
-        ordered.append(name)
-    left = [key for key in given if key not in ordered and (is_named or key in names)]
-    return None if left else tuple(ordered)
+    def refuses_unknown_keyword(self, name: str) -> bool:
+        return False
 
 
 def latest(kind: type[_Self]) -> _Self | None:

@@ -87,9 +87,8 @@ class Stock:
                 yield row
 
     def _rows_for(self, name: str, caller: str | None, hardware: str) -> Rows | None:
-        rows = self._groups.get((name, hardware, caller)) or self._groups.get(
-            (name, hardware, None)
-        )
+        common = self._groups.get((name, hardware, None))
+        rows = self._groups.get((name, hardware, caller), common)
         return Rows(self.definitions[name], rows) if rows else None
 
     def prepare(self, device: torch.device) -> None:

@@ -1,13 +1,13 @@
 """The choices of kernels, as `apply` reads them and a lock file pins them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy
 
 from kernelgauge.errors import InputError
-from kernelgauge.formats import Definition, DType, ScalarInput, Workload
+from kernelgauge.formats import Definition, DType, ScalarInput, Solution, Workload
 from kernelgauge.formats.base import Model, Text
 from kernelgauge.formats.reading import parse
 
@@ -98,6 +98,12 @@ def rounded(value: Scalar, dtype: DType) -> Scalar:
     if isinstance(value, float) and dtype is not DType.FLOAT64 and abs(value) < 1e38:
         return float(numpy.float32(value))
     return value
+
+
+def baselines_among(solutions: Sequence[Solution]) -> list[Solution]:
+    """Older datasets give theirs the author "flashinfer"."""
+    by_author = ([s for s in solutions if s.author == own] for own in ("baseline", "flashinfer"))
+    return next(filter(None, by_author), [])
 
 
 def library_solution(definition: str, caller: str) -> str:

@@ -16,7 +16,7 @@ import torch
 
 from kernelgauge.building.python import describe
 from kernelgauge.dataset.loading import open_dataset
-from kernelgauge.errors import InputError
+from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.runtime import exiting, guarding
 from kernelgauge.runtime.adapters.operators import Operator, name_among
 from kernelgauge.runtime.adapters.storing import store_operator
@@ -40,7 +40,7 @@ class TracingRuntime(Session):
         for problem in self._contents.problems:
             self.warn_once(problem, problem)
         self._root, self._configs = root, configs
-        self._is_started = False
+        self._is_started, self._thread = False, threading.local()
         self._begin_process()
 
     def _begin_process(self) -> None:
@@ -55,7 +55,8 @@ class TracingRuntime(Session):
         super().start()
         if not self._is_started:
             self._is_started = True
-            exiting.watch(self.flush)
+            exiting.flushes.append(self.flush)
+            exiting.watch()
 
     def stop(self) -> None:
         super().stop()
@@ -74,8 +75,8 @@ class TracingRuntime(Session):
         return _in_compiled_code
 
     def route_for(self, key: str | Operator) -> Route:
-        caller = key[1] if isinstance(key, tuple) else OWN_CALLS
-        with exiting.uninterrupted(), self._contained(str(key)), self._recording:
+        subject, caller = key[:2] if isinstance(key, tuple) else (key, OWN_CALLS)
+        with exiting.uninterrupted(), self._contained(str(subject)), self._recording:
             name = name_among(self.definitions, key) if isinstance(key, tuple) else str(key)
             if config := self._configs.get(name):
                 if isinstance(key, tuple):
@@ -87,7 +88,7 @@ class TracingRuntime(Session):
 
     def _route(self, name: str, caller: str, config: TracingConfig, args: Args) -> Any:
         with exiting.uninterrupted(), self._contained(name):
-            self._record(name, caller, config, args)
+            self._record(name, caller, config, guarding.with_python_scalars(args))
             if self._held_bytes > _MOST_HELD_BYTES:
                 self.flush()
         return MISS
@@ -97,10 +98,8 @@ class TracingRuntime(Session):
         try:
             yield
         except Exception as error:  # noqa: BLE001 - a policy's or the disk's; the model goes on
-            words = str(error) if isinstance(error, InputError) else describe(error)
-            self.warn_once(
-                (name, type(error).__name__), f'a call of "{name}" was not traced: {words}'
-            )
+            words = str(error) if isinstance(error, KernelgaugeError) else describe(error)
+            self.warn_once((name, type(error).__name__), f'"{name}" is not fully traced: {words}')
 
     def _record(self, name: str, caller: str, config: TracingConfig, args: Args) -> None:
         if guarding.is_transformed() or any(getattr(value, "is_meta", False) for value in args):
@@ -110,23 +109,36 @@ class TracingRuntime(Session):
         definition = self.definitions[name]
         call = read_call(definition, guarding.shown_by(args))
         if isinstance(call, str):
-            raise InputError(f"it has {call} than its definition")
+            raise InputError(f"a call has {call} than its definition")
+        inputs = dict(zip(definition.inputs, args, strict=False))
+        if self._is_echo(name, caller, inputs):
+            return
+        scalars = {key: value for key, value in inputs.items() if not torch.is_tensor(value)}
         with self._recording:
             if name not in self._ledgers:
                 known = self._contents.workloads.get(name, ())
                 self._ledgers[name] = Ledger(self._root, definition, config, known)
             ledger = self._ledgers[name]
-            ledger.counts[caller, ledger.bucket(call.axes)] += 1
+            ledger.counts[caller, ledger.bucket(call.axes, scalars)] += 1
             self.calls += 1
             self._start_writer()
-            if not isinstance(ledger.policy, Quota) or ledger.policy.admits(call.axes):
-                values = ledger.to_record(dict(zip(definition.inputs, args, strict=False)))
+            if not isinstance(ledger.policy, Quota) or ledger.policy.admits(call.axes, scalars):
+                exiting.watch()  # the program may have set a handler of its own since
+                values = config.get_inputs_to_dump([*inputs], args) | scalars
                 ledger.policy.submit(self._entry(name, call.axes, values))
+
+    def _is_echo(self, name: str, caller: str, inputs: dict[str, Any]) -> bool:
+        """Whether an adapter got this call from the fallback of the `apply` just before it."""
+        call = (name, [value.data_ptr() for value in inputs.values() if torch.is_tensor(value)])
+        before = vars(self._thread).pop("own_call", None)
+        if caller == OWN_CALLS:
+            self._thread.own_call = call
+        return caller != OWN_CALLS and call == before
 
     def _entry(self, name: str, axes: dict[str, int], values: dict[str, Any]) -> WorkloadEntry:
         tensors = {key: value for key, value in values.items() if torch.is_tensor(value)}
         if any(tensor.is_cuda for tensor in tensors.values()) and guarding.is_capturing():
-            raise InputError("its tensors have no values under graph capture; trace an eager run")
+            raise InputError("tensors have no values under graph capture; trace an eager run")
         form = torch.contiguous_format
         copies = {
             n: t.detach().to("cpu", copy=True, memory_format=form) for n, t in tensors.items()
@@ -161,8 +173,10 @@ class TracingRuntime(Session):
             for name, ledger in list(self._ledgers.items()):
                 with self._contained(name):
                     with self._recording:
-                        taken = ledger.take(everything)
-                    self.workloads += ledger.write(*taken)
+                        ledger.take(everything)
+                    self.workloads += ledger.write()
+                if everything and self._held_bytes > _MOST_HELD_BYTES:  # the disk still refuses
+                    ledger.drop()
 
 
 def _in_compiled_code(key: Hashable, args: Args) -> Any:

@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelgauge.building import needs
 from kernelgauge.building.builder import build, build_reference
-from kernelgauge.building.runnable import Runnable, resolve, returned_values
+from kernelgauge.building.runnable import ReturnError, Runnable, resolve, returned_values
 from kernelgauge.checking.inputs import Inputs
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import BuildError
@@ -21,6 +22,9 @@ from kernelgauge.formats import Definition, Solution, Workload
 from kernelgauge.runtime.calls import thread
 from kernelgauge.runtime.capturing import replays
 from kernelgauge.runtime.constants import Copies, private_copy
+
+_PATCHED = re.compile(r"\b([Ll]inear|rms_norm|nn\.RMSNorm|flashinfer|transformers)\b")
+"""Shielding every kernel from the adapters would slow each call."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Kernel:
     shares_results: bool = True
     """What it returns lies in its inputs, or in memory that it keeps and may use again."""
     is_capturable: bool = False
+    calls_libraries: bool = False
+    """It may reach an adapter, which must leave its calls as they were when it was checked."""
     copies: Copies | None = None
     """For a solution that keeps constant inputs: these are called in place of `function`."""
 
@@ -56,11 +62,12 @@ def warm_up(
         if copies:
             runnable = private_copy(definition, solution)
         inputs = _inputs(definition, workload, root, device)
-        kernel = Kernel(*resolve(runnable, inputs), copies=copies)
+        reaches = any(_PATCHED.search(source.content) for source in solution.sources)
+        kernel = Kernel(*resolve(runnable, inputs), calls_libraries=reaches, copies=copies)
         if kernel.takes_destinations:
             runnable.call_value_returning(*inputs)
         else:
-            kernel = _observe(kernel, [*definition.outputs], inputs)
+            kernel = _observe(definition, kernel, workload, inputs)
         if device.type != "cuda":
             return kernel
         is_capturable = replays(lambda: _written(definition, runnable, inputs), device)
@@ -83,6 +90,7 @@ def _undisturbed(device: torch.device) -> Iterator[None]:
             torch.random.fork_rng(gpus),
             torch.inference_mode(False),
             torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
         ):
             yield
     finally:
@@ -99,15 +107,38 @@ def _inputs(
     source = Inputs(definition, workload, layout, root, 0, device, make)
     heads = torch.empty((1, layout.head), dtype=torch.uint8, device=device)
     source.fill(heads)
-    values = {**source.scalars, **{span.name: span.view(heads[0]) for span in layout.inputs}}
-    return [values[name] for name in definition.inputs]
+    return [*source.arguments(heads[0]).values()]
 
 
-def _observe(kernel: Kernel, names: list[str], inputs: list[Any]) -> Kernel:
-    """The judge copies results away at once; a model keeps them over the next call."""
+def checking_results(definition: Definition, kernel: Kernel, axes: Mapping[str, int]) -> Kernel:
+    """For an untested size, where a solution may return what it was written for."""
+    if kernel.takes_destinations:
+        return kernel
+    shapes = definition.get_output_shapes(axes)
+
+    def function(*inputs: Any) -> list[Any]:
+        return _values(definition, shapes, kernel.function(*inputs))
+
+    return replace(kernel, function=function, is_tidy=False)
+
+
+def _values(definition: Definition, shapes: Sequence[list[int] | None], result: Any) -> list[Any]:
+    values = returned_values(result, [*definition.outputs])
+    for value, dtype, shape in zip(values, definition.torch_output_dtypes, shapes, strict=True):
+        if shape and (found := (value.dtype, [*value.shape])) != (dtype, shape):
+            raise ReturnError(f"returned {found[0]} {found[1]} in place of {dtype} {shape}")
+    return values
+
+
+def _observe(
+    definition: Definition, kernel: Kernel, workload: Workload, inputs: list[Any]
+) -> Kernel:
+    """The judge copies results away at once; a model keeps them over the next call. Their dtype
+    may differ too, where the model has changed torch's default.
+    """
     result = kernel.function(*inputs)
-    values = returned_values(result, names)
-    form = {0: type(None), 1: torch.Tensor}.get(len(names), tuple)
+    values = _values(definition, definition.get_output_shapes(workload.axes), result)
+    form = {0: type(None), 1: torch.Tensor}.get(len(values), tuple)
     is_tidy = type(result) is form and all(torch.is_tensor(v) and v.is_contiguous() for v in values)
     homes = [StorageWeakRef(value.untyped_storage()) for value in values if torch.is_tensor(value)]
     del result, values

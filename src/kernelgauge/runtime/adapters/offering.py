@@ -9,7 +9,7 @@ from kernelgauge.runtime.calls import MISS, Args, read_environment, switch, thre
 
 Function = Callable[..., Any]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class Patch(NamedTuple):
@@ -39,7 +39,7 @@ def offer(operator: tuple[Any, ...], args: Args) -> Any:
 
 
 def is_dense(value: Any) -> bool:
-    if type(value) not in _PLAIN or value.layout is not torch.strided or value.is_nested:
+    if type(value) not in PLAIN_TENSORS or value.layout is not torch.strided or value.is_nested:
         return False
     return type(value.numel()) is int  # under torch.jit.trace, sizes are tensors
 

@@ -32,9 +32,8 @@ def forms_of(operator: Operator) -> list[Form]:
     family, caller, _, *sizes = operator
     if family in _DENSE:
         return _DENSE[family](caller, *sizes)
-    return (attention_forms.mla if family.startswith("mla") else attention_forms.gqa)(
-        family, *sizes
-    )
+    make = attention_forms.mla if family.startswith("mla") else attention_forms.gqa
+    return make(family, *sizes)
 
 
 def names_of(operator: Operator) -> tuple[str, str]:
@@ -65,13 +64,11 @@ def _fits(definition: Definition, form: Form, dtype: str) -> bool:
         return False
     nodes = ast.walk(ast.parse(definition.reference))
     floats = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, float)}
-    return form.eps is None or {n for n in floats if 0 < n < _LARGEST_EPSILON} == {form.eps} - {0}
+    small = {n for n in floats if 0 < n < _LARGEST_EPSILON}
+    return form.eps is None or (small <= {form.eps} and form.eps in floats | {0})
 
 
 def _signature(definition: Definition) -> list[object]:
-    sizes, specs = (
-        definition.const_axes,
-        [*definition.inputs.values(), *definition.outputs.values()],
-    )
+    sizes, specs = definition.const_axes, (definition.inputs | definition.outputs).values()
     shapes = [None if s.shape is None else [sizes.get(axis) for axis in s.shape] for s in specs]
     return [[*definition.inputs], shapes, [(spec.dtype, spec.in_place) for spec in specs]]

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from kernelgauge.dataset.contents import Contents
 from kernelgauge.dataset.loading import load
-from kernelgauge.dataset.writing import place_of, write_definition, write_solution
+from kernelgauge.dataset.writing import definition_file, write_definition, write_solution
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Solution
 from kernelgauge.runtime.adapters.operators import Operator, dtype_of, find, forms_of, names_of
 from kernelgauge.runtime.ledger import tracers_lock
-from kernelgauge.runtime.table import library_solution
+from kernelgauge.runtime.table import baselines_among, library_solution
 
 
 def store_operator(root: Path, contents: Contents, operator: Operator) -> str:
@@ -38,7 +38,7 @@ def _has_library(contents: Contents, name: str, operator: Operator) -> bool:
 def _add_definition(root: Path, contents: Contents, operator: Operator) -> None:
     for name in names_of(operator):
         definition = forms_of(operator)[0].definition(name, dtype_of(operator))
-        is_on_disk = (root / f"definitions/{place_of(definition)}.json").exists()
+        is_on_disk = (root / definition_file(definition)).exists()
         if name not in contents.definitions and not is_on_disk:
             write_definition(root, definition)
             contents.definitions[name] = definition
@@ -54,7 +54,7 @@ def _add_library(root: Path, contents: Contents, name: str, caller: str, source:
         {
             "name": library_solution(name, caller),
             "definition": name,
-            "author": "library" if any(s.author == "baseline" for s in others) else "baseline",
+            "author": "library" if baselines_among(others) else "baseline",
             "description": f"The call of {caller} that a kernel replaces.",
             "spec": {
                 "language": "python",
