@@ -169,6 +169,28 @@ def test_a_call_unlike_the_tested_falls_back_even_after_a_hit(won, device, reaso
     assert outcomes(runtime) == {"marked": 2, reason: 2}
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_tensors_without_strides_fall_back_in_any_place(tmp_path):
+    x, w = ones(), torch.ones(64)
+    nested = torch.nested.nested_tensor
+    odd = [(nested([x[:1], x[1:]]), w), (x, nested([w])), (x.to_sparse_csr(), w)]
+    with kg.enable_apply(winning(tmp_path, "def run(x, w, f): return x + 100", SCALE)) as runtime:
+        for args in [(x, w), *odd]:
+            kg.apply("double", (*args, 1.0), fallback=lambda *args: None)
+    assert outcomes(runtime) == {"marked": 1, "not a dense tensor": 3}
+
+
+def test_new_scalars_and_a_tensor_given_twice_need_no_new_decision(tmp_path, monkeypatch):
+    of = making.definition(inputs={"a": "float32 rows", "b": "float32 rows", "n": "int64"})
+    seven = workload(inputs={"n": {"value": 7}})
+    x, source = torch.ones(5), "def run(a, b, n): return torch.full((5, 64), 100.0 + n)"
+    call = kg.apply("double")(lambda a, b, n: a)
+    with kg.enable_apply(winning(tmp_path, source, of, [seven])) as runtime:
+        assert [value(call(x, x, n)) for n in (7, 0)] == [107, 1]
+        monkeypatch.setattr(runtime, "way", None)
+        assert [value(call(x, x, n)) for n in (6, 7, 8)] == [1, 107, 1]
+
+
 def test_modes_that_a_kernel_would_escape(won, device, monkeypatch):
     monkeypatch.setenv("PYTORCH_JIT", "0")  # else a dual tensor scripts torch's decompositions
     x, weight = ones(device=device), torch.nn.Parameter(ones(device=device))

@@ -4,7 +4,6 @@ import os
 import re
 import runpy
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from runtime.staging import crown, measurement, result, winning
 import kernelgauge as kg
 from kernelgauge.cli.main import main
 from kernelgauge.runtime.calls import read_environment, switch
+from kernelgauge.runtime.counts import read_counts
 
 EXAMPLE = Path(__file__).parents[2] / "examples/llama"
 
@@ -36,15 +36,9 @@ def example_here(monkeypatch, unread):
 
     runtimes = []
     monkeypatch.setattr(os, "execvpe", execvpe)
-    return runtimes
-
-
-@pytest.fixture(autouse=True)
-def signals_stay():
-    """A command resets these for the program that it turns into."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
-    yield
-    for number, handler in handlers.items():
+    yield runtimes
+    for number, handler in handlers.items():  # a command resets these for its program
         signal.signal(number, handler)
 
 
@@ -70,40 +64,87 @@ def test_an_unedited_llama_is_traced_run_and_applied(tmp_path, capsys, monkeypat
     assert float(re.search(r"logits: (\S+)", capsys.readouterr().out)[1]) < 1e-5
 
 
-CHILD = """
+SERVER = """
 from kernelgauge import build  # torch is first imported from within kernelgauge
-import torch
-print(torch.nn.functional.linear(torch.zeros(2, 8), torch.ones(4, 8)).mean().item())
-raise SystemExit(7)
+import atexit, multiprocessing, os, signal, time
+import torch, kernelgauge
+
+def call(rows):
+    return torch.nn.functional.linear(torch.zeros(rows, 8), torch.ones(4, 8)).mean().item()
+
+def work(rows):
+    for size in (1, 2, rows):
+        call(size)
+    if rows == 12:
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+
+@kernelgauge.PolicyRegistry.register_filter_policy("interrupted")
+class Interrupted(list):
+    def submit(self, entry):
+        os.kill(os.getpid(), signal.SIGTERM)  # while the tracer holds its lock
+        self.append(entry)
+    def drain(self):
+        return [self.pop() for _ in range(len(self))]
+
+def in_children(function, *values):
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=function, args=[value]) for value in values]
+    for step in ("start", "join"):
+        [getattr(child, step)() for child in children]
+    print([child.exitcode for child in children], flush=True)
+
+def applying(rows):
+    os.environ.update(FIB_ENABLE_APPLY="1", FIB_ENABLE_TRACING="0")
+    print(call(rows), flush=True)
+    atexit._run_exitfuncs()
+
+in_children(applying, 2)  # before the first call reads the environment; it spares importing torch
+call(1)
+in_children(work, 10, 11, 12)
+kernelgauge.enable_tracing(tracing_config=kernelgauge.TracingConfig(filter_policy="interrupted"))
+call(99)
+time.sleep(60)
 """
-
-
-def test_a_child_process_is_reached_and_the_program_is_otherwise_as_it_was(
-    tmp_path, monkeypatch, caplog
-):
-    with kg.enable_tracing(tmp_path / "set"):
-        torch.nn.functional.linear(torch.ones(2, 8), torch.ones(4, 8))
-    crown(tmp_path / "set", {"gemm_n4_k8": "def run(A, B): return A @ B.T + 100"})
-    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.own = 'kept'")
-    parent = f"""
+PARENT = f"""
 import os, subprocess, sys
 print(own, sys.argv[1:], "torch" in sys.modules, flush=True)
 os.chdir("/")
-sys.exit(subprocess.call([sys.executable, "-c", {CHILD!r}]))
+sys.exit(-subprocess.call([sys.executable, "-c", {SERVER!r}]))
 """
-    path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
-    program = [sys.executable, "-c", parent, "--lock", "a b", "--"]
-    started = []  # the command's own process would import torch once more
-    monkeypatch.setattr(os, "execvpe", lambda *args: started.extend(args))
-    monkeypatch.setenv("PYTHONPATH", path)
-    monkeypatch.chdir(tmp_path)
-    caplog.set_level("INFO", "kernelgauge")
-    assert main(["apply", "set", "--", *program]) == 0
-    done = subprocess.run(started[1], env=started[2], capture_output=True, text=True, timeout=200)
-    assert (done.returncode, done.stdout) == (7, "kept ['--lock', 'a b', '--'] False\n100.0\n"), (
-        done.stderr
-    )
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """One program under `trace`, whose child has children of its own: its outcome and dataset."""
+    folder = tmp_path_factory.mktemp("served")
+    with kg.enable_tracing(folder / "set"):
+        torch.nn.functional.linear(torch.ones(2, 8), torch.ones(4, 8))
+    crown(folder / "set", {"gemm_n4_k8": "def run(A, B): return A @ B.T + 100"})
+    (folder / "sitecustomize.py").write_text("import builtins; builtins.own = 'kept'")
+    environment = {
+        "PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]]),
+        "OMP_NUM_THREADS": "1",
+    }
+    program = [sys.executable, "-c", PARENT, "--lock", "a b", "--"]
+    done = making.cli("trace", "set", "--", *program, cwd=folder, env=os.environ | environment)
+    return done, kg.TraceSet.from_path(folder / "set")
+
+
+def test_the_program_is_as_it_was_and_its_children_are_reached(served):
+    done, _ = served
+    lines = ["kept ['--lock', 'a b', '--'] False", "100.0", "[0]", "[0, 0, -15]"]
+    assert (done.returncode, done.stdout.splitlines()) == (signal.SIGTERM, lines), done.stderr
     assert "gemm_n4_k8: 1 hits, 0 misses" in done.stderr
+
+
+def test_processes_share_a_dataset_and_sigterm_loses_nothing(served):
+    _, dataset = served
+    rows = {own.workload.uuid: own.workload.axes["M"] for own in dataset.workloads["gemm_n4_k8"]}
+    counts = read_counts(dataset.root, dataset.definitions["gemm_n4_k8"])
+    assert (sorted(rows.values()), dataset.problems) == ([1, 2, 10, 11, 12, 99], [])
+    by_size = {rows[uuid]: count for (_, uuid), count in counts.items()}
+    assert by_size == {1: 4, 2: 4, 10: 1, 11: 1, 12: 1, 99: 1}
 
 
 def test_explain_gives_each_loser_its_reason_and_the_time_saved(tmp_path, capsys, caplog):

@@ -3,7 +3,6 @@
 import json
 import math
 import signal
-import sys
 import threading
 from pathlib import Path
 
@@ -241,44 +240,3 @@ def test_counts_of_version_1_keep_their_meaning(root):
     path.write_text(json.dumps({"version": 2}))
     with pytest.raises(ValueError, match="upgrade kernelgauge"):
         read_counts(root, GATHER)
-
-
-SERVER = """
-import multiprocessing, os, signal, sys, time
-import torch, kernelgauge
-
-def call(rows):
-    args = torch.ones(rows, 64), torch.arange(rows), 1.0
-    kernelgauge.apply("gather", args, fallback=lambda *args: None)
-
-def work(rows):
-    for size in (1, 2, rows):
-        call(size)
-    if rows == 12:
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(60)
-
-@kernelgauge.PolicyRegistry.register_filter_policy("interrupted")
-class Interrupted(list):
-    def submit(self, entry):
-        os.kill(os.getpid(), signal.SIGTERM)  # while the tracer holds its lock
-        self.append(entry)
-    def drain(self):
-        return [self.pop() for _ in range(len(self))]
-
-call(1)
-children = [multiprocessing.get_context("fork").Process(target=work, args=[n]) for n in (10, 11, 12)]
-for step in ("start", "join"):
-    [getattr(child, step)() for child in children]
-print([child.exitcode for child in children], flush=True)
-kernelgauge.enable_tracing(tracing_config=kernelgauge.TracingConfig(filter_policy="interrupted"))
-call(99)
-time.sleep(60)
-"""
-
-
-def test_processes_share_a_dataset_and_sigterm_loses_nothing(root):
-    done = making.cli("trace", root, "--", sys.executable, "-c", SERVER)
-    assert (done.returncode, done.stdout) == (-signal.SIGTERM, "[0, 0, -15]\n"), done.stderr
-    assert sorted(sizes(root)) == [1, 2, 10, 11, 12, 99]
-    assert counts(root) == {1: 4, 2: 3, 10: 1, 11: 1, 12: 1, 99: 1}

@@ -79,7 +79,7 @@ def lock(arguments: Namespace) -> None:
         replace(path, lock_text(rows).encode())
     except (OSError, ValueError) as error:
         raise StorageError(f"{path}: can't be written ({error}); name another --output") from None
-    won = sum(bool(row.eager or row.graph) for row in rows)
+    won = sum(bool(row.picks()) for row in rows)
     complain(f"{path}: pins {len(rows)} sizes, of which {won} get a kernel", "")
 
 

@@ -18,7 +18,7 @@ from kernelgauge.runtime.guarding import Memory, Way
 from kernelgauge.runtime.matching import Call, Shown, read_call
 from kernelgauge.runtime.session import Session
 from kernelgauge.runtime.stock import CPU, Stock, hardware_of
-from kernelgauge.runtime.table import MODES, Mode, Row
+from kernelgauge.runtime.table import MODES, Mode, Row, scalars_of
 from kernelgauge.runtime.warming import Kernel, checking_results
 
 _MOST_WAYS = 8192
@@ -32,7 +32,7 @@ class ApplyRuntime(Session):
         self._configs = configs
         self._stock = Stock(root, lock, configs, self.warn_once)
         self.definitions = self._stock.definitions
-        self._won = {row.definition for row in self._stock.rows if row.eager or row.graph}
+        self._won = {row.definition for row in self._stock.rows if row.picks()}
         self._ways: dict[Hashable, Way] = {}
         self._retired = Counter[tuple[str, bool, str]]()
         self._memories: list[Memory] = []
@@ -44,8 +44,8 @@ class ApplyRuntime(Session):
             self._stock.prepare(torch.empty(0, device=device).device)
             return
         self._stock.prepare(CPU)
-        rows = [row for row in self._stock.rows if row.hardware != hardware_of(CPU)]
-        if any(row.eager or row.graph for row in rows) and torch.cuda.is_available():
+        winning = {row.hardware for row in self._stock.rows if row.picks()}
+        if winning - {hardware_of(CPU)} and torch.cuda.is_available():
             self.prepare("cuda")
 
     def stats(self) -> dict[str, dict[str, Any]]:
@@ -82,9 +82,11 @@ class ApplyRuntime(Session):
         if reason:
             return lambda args: self.refuse(name, reason)
         definition, memories = self.definitions[name], list[Memory]()
+        tested = [row.workload for row in self._stock.rows if row.definition == name]
+        scalars = {value for own in tested for value in scalars_of(definition, own).values()}
         route: Route = functools.partial(self._decide, name, caller, memories)
         for with_destinations in (True, False)[not definition.outputs :]:
-            memories.append(Memory(definition, with_destinations, route))
+            memories.append(Memory(definition, with_destinations, scalars, route))
             route = memories[-1].route
         self._memories += memories
         return route
@@ -102,8 +104,8 @@ class ApplyRuntime(Session):
         return self._ways.get(key) or self._ways.setdefault(key, Way(name, reason))
 
     def _decide(self, name: str, caller: str | None, memories: list[Memory], args: Args) -> Any:
-        if any(isinstance(value, guarding.NUMPY_SCALARS) for value in args):
-            return memories[-1].route(guarding.with_python_scalars(args))
+        if (usual := guarding.usual(args)) is not args:
+            return memories[-1].route(usual)
         if not all(map(guarding.is_plain, args)):
             return self.refuse(name, "not a plain tensor or scalar")
         tensors = [value for value in args if isinstance(value, torch.Tensor)]

@@ -63,12 +63,10 @@ def _styled(
     definition: Definition, kernel: Kernel, function: Run, call: Call, device: torch.device
 ) -> Run:
     names, inputs = [*definition.outputs], len(definition.inputs)
-    makers = output_makers(definition, call, device)
-
-    zeroed = slice(inputs if _wants_zeros(definition) else len(names) + inputs, None)
+    makers, wants_zeros = output_makers(definition, call, device), _wants_zeros(definition)
 
     def passing_on(*args: Any) -> None:
-        for destination in args[zeroed]:
+        for destination in args[inputs:] if wants_zeros else ():
             destination.zero_()
         function(*args)
 

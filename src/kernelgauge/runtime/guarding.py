@@ -5,7 +5,8 @@ Anything unusual leaves it for `decide`, which is slow and has the last word.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,11 @@ import numpy
 import torch
 from torch.autograd import forward_ad
 
-from kernelgauge.formats import Definition
+from kernelgauge.formats import Definition, DType
 from kernelgauge.runtime.adapters.offering import PLAIN_TENSORS
 from kernelgauge.runtime.calls import MISS, Args, Route
 from kernelgauge.runtime.matching import Shown
+from kernelgauge.runtime.table import Scalar, rounded
 
 ALIGNMENT = 16
 """Of every tensor's address. Kernels were checked on aligned ones, and vector loads need it."""
@@ -24,25 +26,21 @@ ALIGNMENT = 16
 _MOST_REMEMBERED = 4096
 _MOST_ALIKE = 64
 _PLAIN = (*PLAIN_TENSORS, bool, int, float)
-NUMPY_SCALARS = (numpy.bool_, numpy.integer, numpy.floating)
 
-# Loops over the arguments would cost more than all the checks together.
+# Loops over the arguments would cost more than all the checks together. A guard aborts the process
+# if it gets a tensor without strides: a nested one, or one whose `data_ptr` raises.
 _TEMPLATE = """
 def route(args):
     if len(args) != {count}:
         return otherwise(args)
     try:
         [{arguments}] = args
-        known = memory[{key}]
+        known = () if ({addresses}) % ALIGNMENT or {nested} else memory[{key}]
     except Exception:
         return otherwise(args)
     for entry in known:
         if entry.fits({tensors}):
-            if (
-                ({addresses}) % ALIGNMENT
-                or (entry.is_tracked and is_grad_enabled())
-                or forward_ad._current_level >= 0
-            ):
+            if (entry.is_tracked and is_grad_enabled()) or forward_ad._current_level >= 0:
                 break
             way = entry.graph if entry.graph is not None and is_capturing() else entry.eager
             way.calls += 1
@@ -84,12 +82,18 @@ def is_plain(value: object) -> bool:
     return type(value) in _PLAIN
 
 
-def with_python_scalars(args: Args) -> Args:
-    return tuple(_as_python(value) if isinstance(value, NUMPY_SCALARS) else value for value in args)
-
-
-def _as_python(value: Any) -> Any:
-    return float(value) if isinstance(value, numpy.floating) else value.item()
+def usual(args: Args) -> Args:
+    """The same call with Python's numbers for numpy's, and an alias for a tensor's second use,
+    which no guard lets pass. If that changes nothing, it is the same tuple.
+    """
+    values, seen = list(args), set[int]()
+    for place, value in enumerate(args):
+        if isinstance(value, numpy.bool_ | numpy.integer | numpy.floating):
+            values[place] = float(value) if isinstance(value, numpy.floating) else value.item()
+        elif type(value) in PLAIN_TENSORS and id(value) in seen:
+            values[place] = value.detach()
+        seen.add(id(value))
+    return args if all(map(operator.is_, values, args)) else tuple(values)
 
 
 def shown_by(args: Args) -> list[Shown]:
@@ -157,10 +161,28 @@ def guards_work() -> bool:
         return False
 
 
+def _scalar_keys(tested: Set[Scalar]) -> Callable[[Any], Hashable]:
+    """All untested values fare alike, so a position or a seed needs no decision of its own."""
+
+    @functools.lru_cache(maxsize=_MOST_REMEMBERED, typed=True)
+    def key(value: Any) -> Hashable:
+        if type(value) not in (bool, int, float):
+            raise TypeError("not a scalar")
+        return value if value in tested or rounded(value, DType.FLOAT32) in tested else None
+
+    return key
+
+
 class Memory:
     """Remembers what was decided for each form of call in one calling style."""
 
-    def __init__(self, definition: Definition, with_destinations: bool, otherwise: Route) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        with_destinations: bool,
+        scalars: Set[Scalar],
+        otherwise: Route,
+    ) -> None:
         self._kinds = [spec.shape is not None for spec in definition.inputs.values()]
         self._kinds += [True] * len(definition.outputs) * with_destinations
         self._entries: dict[Any, list[_Entry]] = {}
@@ -168,10 +190,11 @@ class Memory:
         tensors = list(itertools.compress(names, self._kinds))
         sized = {name for name, _ in definition.var_axes_bindings.values()}
         parts = [f"a{at}.numel()" for at, name in enumerate(definition.inputs) if name in sized]
-        parts += [f"{name}, type({name})" for name in names if name not in tensors]
+        parts += [f"scalar_key({name})" for name in names if name not in tensors]
         scope: dict[str, Any] = {
             "memory": self._entries,
             "otherwise": otherwise,
+            "scalar_key": _scalar_keys(scalars),
             "ALIGNMENT": ALIGNMENT,
             "forward_ad": forward_ad,
             "is_grad_enabled": torch.is_grad_enabled,
@@ -183,6 +206,7 @@ class Memory:
             key=", ".join(parts) or "None",
             tensors=", ".join(tensors),
             addresses=" | ".join(f"{name}.data_ptr()" for name in tensors) or "0",
+            nested=" or ".join(f"{name}.is_nested" for name in tensors) or "False",
         )
         exec(compile(source, "<kernelgauge route>", "exec"), scope)
         self.route: Route = scope["route"]
@@ -193,7 +217,7 @@ class Memory:
             return
         tensors = list(itertools.compress(args, self._kinds))
         fits = _guard_on(tensors)
-        if not fits(*tensors):  # one tensor passed twice never fits
+        if not fits(*tensors):
             return
         known = self._entries.setdefault(self._key_of(*args), [])
         if len(self._entries) > _MOST_REMEMBERED or len(known) >= _MOST_ALIKE:

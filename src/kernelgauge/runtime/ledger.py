@@ -35,6 +35,13 @@ class _Stored:
     count: int = 0
 
 
+@dataclass
+class _Unwritten:
+    entry: WorkloadEntry
+    trace: Trace | None = None
+    """Once its blob is on the disk."""
+
+
 class Ledger:
     """The model's threads use `policy`, `counts` and `take`; the writer, `write` and `drop`."""
 
@@ -51,7 +58,7 @@ class Ledger:
         self._stored: dict[Hashable, _Stored] = {}
         self._elsewhere = {trace.workload.uuid: trace.workload for trace in known}
         self._offset = 0
-        self._unwritten: dict[str, WorkloadEntry] = {}
+        self._unwritten: list[_Unwritten] = []
         self._uncounted = Counter[tuple[str, Hashable]]()
         self._is_due = False
 
@@ -60,7 +67,7 @@ class Ledger:
         counts, self.counts = self.counts, Counter()
         self._uncounted.update(counts)
         if everything or isinstance(self.policy, Quota):
-            self._unwritten |= {str(uuid.uuid4()): entry for entry in self.policy.drain()}
+            self._unwritten += map(_Unwritten, self.policy.drain())
         self._is_due |= bool(counts or self._unwritten)
 
     def write(self) -> int:
@@ -86,12 +93,13 @@ class Ledger:
     def _write_workloads(self) -> int:
         self._catch_up()
         traces, added = [], Counter[Hashable]()
-        for own_uuid, entry in self._unwritten.items():
-            bucket = self.bucket(entry.axes, entry.inputs_to_dump)
+        for own in self._unwritten:
+            bucket = self.bucket(own.entry.axes, own.entry.inputs_to_dump)
             before = self._stored[bucket].count if bucket in self._stored else 0
             if not self._is_shared or before + added[bucket] < self.policy.k:
                 added[bucket] += 1
-                traces.append(self._trace_of(own_uuid, entry))
+                own.trace = own.trace or self._trace_of(own.entry)
+                traces.append(own.trace)
         self._dataset.add_workload_traces(traces)
         self.drop()
         self._dataset.workloads.clear()
@@ -128,8 +136,8 @@ class Ledger:
         bucket = self.bucket(sizes, scalars_of(self.definition, workload))
         self._stored.setdefault(bucket, _Stored(workload.uuid)).count += 1
 
-    def _trace_of(self, own_uuid: str, entry: WorkloadEntry) -> Trace:
-        name = self.definition.name
+    def _trace_of(self, entry: WorkloadEntry) -> Trace:
+        name, own_uuid = self.definition.name, str(uuid.uuid4())
         inputs: dict[str, Any] = {key: {"type": "random"} for key in self.definition.inputs}
         tensors = {key: v for key, v in entry.inputs_to_dump.items() if torch.is_tensor(v)}
         path = tensors and self._dataset.add_workload_blob_tensor(name, own_uuid, tensors)

@@ -1,6 +1,6 @@
 """The choices of kernels, as `apply` reads them and a lock file pins them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -44,8 +44,8 @@ class Row(Model):
     def pick(self, mode: Mode) -> Pick | None:
         return self.eager if mode == "eager" else self.graph
 
-    def picks(self) -> Iterator[Pick]:
-        return filter(None, (self.eager, self.graph))
+    def picks(self) -> list[Pick]:
+        return [pick for pick in (self.eager, self.graph) if pick]
 
 
 class Versioned(Model):

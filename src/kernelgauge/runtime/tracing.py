@@ -88,7 +88,7 @@ class TracingRuntime(Session):
 
     def _route(self, name: str, caller: str, config: TracingConfig, args: Args) -> Any:
         with exiting.uninterrupted(), self._contained(name):
-            self._record(name, caller, config, guarding.with_python_scalars(args))
+            self._record(name, caller, config, guarding.usual(args))
             if self._held_bytes > _MOST_HELD_BYTES:
                 self.flush()
         return MISS

@@ -67,7 +67,7 @@ def warm_up(
         if kernel.takes_destinations:
             runnable.call_value_returning(*inputs)
         else:
-            kernel = _observe(definition, kernel, workload, inputs)
+            kernel = _observe(definition, kernel, inputs)
         if device.type != "cuda":
             return kernel
         is_capturable = replays(lambda: _written(definition, runnable, inputs), device)
@@ -114,30 +114,30 @@ def checking_results(definition: Definition, kernel: Kernel, axes: Mapping[str, 
     """For an untested size, where a solution may return what it was written for."""
     if kernel.takes_destinations:
         return kernel
-    shapes = definition.get_output_shapes(axes)
+    shapes, names = definition.get_output_shapes(axes), [*definition.outputs]
 
     def function(*inputs: Any) -> list[Any]:
-        return _values(definition, shapes, kernel.function(*inputs))
+        values = returned_values(kernel.function(*inputs), names)
+        for value, shape in zip(values, shapes, strict=True):
+            if shape and [*value.shape] != shape:
+                raise ReturnError(f"returned the shape {[*value.shape]} in place of {shape}")
+        return values
 
     return replace(kernel, function=function, is_tidy=False)
 
 
-def _values(definition: Definition, shapes: Sequence[list[int] | None], result: Any) -> list[Any]:
-    values = returned_values(result, [*definition.outputs])
-    for value, dtype, shape in zip(values, definition.torch_output_dtypes, shapes, strict=True):
-        if shape and (found := (value.dtype, [*value.shape])) != (dtype, shape):
-            raise ReturnError(f"returned {found[0]} {found[1]} in place of {dtype} {shape}")
-    return values
+def _check_dtypes(definition: Definition, values: list[Any]) -> None:
+    """They can differ from those that passed, where the model has changed torch's default."""
+    for value, dtype in zip(values, definition.torch_output_dtypes, strict=True):
+        if torch.is_tensor(value) and value.dtype is not dtype:
+            raise ReturnError(f"returned {value.dtype} in place of {dtype}")
 
 
-def _observe(
-    definition: Definition, kernel: Kernel, workload: Workload, inputs: list[Any]
-) -> Kernel:
-    """The judge copies results away at once; a model keeps them over the next call. Their dtype
-    may differ too, where the model has changed torch's default.
-    """
+def _observe(definition: Definition, kernel: Kernel, inputs: list[Any]) -> Kernel:
+    """The judge copies results away at once; a model keeps them over the next call."""
     result = kernel.function(*inputs)
-    values = _values(definition, definition.get_output_shapes(workload.axes), result)
+    values = returned_values(result, [*definition.outputs])
+    _check_dtypes(definition, values)
     form = {0: type(None), 1: torch.Tensor}.get(len(values), tuple)
     is_tidy = type(result) is form and all(torch.is_tensor(v) and v.is_contiguous() for v in values)
     homes = [StorageWeakRef(value.untyped_storage()) for value in values if torch.is_tensor(value)]
