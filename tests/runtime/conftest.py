@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -28,6 +30,15 @@ def nothing_stays_enabled():
 def notices_reach_caplog(monkeypatch):
     """A command that runs in this process sends them to the terminal instead."""
     monkeypatch.setattr("kernelgauge.cli.console.show_notices", lambda level: None)
+
+
+@pytest.fixture(autouse=True)
+def fewer_collections():
+    """Importing transformers and the compiler would spend seconds on them."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    yield
+    gc.set_threshold(*thresholds)
 
 
 @pytest.fixture(autouse=True)

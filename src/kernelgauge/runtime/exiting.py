@@ -18,6 +18,11 @@ _thread = _Thread()
 flushes: list[Callable[[], None]] = []
 
 
+def flush_all() -> None:
+    for flush in list(flushes):
+        flush()
+
+
 @dataclass(eq=False)
 class _Handler:
     previous: Any
@@ -26,8 +31,7 @@ class _Handler:
         if _thread.depth:
             _thread.postponed = self
             return
-        for flush in list(flushes):
-            flush()
+        flush_all()
         if callable(self.previous):
             self.previous(number, frame)
         elif signal.getsignal(number) is self:  # else a later handler called this, and decides

@@ -189,7 +189,7 @@ class Memory:
         names = [f"a{place}" for place in range(len(self._kinds))]
         tensors = list(itertools.compress(names, self._kinds))
         sized = {name for name, _ in definition.var_axes_bindings.values()}
-        parts = [f"a{at}.numel()" for at, name in enumerate(definition.inputs) if name in sized]
+        parts = [f"a{at}.nbytes" for at, name in enumerate(definition.inputs) if name in sized]
         parts += [f"scalar_key({name})" for name in names if name not in tensors]
         scope: dict[str, Any] = {
             "memory": self._entries,

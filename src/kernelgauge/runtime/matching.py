@@ -49,12 +49,14 @@ def read_call(definition: Definition, shown: Sequence[Shown]) -> Call | str:
 class Rows:
     """One definition's rows for one hardware and caller."""
 
-    def __init__(self, definition: Definition, rows: Sequence[Row]) -> None:
-        self._definition, self._rows = definition, rows
+    def __init__(self, definition: Definition) -> None:
+        self._definition, self._rows = definition, list[Row]()
         self._by_size: dict[frozenset[tuple[str, int]], list[Row]] = {}
-        for row in rows:
-            sizes = frozenset(sizes_of(definition, row.workload).items())
-            self._by_size.setdefault(sizes, []).append(row)
+
+    def add(self, row: Row) -> None:
+        self._rows.append(row)
+        sizes = frozenset(sizes_of(self._definition, row.workload).items())
+        self._by_size.setdefault(sizes, []).append(row)
 
     def tested(self, call: Call) -> Row | None:
         same_size = self._by_size.get(frozenset(call.axes.items()), ())

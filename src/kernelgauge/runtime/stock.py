@@ -51,19 +51,18 @@ class Stock:
         self.definitions = dataset.definitions
         self._solutions = {s.name: s for own in dataset.solutions.values() for s in own}
         self.rows = list(self._pinned(lock)) if lock else _chosen(dataset, configs)
-        self._groups: dict[tuple[str, str, str | None], list[Row]] = {}
+        self._groups: dict[tuple[str, str, str | None], Rows] = {}
         for row in self.rows:
-            self._groups.setdefault((row.definition, row.hardware, row.caller), []).append(row)
+            group = (row.definition, row.hardware, row.caller)
+            self._groups.setdefault(group, Rows(self.definitions[row.definition])).add(row)
         self.guard = threading.RLock()
-        self.rows_for = functools.cache(self._rows_for)
         self._prepared: set[torch.device] = set()
         self._kernels: dict[Hashable, Kernel | None] = {}
         self._broken: set[tuple[str, torch.device]] = set()
 
     def _pinned(self, lock: Path) -> Iterator[Row]:
         """The lock's rows, less what has been edited or removed since."""
-        given = [self._configs.default, *self._configs.per_definition.values()]
-        if any(c and (c.max_atol or c.max_rtol or c.other_hardware) for c in given):
+        if _sets_any(self._configs, "max_atol", "max_rtol", "other_hardware"):
             _log.warning("%s pins the choices; give tolerances and other_hardware to lock", lock)
         hashes = {name: definition_hash(own) for name, own in self.definitions.items()}
         source_hash = functools.cache(lambda name: solution_hash(self._solutions[name]))
@@ -86,10 +85,9 @@ class Stock:
             if self._configs.get(row.definition):
                 yield row
 
-    def _rows_for(self, name: str, caller: str | None, hardware: str) -> Rows | None:
+    def rows_for(self, name: str, caller: str | None, hardware: str) -> Rows | None:
         common = self._groups.get((name, hardware, None))
-        rows = self._groups.get((name, hardware, caller), common)
-        return Rows(self.definitions[name], rows) if rows else None
+        return self._groups.get((name, hardware, caller), common)
 
     def prepare(self, device: torch.device) -> None:
         """Build and warm up the winners for this device, the first time that it is named."""
@@ -140,10 +138,15 @@ class Stock:
         return pick.solution, pick.constants, case, device
 
 
+def _sets_any(configs: ApplyConfigRegistry, *fields: str) -> bool:
+    given = filter(None, [configs.default, *configs.per_definition.values()])
+    return any(getattr(config, field) for config in given for field in fields)
+
+
 def _chosen(dataset: TraceSet, configs: ApplyConfigRegistry) -> list[Row]:
     """For each hardware that has results. To ask for a GPU's name would start CUDA."""
     hardware = set(hardware_in(dataset))
-    if any(c and c.other_hardware for c in (configs.default, *configs.per_definition.values())):
+    if _sets_any(configs, "other_hardware"):
         gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
         hardware |= set(map(hardware_of, [CPU, *gpus]))
     return [decision.row for decision in decide(dataset, sorted(hardware), configs)]

@@ -40,7 +40,7 @@ class TracingRuntime(Session):
         for problem in self._contents.problems:
             self.warn_once(problem, problem)
         self._root, self._configs = root, configs
-        self._is_started, self._thread = False, threading.local()
+        self._thread = threading.local()
         self._begin_process()
 
     def _begin_process(self) -> None:
@@ -53,15 +53,13 @@ class TracingRuntime(Session):
 
     def start(self) -> None:
         super().start()
-        if not self._is_started:
-            self._is_started = True
+        if self.flush not in exiting.flushes:
             exiting.flushes.append(self.flush)
             exiting.watch()
 
     def stop(self) -> None:
         super().stop()
-        if self._is_started:
-            self._is_started = False
+        if self.flush in exiting.flushes:
             if self._stopping:
                 self._stopping.set()
             self._stopping = None
@@ -153,11 +151,11 @@ class TracingRuntime(Session):
         self._held_bytes -= size * (process == os.getpid())
 
     def _start_writer(self) -> None:
-        if self._stopping is None and self._is_started:
+        if self._stopping is None and self.flush in exiting.flushes:
             self._stopping = threading.Event()
             threading.Thread(target=self._keep_writing, args=[self._stopping], daemon=True).start()
             # A child of multiprocessing ends without running `atexit`.
-            multiprocessing.util.Finalize(None, _flush_all, exitpriority=100)
+            multiprocessing.util.Finalize(None, exiting.flush_all, exitpriority=100)
 
     def _keep_writing(self, stopping: threading.Event) -> None:
         while not stopping.wait(_WRITE_EVERY_S):
@@ -191,15 +189,10 @@ def _warn_of_compiling() -> None:
         switch.session.warn_once("compile", f"calls within torch.compile are not traced; {remedy}")
 
 
-def _flush_all() -> None:
-    for runtime in all_of(TracingRuntime):
-        runtime.flush()
-
-
 def _after_fork() -> None:
     for runtime in all_of(TracingRuntime):
         runtime._begin_process()
 
 
-atexit.register(_flush_all)
+atexit.register(exiting.flush_all)
 os.register_at_fork(after_in_child=_after_fork)
