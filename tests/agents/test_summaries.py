@@ -8,9 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from making import definition, result, solution, workload
+from ranked import timed
 
 import kernelgauge as kg
 from kernelgauge.agents import counters, profiling, sanitizing, verdicts
+from kernelgauge.dataset.blobs import workload_hash
+from kernelgauge.formats import Settings
 
 PROBE = 'Program hit CUDA_ERROR_INVALID_VALUE (error 1) due to "invalid argument" on CUDA API call to cuGetProcAddress_v2.\n'
 OVERRUN = """Invalid __global__ write of size 4 bytes
@@ -175,6 +178,25 @@ def test_the_best_must_pass_every_workload_on_this_hardware():
     traces += [result("flaky", rows=5, status="RUNTIME_ERROR"), result("part", 1)]
     traces += [result("elsewhere", 1, rows, hardware="Other") for rows in (2, 5)]
     solutions = [solution(name=name) for name in ("slow", "fast", "flaky", "part", "elsewhere")]
-    parts = definition(), solutions, [workload(), workload(rows=2)], traces
-    opened = kg.TraceSet(None, *({"double": part} for part in parts))
-    assert [own.name for own, _ in verdicts.ranking(opened, "double", {"Chip"})] == ["fast", "slow"]
+    assert ranked(solutions, [workload(), workload(rows=2)], traces) == ["fast", "slow"]
+
+
+def test_only_a_time_for_todays_workload_and_timer_is_the_best():
+    def best(*changes):
+        now = {
+            "latency_ms": 1,
+            "rows": 5,
+            "workload_hash": workload_hash(None, workload().workload),
+        }
+        return ranked([solution()], [workload()], [timed(solution(), **now | c) for c in changes])
+
+    assert best({}) == ["sum"]
+    assert not best({"workload_hash": "before an edit"})
+    assert not best({"settings": {"cache": "warm"}})
+    assert not best({"limit_ms": 2, "limit": {"implausible": True}})
+    assert not best({"latency_ms": None}, {"day": 2})  # it is wrong now and again
+
+
+def ranked(*parts):
+    opened = kg.TraceSet(None, *({"double": part} for part in (definition(), *parts)))
+    return [own.name for own, _ in verdicts.ranking(opened, "double", {"Chip"}, Settings())]

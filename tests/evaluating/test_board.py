@@ -1,13 +1,17 @@
 """Who builds and judges what, with stations that exist only on paper."""
 
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from making import definition, native, solution, workload
+from making import definition, native, solution, wait_for, workload
 
 import kernelgauge as kg
+from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.board import Board, Building, Seat
 from kernelgauge.evaluating.executor import Executor
 from kernelgauge.evaluating.messages import Compiled, Hello, Report
@@ -128,3 +132,20 @@ def test_a_solution_that_keeps_ending_stations_is_given_up_and_the_others_are_ju
         == [("p0", "a judge's station was lost 3 times")] * 2 + [("p1", "judged")] * 2
     )
     assert site.losses == 3
+
+
+def test_an_unforeseen_error_is_its_own_runs_and_the_others_may_try_again():
+    def evaluate(job):
+        begun.set()
+        wait_for(lambda: len(executor._board.runs) == 2)
+        raise OSError("too many open files")
+
+    site, begun = Fragile(), threading.Event()
+    site.evaluate, executor = evaluate, Executor(site)
+    executor.start()
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(list, executor.run(jobs_of(0, 1), False))
+        begun.wait(60)
+        with pytest.raises(UnavailableError, match="run it again"):
+            list(executor.run(jobs_of(0, 1), False))
+        assert type(first.exception(60)) is OSError

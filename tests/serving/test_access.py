@@ -33,6 +33,8 @@ BEARER, BROWSER = {"authorization": "bearer secret"}, {"user-agent": "Mozilla/5.
         (OPEN, "localhost.a.example", {}, 403),
         (OPEN, "127.0.0.1.a.example", {}, 403),
         (OPEN, "", {}, 403),
+        (OPEN, "0.0.0.0:8000", {}, None),
+        (OPEN, "0.0.0.0:8000", BROWSER, 403),
         (LOCKED, "gpus.example", BEARER, None),
         (LOCKED, "192.0.2.1:8000", BEARER | BROWSER, None),
         (LOCKED, "a.example", BEARER | BROWSER, 403),

@@ -4,12 +4,15 @@ import asyncio
 import os
 import re
 import sys
+from contextlib import closing
 
 import pytest
+from dialects import MODEL, kernelbench
 from making import COMMAND, QUICK_C, dataset, solution, workload
 from mcp import Client, StdioServerParameters
 
 import kernelgauge as kg
+from kernelgauge.agents.workshop import Workshop
 
 SLOW = "import time\ndef run(x):\n    print('noise')\n    time.sleep(0.01)\n    return x + x"
 FAST = "from .own import twice\ndef run(x, y): twice(x, y)"
@@ -90,3 +93,10 @@ def test_only_solutions_that_pass_all_workloads_are_saved(session):
         FAST,
     }
     assert [trace.is_successful() for trace in saved.traces["double"]] == [True] * 4
+    assert {trace.evaluation.kernelgauge.seed for trace in saved.traces["double"]} == {None}
+
+
+def test_a_kernelbench_problem_is_shown_as_it_was_written(tmp_path):
+    with closing(Workshop(kernelbench(tmp_path), kg.BenchmarkConfig(), save=False)) as workshop:
+        assert f"Reference:\n{MODEL}\nWorkloads:" in workshop.get_definition("7_Layers")
+        assert workshop.get_stub("7_Layers").endswith(MODEL.replace("Model", "ModelNew"))

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 import httpx
 import psutil
 import pytest
+from dialects import sol_solution
 from making import QUICK_C, dataset, definition, native, solution, wait_for, workload
 from served import Served
 
@@ -33,6 +34,8 @@ def folder(tmp_path_factory):
     noted = f"def run(x):\n    open({str(root / 'reference')!r}, 'a').write('.')\n    return x * 2"
     missing = {"x": {"type": "safetensors", "path": "absent.safetensors", "tensor_key": "x"}}
     records = [definition(noted), workload(), workload(rows=2), definition(name="a/b")]
+    dies = f"import os\ndef run(x):\n    if os.path.exists({str(root / 'die')!r}): os.abort()\n    return x * 2"
+    records += [definition(dies, name="dies"), workload("dies", rows=1)]
     dataset(root / "set", *records, workload("a/b", rows=3), workload("a/b", missing, rows=4))
     return root
 
@@ -74,6 +77,25 @@ def test_right_wrong_and_crashing_kernels_all_complete(server):
     assert first.solution == tasks[0]["solution"] == receipts[0]["normalized_solution_name"]
     assert first.solution == kernels[0].with_unique_name().name
     assert (first.workload.uuid, first.evaluation.kernelgauge.settings.iterations) == ("rows5", 30)
+    assert {t["evaluation"]["kernelgauge"]["seed"] for own in tasks for t in own["traces"]} == {
+        None
+    }
+
+
+def test_another_dialects_solution_is_taken_and_needs_no_content_type(server):
+    own = sol_solution("sol", "def run(x, y): y.copy_(x + x)") | {"definition": "double"}
+    body = json.dumps({"solution": own})
+    receipt = server.http.post("/evaluate", content=body).json()
+    assert statuses(server.task(receipt["task_id"])) == ["PASSED"] * 2
+    refused = server.http.post("/evaluate", content=body, headers={"Content-Type": "text/plain"})
+    assert refused.status_code == 422 and "Content-Type: application/json" in refused.text
+
+
+def test_a_reference_that_died_once_is_run_again_for_the_next_task(server, folder):
+    (folder / "die").touch()
+    assert "reference: its process was killed" in server.evaluate(solution(of="dies"))["error"]
+    (folder / "die").unlink()
+    assert statuses(server.evaluate(solution(of="dies"))) == ["PASSED"]
 
 
 def test_references_stay_warm_and_an_identical_submission_is_not_run_again(server, folder):
@@ -211,9 +233,12 @@ def test_it_goes_on_when_the_fork_server_dies_under_a_task(server, tmp_path):
 
 def test_tasks_and_results_outlive_a_kill_and_a_shutdown(tmp_path):
     dataset(tmp_path / "set")
-    with Served(tmp_path / "set", tmp_path / "tasks.sqlite", "--device", "cpu") as server:
+    with Served(
+        tmp_path / "set", tmp_path / "tasks.sqlite", "--device", "cpu", "--seed", 7
+    ) as server:
         assert server.http.get("/health", headers={"Host": "pages.example"}).status_code == 403
         done = server.evaluate(solution())
+        assert done["traces"][0]["evaluation"]["kernelgauge"]["seed"] == 7
         ids = [server.submit(held_until(tmp_path / "go"))]
         wait_for((tmp_path / "go.began").exists)
         ids.append(server.submit(solution("def run(x): return x")))

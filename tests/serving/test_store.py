@@ -4,9 +4,12 @@ import queue
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from making import dataset, definition, result, solution, workload
+from dialects import kernelbench
+from making import dataset, definition, result, solution, wait_for, workload
+from ranked import timed
 
 import kernelgauge as kg
 from kernelgauge.errors import UnavailableError
@@ -58,8 +61,10 @@ def test_a_failure_is_never_the_answer_to_a_later_submission(tmp_path):
 
 
 def test_only_an_identical_submission_to_an_identical_server_shares_work(tmp_path):
-    def unfinished(own, reference="def run(x): return x * 2", rows=5, **settings):
-        parts = definition(reference), [], [workload(rows=rows)]
+    def unfinished(own, reference="def run(x): return x * 2", rows=5, op_type="test", **settings):
+        blob = {"x": {"type": "safetensors", "path": str(tmp_path / "blob"), "tensor_key": "x"}}
+        operator = definition(reference).model_copy(update={"op_type": op_type})
+        parts = operator, [], [workload(inputs=blob, rows=rows)]
         opened = kg.TraceSet(None, *({"double": part} for part in parts))
         Service(opened, kg.BenchmarkConfig(**settings), store, 99).submit(Submission(solution=own))
         return store.count_unfinished()
@@ -73,7 +78,54 @@ def test_only_an_identical_submission_to_an_identical_server_shares_work(tmp_pat
             unfinished(solution(), rows=6),
             unfinished(solution(), atol=1),
             unfinished(solution(), seed=1),
-        ] == [1, 1, 2, 3, 4, 5, 6]
+            unfinished(solution(), op_type="sampling"),
+        ] == [1, 1, 2, 3, 4, 5, 6, 7]
+        for count, content in enumerate(("one", "other"), 8):
+            (tmp_path / "blob").write_text(content)
+            assert unfinished(solution()) == unfinished(solution()) == count
+
+
+def test_a_submission_does_not_wait_for_a_problem_to_be_sized(tmp_path, monkeypatch):
+    monkeypatch.delattr("subprocess.Popen")
+    opened = kg.TraceSet.from_path(kernelbench(tmp_path))
+    with closing(TaskStore(tmp_path / "t")) as store:
+        for own in opened.solutions["7_Layers"][:2] * 2:
+            Service(opened, kg.BenchmarkConfig(), store, 9).submit(Submission(solution=own))
+        assert store.count_unfinished() == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "runs"),
+    [({}, 1), ({"hardware": "Joined"}, 2), ({"cause": "out_of_memory"}, 2), ({"log": "edit"}, 2)],
+)
+def test_a_result_that_another_run_might_not_give_is_not_reused(
+    tmp_path, monkeypatch, change, runs
+):
+    told, finished, blob = [], queue.SimpleQueue(), tmp_path / "blob"
+
+    def run(self, task_set, tell, **options):
+        told.append(timed(solution(), rows=5, **change))
+        tell(told[-1])
+        if "log" in change:
+            blob.touch()
+
+    hello = SimpleNamespace(environment=result().evaluation.environment)
+    monkeypatch.setattr(Coordinator, "start", lambda self: [hello])
+    monkeypatch.setattr(Coordinator, "run", run)
+    inputs = {"x": {"type": "safetensors", "path": "../blob", "tensor_key": "x"}}
+    opened = dataset(tmp_path / "set", workload(inputs=inputs))
+    with (
+        closing(TaskStore(tmp_path / "t")) as store,
+        closing(Service(opened, kg.BenchmarkConfig(), store, 9)) as service,
+    ):
+        service.on_finish = finished.put
+        service.start()
+        service.submit(Submission(solution=solution()))
+        finished.get(timeout=60)
+        blob.unlink(missing_ok=True)
+        task_id = service.submit(Submission(solution=solution())).task_id
+        wait_for(lambda: store.task(task_id).status == "completed")
+        assert len(told) == runs
 
 
 def test_work_that_was_running_at_the_servers_deaths_runs_alone_and_then_not_at_all(

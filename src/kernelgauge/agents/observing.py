@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from kernelgauge.agents import verdicts
 from kernelgauge.building import needs
 from kernelgauge.building.architecture import local_architecture
 from kernelgauge.building.prebuilt import library_of
@@ -48,9 +49,7 @@ class Subject:
 
     @property
     def title(self) -> str:
-        workload = self.job.workload
-        axes = " ".join(f"{axis}={size}" for axis, size in workload.axes.items())
-        return f"{self.job.solution.name} on workload {workload.uuid}{f' ({axes})' * bool(axes)}"
+        return f"{self.job.solution.name} on workload {verdicts.label(self.job.workload)}"
 
 
 class Errand(Message):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from kernelgauge.agents import profiling, sanitizing
 from kernelgauge.agents.counters import Profile
@@ -16,7 +16,7 @@ from kernelgauge.dataset.files import read_solution
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.formats import Solution, Workload
-from kernelgauge.formats.reading import explain, parse
+from kernelgauge.formats.reading import parse, record_of
 from kernelgauge.formats.text import read_text
 
 M = TypeVar("M", bound=BaseModel)
@@ -155,7 +155,4 @@ def _record(kind: type[M], given: object) -> M:
     """A model that follows the schema sends a dict."""
     if isinstance(given, str | os.PathLike):
         return parse(kind, read_text(Path(given)), str(given))
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        raise InputError(f"{kind.__name__.lower()}: {explain(error)}") from None
+    return given if isinstance(given, kind) else record_of(kind, given, kind.__name__.lower())

@@ -4,16 +4,16 @@ import re
 import statistics
 from collections.abc import Sequence
 
+from kernelgauge.dataset.blobs import missing_blobs, workload_hash
+from kernelgauge.dataset.standings import PASSED, Conditions, results_of, standings
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.evaluating.plan import Skip
-from kernelgauge.formats import Evaluation, Solution, Trace, Workload
-from kernelgauge.formats.definition import definition_hash
+from kernelgauge.formats import Evaluation, Settings, Solution, Trace, Workload
 from kernelgauge.formats.measurement import format_time
-from kernelgauge.formats.solution import solution_hash
 
 _TIMES_SHOWN, _REASONS_SHOWN, _LOG_LINES, _LINE_LETTERS = 6, 2, 12, 400
 _CACHED = re.compile(r'(?<=File ")[^"\n]*/python/[0-9a-f]{32}/')
-_FOREIGN_FRAME = re.compile(r'^  File "[/<].*\n(?:    .*\n)*', re.MULTILINE)
+_FOREIGN_FRAME = re.compile(r'^  File "(?:[/<]|kernelgauge_).*\n(?:    .*\n)*', re.MULTILINE)
 _FILLER = re.compile(r"\s*$|Traceback \(|The above exception|kernelgauge\.errors\.")
 _REMEDIES = {
     "build_error": "Fix that error. get_stub shows the arguments and how to export the function.",
@@ -79,25 +79,40 @@ def mean_ms(passed: Sequence[Trace]) -> float:
     return statistics.geometric_mean(max(own.latency_ms, 1e-9) for own in timed if own)
 
 
-def ranking(dataset: TraceSet, name: str, hardware: set[str]) -> list[tuple[Solution, list[Trace]]]:
-    """The solutions whose latest results here pass all workloads, the fastest first."""
-    solutions = {solution.name: solution for solution in dataset.solutions.get(name, ())}
-    hashes = {own: solution_hash(solution) for own, solution in solutions.items()}
-    own_hash = definition_hash(dataset.definitions[name])
-    latest: dict[tuple[str | None, str], Trace] = {}
-    for trace in dataset.traces.get(name, ()):
-        if trace.evaluation and trace.evaluation.environment.hardware in hardware:
-            record, current = trace.evaluation.kernelgauge, hashes.get(trace.solution or "")
-            if not record or (record.definition_hash, record.solution_hash) == (own_hash, current):
-                latest[trace.solution, trace.workload.uuid] = trace
-    uuids = {trace.workload.uuid for trace in dataset.workloads.get(name, ())}
-    ranked = []
-    for solution in solutions.values():
-        found = (latest.get((solution.name, uuid)) for uuid in uuids)
-        passed = [trace for trace in found if trace and trace.is_successful()]
-        if uuids and len(passed) == len(uuids):
-            ranked.append((solution, passed))
-    return sorted(ranked, key=lambda entry: mean_ms(entry[1]))
+def ranking(
+    dataset: TraceSet, name: str, hardware: set[str], settings: Settings
+) -> list[tuple[Solution, list[Trace]]]:
+    """The solutions whose standing results here pass all workloads, the fastest first."""
+    solutions, timing = dataset.solutions.get(name, []), (settings.clock, settings.cache)
+    workloads = {trace.workload.uuid: trace.workload for trace in dataset.workloads.get(name, ())}
+    hashes = {
+        uuid: workload_hash(dataset.root, own)
+        for uuid, own in workloads.items()
+        if not missing_blobs(dataset.root, own)
+    }
+
+    def counts(trace: Trace) -> bool:
+        own, uuid = trace.evaluation, trace.workload.uuid
+        if not (own and own.environment.hardware in hardware and uuid in workloads):
+            return False
+        is_current = trace.workload.axes == workloads[uuid].axes
+        if (record := own.kernelgauge) is None:
+            return is_current
+        is_current &= hashes.get(uuid) in (None, record.workload_hash)
+        is_alike = (record.settings.clock, record.settings.cache) == timing
+        return is_current and (is_alike or not trace.is_successful())
+
+    traces = filter(counts, dataset.traces.get(name, ()))
+    results = results_of(traces, dataset.definitions[name], solutions)
+    passed: dict[str, list[Trace]] = {}
+    for table in standings(results, mix=Conditions._fields).values():
+        for (_, solution, case), result in table.items():
+            if result.status == PASSED:
+                about = {"workload": workloads[case.uuid], "evaluation": result.evaluation}
+                trace = Trace.model_validate({"definition": name, "solution": solution, **about})
+                passed.setdefault(solution, []).append(trace)
+    whole = [own for own in solutions if 0 < len(passed.get(own.name, ())) == len(workloads)]
+    return sorted(((own, passed[own.name]) for own in whole), key=lambda entry: mean_ms(entry[1]))
 
 
 def label(workload: Workload) -> str:

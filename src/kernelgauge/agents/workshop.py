@@ -22,6 +22,7 @@ from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Definition, Solution, Trace
+from kernelgauge.formats.definition import ADDED_BELOW
 from kernelgauge.formats.reading import explain
 from kernelgauge.formats.solution import SupportedBindings, language_of, solution_hash
 
@@ -110,7 +111,9 @@ class Workshop:
         chosen = workloads_named(dataset, own.name, workloads)
         with self._lock:
             self._recent = dict([*self._recent.items(), (solution.name, solution)][-_REMEMBERED:])
-        alone = TraceSet(dataset.root, {own.name: own}, {own.name: [solution]}, {own.name: chosen})
+        alone = TraceSet(
+            dataset.root, dataset.definitions, {own.name: [solution]}, {own.name: chosen}
+        )
         results: list[Trace | Skip] = []
         self._coordinator.run(alone, results.append, compile_anyway=True)
         answer = verdicts.verdict(solution.name, results)
@@ -199,20 +202,22 @@ class Workshop:
 
     def _ranking(self, name: str) -> list[tuple[Solution, list[Trace]]]:
         hardware = {hello.environment.hardware for hello in self._coordinator.start()}
+        settings = self._config.resolve_eval_config(self._definition(name))
         with self._lock:
-            return verdicts.ranking(self._dataset(), name, hardware)
+            return verdicts.ranking(self._dataset(), name, hardware, settings)
 
     def _standing(self, solution: Solution) -> str:
         times = {own.name: verdicts.mean_ms(t) for own, t in self._ranking(solution.definition)}
-        best = next(iter(times), solution.name)
-        if best == solution.name or solution.name not in times:
-            return "It is the best so far." * (best == solution.name)
+        if solution.name not in times:
+            return "It has no rank: it failed before, or its time is below what the memory allows."
+        if (best := next(iter(times))) == solution.name:
+            return "It is the best so far."
         return f"It takes {times[solution.name] / times[best]:.2f}x the time of the best, {best}."
 
 
 def _problem(definition: Definition) -> str:
     """Its reference, less the functions that were appended to a KernelBench problem."""
-    return definition.reference.partition("\ndef kernelgauge_model(")[0]
+    return definition.reference.partition(ADDED_BELOW)[0]
 
 
 def _solution(definition: str, source: str, files: dict[str, str]) -> Solution:

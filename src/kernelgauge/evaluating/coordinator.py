@@ -21,7 +21,7 @@ from kernelgauge.formats import Definition, SupportedLanguages, Trace
 class Coordinator:
     """Its processes last until `close`. With `stay_warm`, so do a seed and its expected outputs.
 
-    Threads may `run` at once, and then share the devices.
+    Results don't name that seed, unless the configuration does. Threads may `run` at once.
     """
 
     def __init__(self, config: BenchmarkConfig, stay_warm: bool = False) -> None:
@@ -43,8 +43,8 @@ class Coordinator:
         compile_anyway: bool = False,
     ) -> None:
         config = self._config
-        self._seed = self._seed if self._stay_warm else secrets.randbits(32)
-        selected = select(dataset, config, self._seed if config.seed is None else config.seed)
+        seed = self._seed if self._stay_warm else secrets.randbits(32)
+        selected = select(dataset, config, seed if config.seed is None else config.seed)
         skips = [item for item in selected if isinstance(item, Skip)]
         jobs = [item for item in selected if isinstance(item, Job)]
         for job in jobs:
@@ -57,6 +57,8 @@ class Coordinator:
             for skip in skips:
                 finished(skip)
             for result in executor.run(jobs, self._stay_warm) if executor else ():
+                if self._stay_warm and config.seed is None:
+                    _withhold_seed(result)
                 try:
                     if save and isinstance(result, Trace):
                         dataset.add_traces([result])
@@ -120,3 +122,9 @@ class Coordinator:
         with requiring("ray", "the executor ray"):
             from kernelgauge.evaluating.cluster.site import RaySite
         return RaySite(self._config.ray_address, self._config.devices)
+
+
+def _withhold_seed(result: Trace | Skip) -> None:
+    """With it, a later solution could work out its inputs ahead of the timed calls."""
+    if isinstance(result, Trace) and result.evaluation and result.evaluation.kernelgauge:
+        result.evaluation.kernelgauge.seed = None

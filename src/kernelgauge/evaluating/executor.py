@@ -42,8 +42,8 @@ class Executor:
             self.expect_triton()
         board, patience_s = self._board, self._site.patience_s
         with self._changed:
-            self._changed.wait_for(lambda: board.seats or not self._starting)
-            self._changed.wait_for(lambda: not self._starting, patience_s)
+            self._changed.wait_for(lambda: self._failure or board.seats or not self._starting)
+            self._changed.wait_for(lambda: self._failure or not self._starting, patience_s)
             if self._failure or not board.seats or (self._problem and patience_s is None):
                 raise self._failure or self._no_station()
         self._spawn(self._watch)
@@ -131,8 +131,18 @@ class Executor:
 
     def _advance(self) -> None:
         for work in () if self._failure else self._board.assign():
-            self._spawn(self._build if isinstance(work, Building) else self._judge, work)
+            self._spawn(self._do, work)
         self._changed.notify_all()
+
+    def _do(self, work: Building | Stint) -> None:
+        try:
+            if isinstance(work, Building):
+                self._build(work)
+            else:
+                self._judge(work)
+        except Exception as error:  # its run's own; the others may try again
+            work.run.results.put(error)
+            raise UnavailableError(f"the judges stopped on {error!r}; run it again") from error
 
     def _build(self, building: Building) -> None:
         station, outcome, is_begun = building.seat.station, None, False
@@ -188,7 +198,7 @@ class Executor:
 
     def _fail(self, error: Exception) -> None:
         with self._changed:
-            self._failure, self._starting = self._failure or error, 0
+            self._failure = self._failure or error
             self._health = dict.fromkeys(self._health, False)
             for run in self._board.runs:
                 run.results.put(self._failure)

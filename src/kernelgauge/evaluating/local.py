@@ -91,7 +91,8 @@ class LocalStation:
         """`visible` is the CUDA_VISIBLE_DEVICES that leaves only this device."""
         self._server, self.name, self._visible = server, name, visible
         self.host, self.build_slots, self.has_worked = "local", ahead.build_slots(), False
-        self._fatal: dict[object, str] = {}
+        self._fatal: dict[tuple[str | None, object], str] = {}
+        """By run and case, why a reference ended its judge. With no run, it holds for all."""
         self._hello: Hello | None = None
         self._start()
 
@@ -121,7 +122,8 @@ class LocalStation:
         if self._hello and self._process.has_ended():  # while idle, so this job has no part in it
             self._process.close()
             self._start()
-        report = Report(skipped=self._fatal.get(job.case_key))
+        fatal = self._fatal.get((None, job.case_key)) or self._fatal.get((job.run, job.case_key))
+        report = Report(skipped=fatal)
         with self._minding_the_server():
             if report.skipped is None:
                 report = self._ask(job)
@@ -169,6 +171,7 @@ class LocalStation:
                 return Report(skipped=f"the judge {fate}; run it again. {last}".strip(), spent=True)
             reason = f"reference: its process {fate}; fix the definition, or raise the timeout"
             report = Report(skipped=reason, spent=True)
-            self._fatal[job.case_key] = reason
+            # A death may be the machine's doing, and costs little to try again in a later run.
+            self._fatal[job.run if isinstance(error, Ended) else None, job.case_key] = reason
         self._process.take_output()
         return report

@@ -55,7 +55,9 @@ class Access:
             return 403, "requests from other sites' pages are refused; call it from a program"
         is_browser = site or origin or headers.get("user-agent", "").startswith("Mozilla/")
         # A program that has the token may know the server by any name, as behind a proxy.
-        if (is_browser or not self.token) and not self._is_own(host):
+        # 0.0.0.0 leads to this machine, and is the address that FlashInfer-Bench prints.
+        is_excused = not is_browser and (self.token or host.partition(":")[0] == "0.0.0.0")
+        if not (is_excused or self._is_own(host)):
             return 403, "the Host header does not name this server; use its address"
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if self.token and not (
@@ -75,6 +77,7 @@ class Access:
         if is_loopback(name) or (name and name == self.host.lower()):
             return True
         try:
-            return bool(self.token and (name == socket.gethostname() or ipaddress.ip_address(name)))
+            is_ours = name == socket.gethostname().lower() or ipaddress.ip_address(name)
+            return bool(self.token and is_ours)
         except ValueError:
             return False

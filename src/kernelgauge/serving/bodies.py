@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 from pydantic_core import PydanticSerializationError
 
-from kernelgauge.formats import Solution, Workload
+from kernelgauge.formats import Solution, Workload, spellings
 
 LONGEST_WAIT_S = 3600
 MOST_TASK_IDS = 4096
@@ -26,6 +26,11 @@ class _Request(BaseModel):
 class Submission(_Request):
     solution: Solution
     workload_uuids: list[str] | None = None
+
+    @field_validator("solution", mode="before")
+    @classmethod
+    def _in_any_spelling(cls, solution: Any) -> Any:
+        return spellings.solution(solution) if isinstance(solution, dict) else solution
 
 
 class Receipt(BaseModel):

@@ -34,7 +34,12 @@ _FAULTS_SHOWN = 10
 def application(service: Service, room: WaitingRoom, stop: Callable[[], None]) -> FastAPI:
     # No Swagger page: it would load another site's scripts into an origin that can run code.
     app = FastAPI(
-        title="Kernelgauge", version=__version__, openapi_url="/docs", docs_url=None, redoc_url=None
+        title="Kernelgauge",
+        version=__version__,
+        openapi_url="/docs",
+        docs_url=None,
+        redoc_url=None,
+        strict_content_type=False,  # the gate keeps other sites' pages out
     )
     app.add_exception_handler(KernelgaugeError, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
@@ -147,6 +152,8 @@ def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         # Without the input, which may be large, or not fit for JSON.
         faults = [{key: f[key] for key in ("type", "loc", "msg")} for f in error.errors()]
+        if isinstance(error.body, bytes):  # it was not read as JSON
+            faults[0]["msg"] = 'send JSON, with the header "Content-Type: application/json"'
         text = json.dumps({"detail": faults[:_FAULTS_SHOWN]})
         return Response(text, 422, media_type="application/json")
     status = _STATUSES.get(type(error), 503)

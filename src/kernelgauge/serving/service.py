@@ -6,17 +6,16 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 
-from kernelgauge import __version__
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, KernelgaugeError, StorageError, UnavailableError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
-from kernelgauge.evaluating.messages import Job
-from kernelgauge.evaluating.plan import Skip, select
+from kernelgauge.evaluating.plan import Skip
+from kernelgauge.evaluating.sizing import sized
 from kernelgauge.formats import Trace
-from kernelgauge.formats.base import digest
 from kernelgauge.formats.reading import parse
 from kernelgauge.serving.bodies import Outcome, Receipt, Skipped, Submission
+from kernelgauge.serving.reuse import is_lasting, key_of
 from kernelgauge.serving.store import TaskStore, Work
 
 _log = logging.getLogger(__name__)
@@ -34,10 +33,11 @@ class Service:
         self.dataset, self.store = dataset, store
         self._config = config.model_copy(update={"definitions": None, "solutions": None})
         self._coordinator = Coordinator(self._config, stay_warm=True)
-        self._max_queue, self._machines = max_queue, list[str]()
+        self._max_queue, self._machines = max_queue, set[str]()
         self._changed, self._stopping = threading.Condition(), threading.Event()
         self._in_hand, self._is_alone = 0, False
         self._reviving, self._devices = threading.Lock(), dict[str, bool]()
+        self._sizing = {name: threading.Lock() for name in dataset.definitions}
         self.on_finish: Callable[[int], None] = lambda number: None
         """Called from another thread, with the number of the work."""
 
@@ -46,7 +46,7 @@ class Service:
         for definition in self.dataset.definitions.values():
             self._config.resolve_eval_config(definition)  # a bad setting stops it now
         hellos = self._coordinator.start()
-        self._machines = sorted({hello.environment.model_dump_json() for hello in hellos})
+        self._machines = {hello.environment.model_dump_json() for hello in hellos}
         threading.Thread(target=self._hand_out, daemon=True).start()
 
     def health(self) -> dict[str, bool]:
@@ -76,24 +76,10 @@ class Service:
             raise InputError(f"Definition not found: {name}; GET /definitions lists them")
         own = stored.workloads.get(name, [])
         chosen = [trace for trace in own if not uuids or trace.workload.uuid in uuids]
-        solutions = {name: [solution] if chosen else []}
-        return TraceSet(stored.root, {name: stored.definitions[name]}, solutions, {name: chosen})
+        return TraceSet(stored.root, stored.definitions, {name: [solution]}, {name: chosen})
 
-    def _key(self, task_set: TraceSet) -> str | None:
-        """Covers all that decides a result, and no solution's name."""
-        planned = select(task_set, self._config, seed=0)
-        jobs = [job for job in planned if isinstance(job, Job)]
-        if not jobs or len(jobs) < len(planned):
-            return None
-        first = jobs[0]
-        problem = [first.definition.name, first.definition_hash, first.solution_hash]
-        problem += first.solution.spec.target_hardware
-        workloads = [
-            [job.workload.model_dump_json(), job.workload_hash, job.settings.model_dump_json()]
-            for job in jobs
-        ]
-        server = [__version__, self._machines, self._config.seed, first.isolated]
-        return digest([server, problem, workloads])
+    def _key(self, task_set: TraceSet) -> str:
+        return key_of(task_set, self._config, self._machines)
 
     def _hand_out(self) -> None:
         with self._changed:
@@ -150,9 +136,13 @@ class Service:
                 f"No workloads found for definition: {name}; check workload_uuids against "
                 f"GET /definitions/{name}/workloads"
             )
+        with self._sizing[name]:  # one process finds a problem's tensors, not one for each task
+            sized([self.dataset.definitions[name]], self._config.timeout_seconds)
         key, results = self._key(task_set), self._results(task_set)
+        may_reuse = is_lasting(results, self._machines) and key == self._key(task_set)
         places = {trace.workload.uuid: place for place, trace in enumerate(workloads)}
-        return key, _outcome(sorted(results, key=lambda result: places[result.workload.uuid]))
+        results.sort(key=lambda result: places[result.workload.uuid])
+        return key if may_reuse else None, _outcome(results)
 
     def _results(self, task_set: TraceSet) -> list[Trace | Skip]:
         """With no device in service, a task waits for one: that is no fault of its own."""

@@ -1,0 +1,51 @@
+"""When one submission's results may answer another."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from kernelgauge import __version__
+from kernelgauge.dataset.blobs import locate
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.evaluating.config import BenchmarkConfig
+from kernelgauge.evaluating.plan import Skip
+from kernelgauge.formats import SafetensorsInput, Trace
+from kernelgauge.formats.base import digest
+from kernelgauge.formats.solution import solution_hash
+
+
+def key_of(task_set: TraceSet, config: BenchmarkConfig, machines: Collection[str]) -> str:
+    """Covers all that decides the results of its one solution, and not that solution's name.
+
+    A client waits for this, so it runs no reference and reads no blob.
+    """
+    ((name, (solution,)),) = task_set.solutions.items()
+    workloads = [trace.workload for trace in task_set.workloads[name]]
+    blobs = [
+        _stamp(locate(task_set.root, source.path))
+        for workload in workloads
+        for source in workload.inputs.values()
+        if isinstance(source, SafetensorsInput)
+    ]
+    settings = config.model_dump_json(exclude={"devices", "executor", "ray_address"})
+    problem = [own.model_dump_json() for own in (task_set.definitions[name], *workloads)]
+    kernel = [solution_hash(solution), solution.spec.target_hardware]
+    return digest([__version__, sorted(machines), settings, problem, blobs, kernel])
+
+
+def is_lasting(results: Sequence[Trace | Skip], machines: Collection[str]) -> bool:
+    """Not if a new kind of machine gave one, or another program may have held the memory."""
+    return all(
+        isinstance(result, Trace)
+        and (own := result.evaluation)
+        and own.environment.model_dump_json() in machines
+        and not (own.kernelgauge and own.kernelgauge.cause == "out_of_memory")
+        for result in results
+    )
+
+
+def _stamp(path: Path) -> list[int] | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return [status.st_ino, status.st_size, status.st_ctime_ns]
