@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 
 import httpx
+import psutil
 
 
 class Served:
@@ -53,3 +55,9 @@ class Served:
     def __exit__(self, *exception):
         self.http.close()
         self.kill()
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

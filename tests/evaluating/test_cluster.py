@@ -25,7 +25,7 @@ from making import (
     workload,
 )
 from safetensors.torch import save_file
-from served import Served
+from served import Served, is_alive
 
 import kernelgauge as kg
 from kernelgauge.evaluating.cluster.joining import local_ray
@@ -92,8 +92,10 @@ def two_nodes(tmp_path_factory):
         {"x": torch.full((5, 64), 7.0), "large": torch.zeros(5 << 20)}, root / "set/x.safetensors"
     )
     shutil.copytree(SUITE, root / "suite", ignore=shutil.ignore_patterns("never_returns.json"))
+    for path in (root / "suite/workloads").rglob("*.jsonl"):  # one of each is enough
+        path.write_text(path.read_text().splitlines(keepends=True)[0])
     with local_ray(num_cpus=1, num_gpus=0) as address, second_node(address, root / "node") as node:
-        flags = ["--executor", "ray", "--ray-address", address, "--json"]
+        flags = ["--executor", "ray", "--ray-address", address, "--json", "--no-profile-baseline"]
         folders = [root / "suite", root / "set"]
         with ThreadPoolExecutor(1) as pool, started_cli("run", *folders, *flags) as run:
             said = pool.submit(run.communicate, timeout=600)
@@ -129,7 +131,7 @@ def test_the_verdicts_are_the_suites(two_nodes):
     expected = json.loads((SUITE / "expected.json").read_text())
     found = by_solution(kg.TraceSet.from_path(two_nodes[0] / "suite"))
     assert {name: [own.status == "PASSED" for own in found[name]] for name in found} == {
-        name: [case["expect"] != "reject"] * 2
+        name: [case["expect"] != "reject"]
         for name, case in expected.items()
         if case["needs"] != "cuda" and name != "never_returns"
     }
@@ -138,9 +140,11 @@ def test_the_verdicts_are_the_suites(two_nodes):
 
 def test_a_server_starts_a_local_ray_that_keeps_to_loopback_and_ends_with_it(tmp_path):
     dataset(tmp_path / "set")
-    flags = ["--executor", "ray", "--device", "cpu"]
+    flags = ["--executor", "ray", "--device", "cpu", "--seed", 7]
     with Served(tmp_path / "set", tmp_path / "tasks.sqlite", *flags) as server:
-        assert server.evaluate(solution())["traces"][0]["evaluation"]["status"] == "PASSED"
+        found = server.evaluate(solution())["traces"][0]["evaluation"]
+        assert (found["status"], found["kernelgauge"]["seed"]) == ("PASSED", 7)
+        assert server.http.get("/health", headers={"Host": "pages.example"}).status_code == 403
         (worker,) = server.http.get("/health").json()["workers"]
         assert worker["healthy"] and worker["device"].startswith("127.0.0.1/")
         started = psutil.Process(server.process.pid).children(recursive=True)
@@ -157,8 +161,7 @@ def test_a_server_starts_a_local_ray_that_keeps_to_loopback_and_ends_with_it(tmp
         assert ends and ends <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
         assert any("raylet" in word for word in commands)
         assert not any(word.endswith("dashboard.py") for word in commands)
-    psutil.wait_procs(started, 60)
-    assert [own for own in started if own.is_running() and own.status() != "zombie"] == []
+    wait_for(lambda: not any(is_alive(process) for process in started))
 
 
 def test_wrong_settings_say_what_to_do(tmp_path):

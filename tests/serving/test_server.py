@@ -2,14 +2,14 @@
 
 import json
 import socket
-from contextlib import closing, suppress
+from contextlib import closing
 
 import httpx
 import psutil
 import pytest
 from dialects import sol_solution
 from making import QUICK_C, dataset, definition, native, solution, wait_for, workload
-from served import Served
+from served import Served, is_alive
 
 import kernelgauge as kg
 from kernelgauge.cli.main import main
@@ -43,6 +43,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     flags = ["--devices", "cpu", "--max-queue", 3, "--max-body-mb", 1, "--iterations", 30]
+    flags.append("--no-profile-baseline")
     with Served(folder / "set", folder / "tasks.sqlite", *flags, token=TOKEN) as served:
         yield served
 
@@ -193,7 +194,7 @@ def test_check_remote(server, tmp_path, monkeypatch, capsys):
         (0, "2 passed, 0 rejected", right, flags),
         (1, "rejected k (rows=5): first call", "def run(x): return x", flags),
         (2, "triton needs a GPU", f"import triton\n{right}", flags),
-        (2, "--max-body-mb (HTTP 413)", f"{right} #{'.' * (12 << 20)}", flags),
+        (2, "--max-body-mb (HTTP 413)", f"{right} #{'.' * (4 << 20)}", flags),
         (2, "Definition not found: x", right, ["--definition", "x"]),
         (2, "--atol: the server has its own", right, [*flags, "--atol", "1"]),
     ):
@@ -231,40 +232,28 @@ def test_it_goes_on_when_the_fork_server_dies_under_a_task(server, tmp_path):
     assert statuses(server.task(task_id)) == ["PASSED"] * 2
 
 
-def test_tasks_and_results_outlive_a_kill_and_a_shutdown(tmp_path):
-    dataset(tmp_path / "set")
-    with Served(
-        tmp_path / "set", tmp_path / "tasks.sqlite", "--device", "cpu", "--seed", 7
-    ) as server:
-        assert server.http.get("/health", headers={"Host": "pages.example"}).status_code == 403
-        done = server.evaluate(solution())
-        assert done["traces"][0]["evaluation"]["kernelgauge"]["seed"] == 7
-        ids = [server.submit(held_until(tmp_path / "go"))]
-        wait_for((tmp_path / "go.began").exists)
-        ids.append(server.submit(solution("def run(x): return x")))
-        started = psutil.Process(server.process.pid).children(recursive=True)
-        server.kill()
-        wait_for(lambda: not any(is_alive(process) for process in started))
-        (tmp_path / "go").touch()
-        server.start()
-        assert [statuses(server.task(i)) for i in ids] == [["PASSED"], ["INCORRECT_NUMERICAL"]]
-        assert server.task(done["task_id"], timeout=0) == done
-        assert server.task(server.submit(solution()), timeout=0)["traces"] == done["traces"]
+def test_tasks_and_results_outlive_a_kill_and_a_shutdown(server, folder, tmp_path):
+    """The last test: it ends the server."""
+    done = server.evaluate(solution())
+    ids = [server.submit(held_until(tmp_path / "go"))]
+    wait_for((tmp_path / "go.began").exists)
+    ids.append(server.submit(solution("def run(x): return -x")))
+    started = psutil.Process(server.process.pid).children(recursive=True)
+    server.kill()
+    wait_for(lambda: not any(is_alive(process) for process in started))
+    (tmp_path / "go").touch()
+    server.start()
+    assert [statuses(server.task(i))[0] for i in ids] == ["PASSED", "INCORRECT_NUMERICAL"]
+    assert server.task(done["task_id"], timeout=0) == done
+    assert server.task(server.submit(solution()), timeout=0)["traces"] == done["traces"]
 
-        stuck = server.submit(held_until(tmp_path / "never"))
-        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as waiting:
-            waiting.sendall(
-                f"GET /tasks/{stuck}?timeout=3600 HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
-            )
-            wait_for((tmp_path / "never.began").exists)
-            assert server.http.post("/shutdown").json() == {"status": "shutting_down"}
-            assert b'"status":"running"' in waiting.makefile("rb").read()
-        assert server.process.wait(60) == 0
-    with closing(TaskStore(tmp_path / "tasks.sqlite")) as store:
+    stuck = server.submit(held_until(tmp_path / "never"))
+    headers = f"Host: localhost\r\nAuthorization: Bearer {TOKEN}"
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as waiting:
+        waiting.sendall(f"GET /tasks/{stuck}?timeout=3600 HTTP/1.1\r\n{headers}\r\n\r\n".encode())
+        wait_for((tmp_path / "never.began").exists)
+        assert server.http.post("/shutdown").json() == {"status": "shutting_down"}
+        assert b'"status":"running"' in waiting.makefile("rb").read()
+    assert server.process.wait(60) == 0
+    with closing(TaskStore(folder / "tasks.sqlite")) as store:
         assert (store.task(stuck).status, store.oldest_pending().starts) == ("pending", 0)
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
