@@ -1,5 +1,6 @@
 """Who builds and judges what, with stations that exist only on paper."""
 
+import socket
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from kernelgauge.evaluating.board import Board, Building, Seat
 from kernelgauge.evaluating.executor import Executor
 from kernelgauge.evaluating.messages import Compiled, Hello, Report
 from kernelgauge.evaluating.plan import select
-from kernelgauge.evaluating.processes import Lost
+from kernelgauge.evaluating.processes import Child, Lost
 
 
 def hello(architecture="sm_90a"):
@@ -100,6 +101,13 @@ def test_a_slow_build_holds_up_no_later_run_on_a_gpu():
     assert [isinstance(work, Building) or work.run is later for work in board.assign()] == [
         True
     ] * 2
+
+
+def test_a_dropped_child_closes_its_handles(recwarn):
+    requests, server = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with requests, server:
+        Child(requests, "judge")
+    assert not recwarn.list
 
 
 class Fragile:

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 
 from kernelgauge.errors import UnavailableError
@@ -106,6 +107,12 @@ class Child:
         self._lifeline, their_lifeline = socket.socketpair()
         reading, writing = os.pipe()
         self._printed = os.fdopen(reading, "rb", buffering=0)
+        handles = contextlib.ExitStack()
+        for handle in (self._printed, self._lifeline, connection):
+            handles.enter_context(handle)
+        # A judge's handle is only dropped: a thread may still read it when its server is closed.
+        self._release = weakref.finalize(self, handles.close)
+        self._release.atexit = False
         os.set_blocking(reading, False)
         connection.setblocking(False)
         self._channel, self._output = Channel(connection), Output()
@@ -176,8 +183,7 @@ class Child:
             self.kill()
             self._wait(_EXIT_WAIT_S)
             self._drain()
-            for handle in (self._printed, self._lifeline, self._channel.connection):
-                handle.close()
+            self._release()
 
     def _ended(self) -> Exception:
         self._wait(_LAST_WORDS_S)
