@@ -43,12 +43,13 @@ class ResultReader:
         """None unless the line is a sound result, laid out as both tools write it."""
         if not line.endswith(b"}\n"):  # it may be torn
             return None
-        start, _, rest = line.partition(b'"evaluation":')
-        subject, _, named = start.rpartition(b'"solution":')
-        head, _, tail = rest.partition(_KEY)
-        is_ours = tail.startswith(_STARTS) and tail.endswith(b"}}}\n")
-        is_ours = is_ours and b'"workload":' not in tail  # as when a line follows a torn one
-        text = head + _KEY + b"null}" if is_ours else rest[:-2]
+        at = line.find(b'"evaluation":')
+        subject, _, named = line[: max(at, 0)].rpartition(b'"solution":')
+        at, key = at + len(b'"evaluation":'), line.find(_KEY, at)
+        tail = key + len(_KEY)
+        is_ours = key > 0 and line.startswith(_STARTS, tail) and line.endswith(b"}}}\n")
+        is_ours = is_ours and line.find(b'"workload":', tail) < 0  # as after a torn line
+        text = line[at:tail] + b"null}" if is_ours else line[at:-2]
         try:
             definition, workload = self._subjects.get(subject) or self._new_subject(subject)
             solution = self._solutions.get(named) or self._new_solution(named)
@@ -65,10 +66,15 @@ class ResultReader:
             self._environments[environment.hardware] = environment
         if is_ours:
             record = fields["kernelgauge"] = object.__new__(_Unread)
-            _set(record, "__pydantic_private__", (path, number, *self._parts(tail)))
+            _set(record, "__pydantic_private__", (path, number, *self._parts(line, tail)))
         trace = object.__new__(Trace)  # as model_construct does, which takes ten times as long
-        values = {"definition": definition, "workload": workload, "solution": solution}
-        _set(trace, "__dict__", values | {"evaluation": evaluation})
+        values = {
+            "definition": definition,
+            "workload": workload,
+            "solution": solution,
+            "evaluation": evaluation,
+        }
+        _set(trace, "__dict__", values)
         _set(trace, "__pydantic_extra__", None)
         _set(trace, "__pydantic_private__", None)
         for model in (trace, evaluation, evaluation.correctness, evaluation.performance):
@@ -85,15 +91,15 @@ class ResultReader:
         name = self._solutions[text] = from_json(text.rstrip().removesuffix(b","))
         return name
 
-    def _parts(self, tail: bytes) -> tuple[bytes, ...]:
+    def _parts(self, line: bytes, start: int) -> tuple[bytes, ...]:
         """Our key's value in pieces. Many results have the same settings and reference."""
-        a, c = tail.find(b'"settings":'), tail.rfind(b'"reference":')
-        b, d = tail.find(b'"checked_calls":', a), tail.find(b'"limit":', c)
-        if not 0 < a < b < c < d:
-            return (tail[:-3],)
+        a, d = line.find(b'"settings":', start), line.rfind(b'"limit":', start)
+        b, c = line.find(b'"checked_calls":', a), line.rfind(b'"reference":', start, d)
+        if not start < a < b < c < d:
+            return (line[start:-3],)
         same = self._texts.setdefault
-        settings, reference = same(text := tail[a:b], text), same(text := tail[c:d], text)
-        return tail[:a], settings, tail[b:c], reference, tail[d:-3]
+        settings, reference = same(text := line[a:b], text), same(text := line[c:d], text)
+        return line[start:a], settings, line[b:c], reference, line[d:-3]
 
 
 class _Unread(Record):
@@ -109,10 +115,12 @@ class _Unread(Record):
         return _get(self, name)
 
 
-def unread_json(record: Record) -> bytes | None:
-    """The JSON of a record that nothing has looked at yet, for readers that need little of it."""
+def unread_parts(record: Record) -> tuple[bytes, ...]:
+    """The JSON of a record that nothing has looked at yet: whole, or cut before `settings`,
+    `checked_calls`, `reference` and `limit`.
+    """
     held = _get(record, "__pydantic_private__") if type(record) is _Unread else None
-    return b"".join(held[2:]) if held else None
+    return held[2:] if held else ()
 
 
 def _record(path: str, number: int, *parts: bytes) -> Record:

@@ -9,6 +9,9 @@ from kernelgauge.errors import InputError
 from kernelgauge.formats import Solution, Trace
 from kernelgauge.formats.base import Model
 
+BASELINE = "baseline"
+_FORMER_BASELINE = "flashinfer"
+
 
 class SpeedupMetrics(Model):
     avg_speedup: float
@@ -26,13 +29,20 @@ class TraceSetSummary(Model):
     rankings: list[tuple[str, SpeedupMetrics]]
 
 
+def solutions_by(solutions: Sequence[Solution], author: str) -> list[Solution]:
+    """Among one definition's. FlashInfer-Bench's older datasets name the baseline otherwise."""
+    found = [solution for solution in solutions if solution.author == author]
+    return found if found or author != BASELINE else solutions_by(solutions, _FORMER_BASELINE)
+
+
 def baseline_among(solutions: Sequence[Solution], author: str) -> Solution:
     """The one solution by `author` among a definition's solutions."""
-    found = [solution for solution in solutions if solution.author == author]
+    found = solutions_by(solutions, author)
     if len(found) != 1:
         raise InputError(
             f'"{solutions[0].definition}" has {len(found)} solutions by the baseline author '
-            f'"{author}"; keep exactly one, or name another baseline_author'
+            f'"{found[0].author if found else author}"; keep exactly one, or name another '
+            "baseline_author"
         )
     return found[0]
 
@@ -47,7 +57,7 @@ def solution_score(name: str, baseline: str, traces: Sequence[Trace]) -> Speedup
                 "remove that trace and run it again"
             )
     pairs = [
-        (result, table.get((definition, baseline, case)))
+        (result, time_of(table.get((definition, baseline, case))))
         for table in standings(results).values()
         for (definition, solution, case), result in table.items()
         if solution == name
@@ -55,14 +65,17 @@ def solution_score(name: str, baseline: str, traces: Sequence[Trace]) -> Speedup
     return None if name == baseline else score_of(pairs)
 
 
-def score_of(pairs: Sequence[tuple[Result, Result | None]]) -> SpeedupMetrics | None:
-    """The mean speedup of a solution's results over the baseline's. One rejection makes it 0."""
+def time_of(result: Result | None) -> float:
+    """0 unless it is a pass."""
+    return result.latency_ms if result and result.status == PASSED else 0.0
+
+
+def score_of(pairs: Sequence[tuple[Result, float]]) -> SpeedupMetrics | None:
+    """The mean speedup of a solution's results over the baseline's times, which are 0 where it has
+    none. One rejection makes it 0.
+    """
     passed = all(own.status == PASSED for own, _ in pairs)
-    speedups = [
-        baseline.latency_ms / own.latency_ms if passed else 0.0
-        for own, baseline in pairs
-        if baseline and baseline.status == PASSED
-    ]
+    speedups = [ms / own.latency_ms if passed else 0.0 for own, ms in pairs if ms]
     if not speedups:
         return None
     return SpeedupMetrics(

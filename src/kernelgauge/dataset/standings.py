@@ -4,24 +4,25 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from kernelgauge.dataset.briefs import Brief, BriefLimit, brief_of
+from kernelgauge.dataset.briefs import Brief, brief_of
 from kernelgauge.formats import (
     Definition,
     Evaluation,
     EvaluationStatus,
-    Record,
+    ScalarInput,
     Settings,
     Solution,
     Trace,
+    Workload,
 )
 from kernelgauge.formats.definition import definition_hash
-from kernelgauge.formats.limit import Limit
 from kernelgauge.formats.solution import solution_hash
 
 PASSED = EvaluationStatus.PASSED.value
 IMPLAUSIBLE = "IMPLAUSIBLE"
 """Right, but in a time that the memory does not allow. It counts as a rejection."""
 
+_UNRECORDED = Brief("", "", "")
 _TIMING = {"clock", "cache", "warmup_runs", "iterations", "num_trials", "profile_baseline"}
 
 
@@ -62,7 +63,9 @@ class Result(NamedTuple):
     high_ms: float = 0.0
     gated: bool | None = None
     """None where there was no gate to close, or none is recorded."""
-    limit: Limit | BriefLimit | None = None
+    limit_ms: float = 0.0
+    limit_share: float = 0.0
+    bound: str | None = None
 
     @property
     def reason(self) -> str:
@@ -88,45 +91,79 @@ def results_of(
     traces: Iterable[Trace],
     definition: Definition | None = None,
     solutions: Iterable[Solution] = (),
+    workloads: Iterable[Trace] = (),
 ) -> list[Result]:
     """One definition's results, in order of time. Those are left out that came before an edit of
     the definition, of one of these solutions, or of their workload.
     """
     own_hash = definition_hash(definition) if definition else None
     hashes = {solution.name: solution_hash(solution) for solution in solutions}
-    found, cases, versions = [], dict[int, Case](), dict[str, str]()
+    listed: dict[str, list[Workload]] = {}
+    for trace in workloads:
+        listed.setdefault(trace.workload.uuid, []).append(trace.workload)
+    found, cases, versions = [], dict[int, tuple[Case, object]](), dict[object, str]()
     for trace in sorted(traces, key=lambda t: t.evaluation.timestamp if t.evaluation else ""):
         evaluation, solution, workload = trace.evaluation, trace.solution, trace.workload
         if evaluation is None or solution is None:
             continue
-        record = evaluation.kernelgauge and brief_of(evaluation.kernelgauge)
-        if record:
-            is_edited = hashes.get(solution) not in (None, record.solution_hash)
-            if is_edited or own_hash not in (None, record.definition_hash):
+        if id(workload) not in cases:
+            cases[id(workload)] = _case(workload, listed.get(workload.uuid, []))
+        (case, lineage), record = cases[id(workload)], evaluation.kernelgauge
+        brief = _UNRECORDED if record is None else brief_of(record)
+        if record is not None:
+            is_edited = hashes.get(solution) not in (None, brief.solution_hash)
+            if is_edited or lineage is None or own_hash not in (None, brief.definition_hash):
                 continue
-            versions[workload.uuid] = record.workload_hash
-        if (case := cases.get(id(workload))) is None:
-            case = cases[id(workload)] = Case(workload.uuid, tuple(sorted(workload.axes.items())))
-        result = _result((trace.definition, solution, case), evaluation, record)
-        found.append((result, record and record.workload_hash))
-    return [own for own, version in found if version in (None, versions.get(own.case.uuid))]
+            versions[lineage] = brief.workload_hash
+        result = _result(trace.definition, solution, case, evaluation, brief)
+        found.append((result, lineage, None if record is None else brief.workload_hash))
+    return [own for own, lineage, version in found if version in (None, versions.get(lineage))]
 
 
-def _result(key: Key, evaluation: Evaluation, record: Brief | Record | None) -> Result:
+def _case(workload: Workload, listed: list[Workload]) -> tuple[Case, object]:
+    """And what its versions have in common; None if the dataset lists it with other numbers now.
+    Other edits show only in the hashes of later results, because hashing blobs is slow.
+    """
+    case = Case(workload.uuid, tuple(sorted(workload.axes.items())))
+    if not listed:
+        return case, workload.uuid
+    own = _numbers(workload)
+    for numbers in map(_numbers, listed):
+        if all(numbers.get(name, value) == value for name, value in own.items()):
+            return case, case
+    return case, None
+
+
+def _numbers(workload: Workload) -> dict[str, str]:
+    """As text, in which a NaN equals itself."""
+    inputs = workload.inputs.items()
+    scalars = {f"={name}": own.value for name, own in inputs if isinstance(own, ScalarInput)}
+    return {name: repr(value) for name, value in {**workload.axes, **scalars}.items()}
+
+
+def _result(
+    definition: str, solution: str, case: Case, evaluation: Evaluation, brief: Brief
+) -> Result:
     hardware, performance = evaluation.environment.hardware, evaluation.performance
     if performance is None:
-        return Result(*key, _conditions(hardware, None, None), evaluation.status.value, evaluation)
-    latency_ms, speedup = _finite(performance.latency_ms), _finite(performance.speedup_factor)
-    measurement, limit = (record.measurement, record.limit) if record else (None, None)
-    status = IMPLAUSIBLE if limit and limit.implausible else PASSED
-    if measurement is None:
         conditions = _conditions(hardware, None, None)
-        return Result(*key, conditions, status, evaluation, latency_ms, speedup, limit=limit)
-    conditions = _conditions(hardware, measurement.clock, measurement.cache)
-    estimate = measurement.device or measurement.host
-    times = latency_ms, speedup, _finite(estimate.low_ms), _finite(estimate.high_ms)
-    gated = measurement.gated if measurement.device else None
-    return Result(*key, conditions, status, evaluation, *times, gated, limit)
+        return Result(definition, solution, case, conditions, evaluation.status.value, evaluation)
+    return Result(
+        definition,
+        solution,
+        case,
+        _conditions(hardware, brief.clock, brief.cache),
+        IMPLAUSIBLE if brief.implausible else PASSED,
+        evaluation,
+        _finite(performance.latency_ms),
+        _finite(performance.speedup_factor),
+        _finite(brief.low_ms),
+        _finite(brief.high_ms),
+        brief.gated,
+        _finite(brief.limit_ms or 0),
+        _finite(brief.limit_share or 0),
+        brief.bound,
+    )
 
 
 _conditions = functools.lru_cache(Conditions)
@@ -146,20 +183,20 @@ def standings(
     definition. `mix` names the conditions whose differences are to be ignored.
     """
     tables: dict[Conditions, dict[Key, Result]] = {}
-    rejections: dict[tuple[str, Key], Result] = {}
+    rejections: dict[tuple[str, Key], list[Result]] = {}
     for result in results:
         key, conditions = result[:3], _mixed(result.conditions, mix) if mix else result.conditions
         if result.status != PASSED:
-            rejections[conditions.hardware, key] = result
+            rejections.setdefault((conditions.hardware, key), []).append(result)
             continue
-        rejection = rejections.get((conditions.hardware, key))
-        if rejection and (latest or _overrules(result, rejection)):
-            del rejections[conditions.hardware, key]
+        if earlier := rejections.get((conditions.hardware, key)):
+            earlier[:] = [own for own in earlier if not (latest or _overrules(result, own))]
         table = tables.setdefault(conditions, {})
         if latest or key not in table or result.latency_ms < table[key].latency_ms:
             table[key] = result
     timed = {conditions: {key[0] for key in table} for conditions, table in tables.items()}
-    for (hardware, key), result in rejections.items():
+    standing = {place: own[-1] for place, own in rejections.items() if own}
+    for (hardware, key), result in standing.items():
         alike = [conditions for conditions in timed if conditions.hardware == hardware]
         homes = [conditions for conditions in alike if key[0] in timed[conditions]]
         for conditions in homes or alike or [_mixed(result.conditions, mix)]:
@@ -175,10 +212,14 @@ def _mixed(conditions: Conditions, mix: Collection[str]) -> Conditions:
 
 
 def _overrules(later: Result, rejection: Result) -> bool:
-    """A pass under the same rules proves nothing: the kernel is then wrong now and again."""
+    """A pass under the same rules proves nothing: the kernel is then wrong now and again. Another
+    tool's rejection was under its own rules, and perhaps of another source.
+    """
     records = later.evaluation.kernelgauge, rejection.evaluation.kernelgauge
-    if records[0] is None or records[1] is None or rejection.status == IMPLAUSIBLE:
+    if records[0] is None or rejection.status == IMPLAUSIBLE:
         return False
+    if records[1] is None:
+        return True
     beside = _TIMING if rejection.status == "TIMEOUT" else _TIMING | {"timeout_seconds"}
     return any(
         getattr(records[0].settings, name) != getattr(records[1].settings, name)

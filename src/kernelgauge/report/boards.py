@@ -4,16 +4,17 @@ import difflib
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from kernelgauge.dataset.scores import BASELINE, solutions_by, time_of
 from kernelgauge.dataset.standings import PASSED, Case, Conditions, Result, results_of, standings
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Solution
 
 REFERENCE = "reference"
-_USUAL_BASELINE = "baseline"
 _log = logging.getLogger(__name__)
 
 
@@ -31,13 +32,15 @@ class Contest:
 
     definition: str
     baseline: str | None
+    """A solution's name."""
     cases: dict[Case, dict[str, Result]]
     """From small to large, with their results by solution: fastest first, rejections last."""
+    baseline_ms: dict[Case, float]
+    """0 where the baseline has no time."""
 
-    def baseline_ms(self, case: Case) -> float:
-        """0 where the baseline has no time."""
-        result = self.cases[case].get(self.baseline or "")
-        return result.latency_ms if result and result.status == PASSED else 0.0
+    def results(self) -> Iterator[Result]:
+        for results in self.cases.values():
+            yield from results.values()
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ class Board:
 
     def author_of(self, solution: str) -> str:
         return self.solutions[solution].author if solution in self.solutions else "(unknown)"
+
+
+class _Baseline(NamedTuple):
+    solution: str | None = None
+    is_reference: bool = False
 
 
 def boards_of(dataset: TraceSet, choices: Choices) -> list[Board]:
@@ -80,7 +88,7 @@ def check_choices(datasets: Sequence[TraceSet], choices: Choices) -> None:
     groups = [group for dataset in datasets for group in dataset.solutions.values()]
     known = {REFERENCE, *(word for group in groups for s in group for word in (s.name, s.author))}
     for word in choices.baselines:
-        if word not in known:
+        if word not in known and not any(solutions_by(group, word) for group in groups):
             remedy = suggestion(word, known)
             raise InputError(f'--baseline: there is no solution or author "{word}"; {remedy}')
 
@@ -99,7 +107,8 @@ def current_results(dataset: TraceSet, names: Sequence[str]) -> list[Result]:
     results = []
     for name in names:
         sources = dataset.definitions.get(name), dataset.solutions.get(name, ())
-        results += results_of(dataset.traces.get(name, ()), *sources)
+        workloads = dataset.workloads.get(name, ())
+        results += results_of(dataset.traces.get(name, ()), *sources, workloads)
     if stale := sum(len(dataset.traces.get(name, ())) for name in names) - len(results):
         _log.warning(
             "%d results are left out, because their solution, definition or workload has changed "
@@ -112,12 +121,21 @@ def current_results(dataset: TraceSet, names: Sequence[str]) -> list[Result]:
     return usable
 
 
-def _contest(name: str, baseline: str | None, cases: Mapping[Case, list[Result]]) -> Contest:
+def _contest(name: str, baseline: _Baseline, cases: Mapping[Case, list[Result]]) -> Contest:
     ordered = {
         case: {result.solution: result for result in sorted(cases[case], key=_rank)}
         for case in sorted(cases, key=size_order)
     }
-    return Contest(name, baseline, ordered)
+    if baseline.is_reference:
+        times = {case: reference_ms(results) for case, results in cases.items()}
+    else:
+        times = {case: time_of(own.get(baseline.solution or "")) for case, own in ordered.items()}
+    return Contest(name, baseline.solution, ordered, times)
+
+
+def reference_ms(results: Iterable[Result]) -> float:
+    """The best of the reference's times on one workload; 0 if it was never timed."""
+    return min((own.speedup * own.latency_ms for own in results if own.speedup), default=0.0)
 
 
 def size_order(case: Case) -> tuple[object, ...]:
@@ -134,21 +152,21 @@ def _count(dataset: TraceSet, name: str, cases: Iterable[Case]) -> int:
     return with_results.total() + len(listed - with_results.keys())
 
 
-def _baseline(solutions: Sequence[Solution], asked: Sequence[str]) -> str | None:
-    """The solution of one definition that the others are held against; None is the reference."""
-    for word in [*asked, _USUAL_BASELINE]:
+def _baseline(solutions: Sequence[Solution], asked: Sequence[str]) -> _Baseline:
+    """What the solutions of one definition are held against."""
+    for word in [*asked, BASELINE]:
         named = [own for own in solutions if own.name == word and word in asked]
-        found = named or [own for own in solutions if own.author == word]
+        found = named or solutions_by(solutions, word)
         if len(found) == 1:
-            return found[0].name
+            return _Baseline(found[0].name)
         if found:
             problem = (
-                f'"{found[0].definition}" has {len(found)} solutions by "{word}", so none is its '
-                f'baseline; name one, as in "--baseline {found[0].name}"'
+                f'"{found[0].definition}" has {len(found)} solutions by "{found[0].author}", so '
+                f'none is its baseline; name one, as in "--baseline {found[0].name}"'
             )
             if word in asked:
                 raise InputError(problem)
             _log.warning("%s", problem)
         elif word == REFERENCE:
-            break
-    return None
+            return _Baseline(is_reference=True)
+    return _Baseline()

@@ -82,7 +82,7 @@ def _apart_if_changed(a: Sequence[Result], b: Sequence[Result]) -> list[Result]:
 
     def inputs_of(result: Result) -> str | None:
         record = result.evaluation.kernelgauge
-        return brief_of(record).workload_hash if record else None
+        return None if record is None else brief_of(record).workload_hash
 
     def is_changed(own: Result) -> bool:
         first, second = before.get((own.definition, own.case)), inputs_of(own)

@@ -29,7 +29,9 @@ def write_page(path: Path, title: str, dataset: TraceSet, boards: Sequence[Board
     if not boards:
         raise InputError(f'{dataset.root}: has no results to show; "kernelgauge run" makes them')
     data = page_data(dataset, boards) | {"title": title, "release": __version__}
-    page = _page(json.dumps(data, separators=(",", ":"), allow_nan=False).encode()).encode()
+    page = _page(
+        json.dumps(data, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
+    ).encode()
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: is a folder or a device; name a file, such as report.html")

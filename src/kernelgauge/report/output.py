@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TextIO
@@ -18,8 +19,15 @@ VERSION = 1
 Row = dict[str, Any]
 
 _ROWS_AT_ONCE = 500
-_STARTS_A_FORMULA = tuple("=+-@\N{FULLWIDTH EQUALS SIGN}\N{FULLWIDTH PLUS SIGN}") + tuple(
+_STARTS_A_FORMULA = (
+    "=+-@\N{FULLWIDTH EQUALS SIGN}\N{FULLWIDTH PLUS SIGN}"
     "\N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH COMMERCIAL AT}"
+)
+# A spreadsheet that splits at ";" heeds no quotes within a line, so cells start there too.
+_FORMULA_WITHIN = re.compile(rf'(?<=[;\n])(?=[ "]*[{re.escape(_STARTS_A_FORMULA)}])')
+_IN_DATES = re.compile(
+    r"jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t(ember)?)?"
+    r"|oct(ober)?|(nov|dec)(ember)?|[ap]m$"
 )
 
 
@@ -68,7 +76,6 @@ def write_json(report: Report, file: TextIO) -> None:
 
 
 def write_csv(report: Report, file: TextIO) -> None:
-    """Text is always quoted, so that a spreadsheet that splits at ";" starts no cell inside it."""
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(report.keys)
     writer.writerows(map(_cell, row.values()) for row in report.rows())
@@ -79,17 +86,19 @@ def _cell(value: object) -> object:
         value = " ".join(f"{key}={item}" for key, item in value.items())
     if not isinstance(value, str):
         return value
-    text = printable(value)
+    text = _FORMULA_WITHIN.sub("'", printable(value))
     return f"'{text}" if _would_be_converted(text.lstrip()) else text
 
 
 def _would_be_converted(text: str) -> bool:
-    """Into a formula, or as "1e5", "007" and "3-4" are into a number or a date."""
-    is_numeric = any(map(str.isdigit, text)) and not text.strip("0123456789eE+-.,:/% ")
+    """Into a formula, or as "1e5", "$7" and "dec-4" are into a number or a date."""
+    rest = _IN_DATES.sub("", text.lower()).strip(
+        "0123456789e+-.,:/% ()$\N{EURO SIGN}\N{POUND SIGN}"
+    )
     return (
-        is_numeric
+        (any(map(str.isdigit, text)) and not rest)
         or text.upper() in ("TRUE", "FALSE")
-        or text.startswith((*_STARTS_A_FORMULA, "'"))
+        or text.startswith((*_STARTS_A_FORMULA, "'", "#"))
     )
 
 
@@ -99,7 +108,7 @@ def as_text(report: Report) -> Iterator[Text]:
         if not section.columns:
             continue
         if section.title:
-            yield plain(section.title, "bold")
+            yield plain(_words(section.title), "bold")
         if section.rows:
             header, *lines = _lines(section)
             yield plain(header, "dim")

@@ -6,7 +6,7 @@ from kernelgauge.dataset.standings import PASSED, Case, Result
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.formats import Solution
 from kernelgauge.report import ranking, views
-from kernelgauge.report.boards import Board, Contest
+from kernelgauge.report.boards import Board, Contest, reference_ms
 from kernelgauge.report.output import Row, finite
 
 _CURVE = [0, *(round(2 ** (step / 16), 4) for step in range(-64, 129))]
@@ -35,6 +35,7 @@ def page_data(dataset: TraceSet, boards: Sequence[Board]) -> Row:
         "definitions": [
             {"name": name, "description": own.description, "reference": own.reference}
             for name, own in dataset.definitions.items()
+            if name in boards[0].workloads
         ],
     }
 
@@ -54,8 +55,8 @@ def _board(board: Board, texts: _Texts) -> Row:
     authors = ranking.authors_among(solutions, board)
     return {
         "name": str(board.conditions),
-        "solutions": [_plain(entrant.row([1])) for entrant in solutions],
-        "authors": [_plain(entrant.row([1])) | _curves(entrant) for entrant in authors],
+        "solutions": [entrant.row(()) for entrant in solutions],
+        "authors": [entrant.row([1]) | _curves(entrant) for entrant in authors],
         "contests": [_contest(board, contest, texts) for contest in board.contests],
     }
 
@@ -71,10 +72,9 @@ def _contest(board: Board, contest: Contest, texts: _Texts) -> Row:
         for result in results.values():
             name = texts[result.solution]
             if result.status == PASSED:
-                times_ns = [
-                    round(1e6 * ms) for ms in (result.latency_ms, result.low_ms, result.high_ms)
-                ]
-                passes.append([place, name, *times_ns, int(result.gated is False)])
+                ns, ungated = round(1e6 * result.latency_ms), int(result.gated is False)
+                low_ns, high_ns = round(1e6 * result.low_ms), round(1e6 * result.high_ms)
+                passes.append((place, name, ns, low_ns, high_ns, ungated))
             else:
                 words = (result.status, _ends(result.reason), _ends(result.evaluation.log))
                 rejections.append([place, name, *(texts[word] for word in words)])
@@ -96,13 +96,13 @@ _WINNER = (
 
 def _case(case: Case, results: Sequence[Result]) -> Row:
     passes = [result for result in results if result.status == PASSED]
-    counted = max(passes, key=lambda own: bool(own.limit and own.limit.time_ms), default=None)
+    counted = max(passes, key=lambda own: bool(own.limit_ms), default=None)
     record = counted.evaluation.kernelgauge if counted else None
     limit = record.limit if record else None
     return {
         "label": str(case),
         "axes": case.axes,
-        "reference_ms": ranking.reference_ms(passes),
+        "reference_ms": reference_ms(passes),
         "limit": limit and _plain(vars(limit)),
     }
 

@@ -1,22 +1,26 @@
 """A board's solutions and authors, with their scores."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from kernelgauge.dataset import scores
 from kernelgauge.dataset.scores import SpeedupMetrics
 from kernelgauge.dataset.standings import PASSED, Case, Result
-from kernelgauge.report.boards import Board, Contest
-
-Row = dict[str, Any]
+from kernelgauge.report.boards import Board, Contest, reference_ms
+from kernelgauge.report.output import Row
 
 THRESHOLDS = (0, 0.5, 0.8, 1, 1.5, 2)
 """KernelBench's values of p."""
 
 # A right kernel counts for fast_0 even if the reference was not timed.
 _UNTIMED = math.ulp(0)
+
+_Anchor = tuple[float, float] | None
+"""For the SOL score: the times of the baseline, or else the reference, and of the limit. None
+where passes can't be scored. Where all were rejected, no time is needed to score them 0.
+"""
 
 
 @dataclass
@@ -26,9 +30,10 @@ class Entrant:
     facts: Row
     workloads: int
     """All that it could have tried."""
-    results: list[tuple[Contest, Result]] = field(default_factory=list)
-    score: SpeedupMetrics | None = None
-    sol_score: float | None = None
+    results: list[tuple[Contest, Result]]
+    fastest: int
+    score: SpeedupMetrics | None
+    sol_score: float | None
 
     def fast(self, ps: Sequence[float]) -> list[float]:
         """Over the reference, as a share of all workloads."""
@@ -42,72 +47,74 @@ class Entrant:
     def over_rivals(self) -> list[float]:
         """The speedup of each pass over the baseline, or else the fastest solution."""
         return [
-            (contest.baseline_ms(own.case) or _winner(contest, own.case).latency_ms)
+            (contest.baseline_ms[own.case] or _winner(contest, own.case).latency_ms)
             / own.latency_ms
             for contest, own in self.results
             if own.status == PASSED
         ]
 
     def row(self, ps: Sequence[float]) -> Row:
-        passes = [(contest, own) for contest, own in self.results if own.status == PASSED]
-        return self.facts | {
+        passes = [own for _, own in self.results if own.status == PASSED]
+        row = self.facts | {
             "workloads": len(self.results),
             "passed": len(passes),
-            "fastest": sum(_winner(contest, own.case) is own for contest, own in passes),
-            "ungated": sum(own.gated is False for _, own in passes),
+            "fastest": self.fastest,
+            "ungated": [own.gated for own in passes].count(False),
             "score": self.score and self.score.avg_speedup,
             "success_rate": self.score and self.score.success_rate,
             "win_rate": self.score and self.score.win_rate,
             "sol_score": self.sol_score,
-            "speedup": _geometric_mean(own.speedup for _, own in passes),
-            "limit_share": _geometric_mean(own.limit and own.limit.share for _, own in passes),
-            **{f"fast_{p:g}": share for p, share in zip(ps, self.fast(ps), strict=True)},
-            **{f"win@{p:g}": share for p, share in zip(ps, self.win(ps), strict=True)},
+            "speedup": _geometric_mean([own.speedup for own in passes]),
+            "limit_share": _geometric_mean([own.limit_share for own in passes]),
         }
+        for name, shares in (("fast_", self.fast), ("win@", self.win)) if ps else ():
+            row |= {f"{name}{p:g}": share for p, share in zip(ps, shares(ps), strict=True)}
+        return row
 
 
 def solutions_on(board: Board) -> list[Entrant]:
     """By definition, and within each the best first."""
-    return [
-        entrant for contest in board.contests for entrant in _ranked(_solutions(board, contest))
-    ]
+    anchors = [{case: _anchor(own, case) for case in own.cases} for own in board.contests]
+    if not any(anchor and all(anchor) for own in anchors for anchor in own.values()):
+        anchors = [dict.fromkeys(own) for own in anchors]  # else only rejections would be scored
+    pairs = zip(board.contests, anchors, strict=True)
+    return [entrant for pair in pairs for entrant in _ranked(_solutions(board, *pair))]
 
 
-def _solutions(board: Board, contest: Contest) -> Iterator[Entrant]:
-    by_name: dict[str, list[Result]] = {}
-    for results in contest.cases.values():
+def _solutions(board: Board, contest: Contest, anchors: dict[Case, _Anchor]) -> Iterator[Entrant]:
+    pairs: dict[str, list[tuple[Result, float]]] = defaultdict(list)
+    sol_scores: dict[str, list[float]] = defaultdict(list)
+    wins: Counter[str] = Counter()
+    for case, results in contest.cases.items():
+        baseline_ms, anchor, first = (
+            contest.baseline_ms[case],
+            anchors[case],
+            _winner(contest, case),
+        )
+        wins[first.solution] += first.status == PASSED
         for name, result in results.items():
-            by_name.setdefault(name, []).append(result)
-    anchors = {case: _anchor(contest, case) for case in contest.cases}
-    for name, own in by_name.items():
+            pairs[name].append((result, baseline_ms))
+            if anchor:
+                sol_scores[name].append(
+                    scores.sol_score(result.latency_ms, *anchor) if result.status == PASSED else 0.0
+                )
+    for name, own in pairs.items():
         facts = {"definition": contest.definition, "solution": name}
-        facts |= {"author": board.author_of(name)}
-        pairs = [(result, contest.cases[result.case].get(contest.baseline or "")) for result in own]
-        sol_scores = [
-            scores.sol_score(result.latency_ms, *anchor) if result.status == PASSED else 0.0
-            for result in own
-            if (anchor := anchors[result.case])
-        ]
         yield Entrant(
-            {**facts, "baseline": contest.baseline},
+            {**facts, "author": board.author_of(name), "baseline": contest.baseline},
             board.workloads[contest.definition],
-            [(contest, result) for result in own],
-            scores.score_of(pairs),
-            _mean(sol_scores),
+            [(contest, result) for result, _ in own],
+            wins.get(name, 0),
+            scores.score_of(own),
+            _mean(sol_scores[name]),
         )
 
 
-def _anchor(contest: Contest, case: Case) -> tuple[float, float] | None:
-    """The times of the baseline, or else the reference, and of the limit."""
+def _anchor(contest: Contest, case: Case) -> _Anchor:
     passes = [result for result in contest.cases[case].values() if result.status == PASSED]
-    limit_ms = next((own.limit.time_ms for own in passes if own.limit and own.limit.time_ms), 0)
-    baseline_ms = contest.baseline_ms(case) or reference_ms(passes)
-    return (baseline_ms, limit_ms) if baseline_ms and limit_ms else None
-
-
-def reference_ms(results: Iterable[Result]) -> float:
-    """The best of the reference's times on one workload; 0 if it was never timed."""
-    return min((own.speedup * own.latency_ms for own in results if own.speedup), default=0.0)
+    limit_ms = next((own.limit_ms for own in passes if own.limit_ms), 0)
+    baseline_ms = contest.baseline_ms[case] or reference_ms(passes)
+    return (baseline_ms, limit_ms) if (baseline_ms and limit_ms) or not passes else None
 
 
 def authors_among(solutions: Sequence[Entrant], board: Board) -> list[Entrant]:
@@ -138,20 +145,25 @@ def _author(name: str, by_definition: dict[str, list[Entrant]], workloads: int) 
         sol_scores += [max(known)] if known else []
     facts = {"author": name, "definitions": len(by_definition)}
     facts["solutions"] = sum(map(len, by_definition.values()))
-    return Entrant(
-        facts, workloads, [*best.values()], scores.author_score(scored), _mean(sol_scores)
-    )
+    fastest = sum(own.fastest for entrants in by_definition.values() for own in entrants)
+    score = scores.author_score(scored)
+    return Entrant(facts, workloads, [*best.values()], fastest, score, _mean(sol_scores))
 
 
 def _ranked(entrants: Iterable[Entrant]) -> list[Entrant]:
-    """By score. Those without one follow, by their share of passes and then their speed."""
+    """By score, where the baseline's author has 1. Those with none, or with 0, follow by their
+    share of passes and then their speed.
+    """
 
     def merit(entrant: Entrant) -> tuple[object, ...]:
         score, name = entrant.score, entrant.facts.get("solution", entrant.facts["author"])
-        if score:
+        if score and score.avg_speedup:
             return 0, -score.avg_speedup, name
+        results = entrant.results
+        if not score and any(c.baseline == r.solution and r.status == PASSED for c, r in results):
+            return 0, -1, name
         speedups = entrant.over_rivals()
-        return 1, -len(speedups) / len(entrant.results), -(_geometric_mean(speedups) or 0), name
+        return 1, -len(speedups) / len(results), -(_geometric_mean(speedups) or 0), name
 
     return sorted(entrants, key=merit)
 
@@ -164,6 +176,7 @@ def _mean(values: Sequence[float]) -> float | None:
     return math.fsum(values) / len(values) if values else None
 
 
-def _geometric_mean(values: Iterable[Any]) -> float | None:
-    mean = _mean([math.log(value) for value in values if value and 0 < value < math.inf])
+def _geometric_mean(values: Iterable[float]) -> float | None:
+    """Of those that are known, which 0 is not."""
+    mean = _mean([math.log(value) for value in values if value])
     return None if mean is None else math.exp(mean)

@@ -30,6 +30,7 @@ _RESULT = (
     *("high_ms", "gated", "speedup", "baseline", "baseline_speedup", "limit_ms", "limit_share"),
     *("bound", "max_absolute_error", "max_relative_error", "reason"),
 )
+_FIGURES = ("latency_ms", "low_ms", "high_ms", "speedup", "limit_ms", "limit_share", "bound")
 _TIMES = (
     Column("latency_ms", "time", format_time),
     Column("baseline_speedup", "vs baseline", times),
@@ -46,7 +47,7 @@ def summary(boards: Boards, by: str, ps: Sequence[float] | None) -> Report:
     report = Report("summary", [*_WHERE, "rank", *_FACTS[by], *_SCORES, *curves])
     report.facts["totals"] = []
     for title, where, board in _each(boards):
-        statuses = Counter(result.status for _, result in _results(board))
+        statuses = Counter(own.status for contest in board.contests for own in contest.results())
         passed, total = statuses[PASSED], statuses.total()
         totals = {"total": total, "passed": passed, "failed": total - passed}
         report.facts["totals"].append(where | totals)
@@ -106,8 +107,7 @@ def best(boards: Boards) -> Report:
 
 def winners(board: Board, contest: Contest) -> Iterator[Row]:
     """A row for each workload, with no solution in it if none has passed."""
-    everyone = (result for results in contest.cases.values() for result in results.values())
-    rejected = {result.solution for result in everyone if result.status != PASSED}
+    rejected = {result.solution for result in contest.results() if result.status != PASSED}
     for case, results in contest.cases.items():
         passes = [result for result in results.values() if result.status == PASSED]
         if not passes:
@@ -131,8 +131,7 @@ def visualize(boards: Boards) -> Report:
     columns += [Column("max_absolute_error", "error", "{:.2g}".format), Column("note", "note")]
     for title, where, board in _each(boards):
         for contest in board.contests:
-            everyone = (own for results in contest.cases.values() for own in results.values())
-            rows = [where | _row(board, contest, result) for result in everyone]
+            rows = [where | _row(board, contest, result) for result in contest.results()]
             heading = f"{contest.definition} on {title}{_against(contest)}"
             report.sections.append(Section(heading, columns, rows))
     return _finished(report)
@@ -153,24 +152,13 @@ def _row(board: Board, contest: Contest, result: Result) -> Row:
         row["max_relative_error"] = errors.max_relative_error
     if result.status == PASSED:
         figures: dict[str, Any] = {key: getattr(result, key) for key in _FIGURES}
-        figures["baseline_speedup"] = contest.baseline_ms(result.case) / result.latency_ms
+        figures["baseline_speedup"] = contest.baseline_ms[result.case] / result.latency_ms
         row |= {key: value or None for key, value in figures.items()}
-        if limit := result.limit:
-            row |= {"limit_ms": limit.time_ms, "limit_share": limit.share, "bound": limit.bound}
     return row
-
-
-_FIGURES = ("latency_ms", "low_ms", "high_ms", "speedup")
 
 
 def _against(contest: Contest) -> str:
     return f", against {contest.baseline}" if contest.baseline else ""
-
-
-def _results(board: Board) -> Iterator[tuple[Contest, Result]]:
-    for contest in board.contests:
-        for results in contest.cases.values():
-            yield from ((contest, result) for result in results.values())
 
 
 def _each(boards: Boards) -> Iterator[tuple[str, Row, Board]]:
