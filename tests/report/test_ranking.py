@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from making import result, solution
+from making import dataset, result, solution, workload
 from ranked import (
     BASE,
     BROKEN,
@@ -29,9 +29,12 @@ from ranked import (
 
 import kernelgauge as kg
 from kernelgauge.cli.console import show
+from kernelgauge.dataset.briefs import brief_of
+from kernelgauge.dataset.results import ResultReader, unread_parts
 from kernelgauge.dataset.scores import shares_above, sol_score
+from kernelgauge.formats import Record
 from kernelgauge.report import views
-from kernelgauge.report.boards import Choices, boards_of
+from kernelgauge.report.boards import Choices, boards_of, check_choices
 from kernelgauge.report.output import Report, Section, write_csv
 from kernelgauge.report.table import render
 
@@ -53,6 +56,12 @@ def rounded(text):
 
 def in_memory(results):
     return kg.TraceSet(None, {"double": DOUBLE}, {"double": SOLUTIONS}, {}, {"double": results})
+
+
+def foreign(trace):
+    """As FlashInfer-Bench writes it."""
+    trace.evaluation.kernelgauge = None
+    return trace
 
 
 def winners(results, **choices):
@@ -80,7 +89,7 @@ def test_the_scores_of_solutions(root, capsys):
 
 
 def test_an_author_has_their_best_time_on_each_workload(root, capsys):
-    ann, bob, baseline = rows_of(capsys, "summary", "--local", root, "--p", "1,1.25")
+    ann, baseline, bob = rows_of(capsys, "summary", "--local", root, "--p", "1,1.25")
     assert pick([ann, bob, baseline], "author", "fast_1.25", "win@1", "win@1.25") == [
         ("ann", 0.75, 1, 2 / 3),
         ("bob", 0.25, 0.5, 0.5),
@@ -101,7 +110,8 @@ def test_the_report_and_the_python_names_agree_whatever_the_order(chooser):
     expected = [(name, pytest.approx(score.avg_speedup)) for name, score in dataset.rank_authors()]
     random.Random(0).shuffle(results)
     rows = views.summary({"": boards_of(dataset, Choices())}, "author", None).rows()
-    assert [pair for pair in pick(rows, "author", "score") if pair[1] is not None] == expected
+    found = [pair for pair in pick(rows, "author", "score") if pair[1] is not None]
+    assert sorted(found, key=lambda pair: (-pair[1], pair[0])) == expected
 
 
 def test_the_formulas_at_their_edges():
@@ -112,7 +122,7 @@ def test_the_formulas_at_their_edges():
 
 @pytest.mark.parametrize(
     ("flags", "baseline", "speedup"),
-    [((), "base", 4), (("--baseline", "slow"), "slow", 8), (("--baseline", "bob"), "broken", None), (("--baseline", "reference"), None, None)],
+    [((), "base", 4), (("--baseline", "slow"), "slow", 8), (("--baseline", "bob"), "broken", None), (("--baseline", "reference"), None, 12)],
 )  # fmt: skip
 def test_the_baseline_can_be_named(root, capsys, flags, baseline, speedup):
     first = rows_of(capsys, "best", root, *flags)[0]
@@ -123,13 +133,43 @@ def test_the_baseline_can_be_named(root, capsys, flags, baseline, speedup):
     )
 
 
-def test_without_a_baseline_the_fastest_stands_in(root, capsys):
-    rows = rows_of(capsys, "summary", root, "--baseline", "reference", "--p", "0.9")
-    assert pick(rows, "author", "score", "win@0.9") == [
-        ("ann", None, 2 / 3),
-        ("baseline", None, 1 / 3),
-        ("bob", None, 0.5),
-    ]
+def summary_of(results, by="solution", solutions=SOLUTIONS, ps=None, **choices):
+    dataset = kg.TraceSet(None, {"double": DOUBLE}, {"double": solutions}, {}, {"double": results})
+    return list(views.summary({"": boards_of(dataset, Choices(**choices))}, by, ps).rows())
+
+
+def test_without_a_baseline_the_fastest_stands_in():
+    rows = summary_of(RESULTS[3:], "author", SOLUTIONS[1:], [0.9])
+    assert pick(rows, "author", "score", "win@0.9") == [("ann", None, 2 / 3), ("bob", None, 0.5)]
+
+
+def test_the_reference_can_be_the_baseline():
+    rows = summary_of([timed(BASE, 4), timed(FAST, 2), timed(SLOW, 24)], baselines=["reference"])
+    assert pick(rows, "score", "win@2") == [(6, 1), (3, 1), (0.5, 0)]
+
+
+@pytest.mark.parametrize(("other", "score"), [("ann", 4), ("baseline", 2)])
+def test_the_former_baseline_author_counts_where_there_is_no_other(other, score):
+    authors = {BASE: "flashinfer", SLOW: other, FAST: "bob"}
+    solutions = [own.model_copy(update={"author": author}) for own, author in authors.items()]
+    results = [timed(BASE, 4), timed(SLOW, 2), timed(FAST, 1)]
+    dataset = kg.TraceSet(None, {"double": DOUBLE}, {"double": solutions}, {}, {"double": results})
+    check_choices([dataset], Choices(["baseline"]))
+    assert pick(summary_of(results, solutions=solutions), "solution", "score")[0] == ("fast", score)
+    assert dataset.get_solution_score("fast").avg_speedup == score
+
+
+def test_a_rejected_solution_ranks_below_a_right_one_without_a_score():
+    results = [timed(BASE, 4), timed(BROKEN), timed(FAST, 1, rows=2)]
+    assert pick(summary_of(results), "solution", "score") == [("base", 1), ("fast", None), ("broken", 0)]  # fmt: skip
+    rows = summary_of([timed(BASE, 4), timed(BROKEN, 8), timed(FAST, 1)], "author")
+    assert pick(rows, "author") == [("ann",), ("baseline",), ("bob",)]
+
+
+def test_a_workload_that_nobody_passed_has_a_sol_score_of_zero():
+    results = [timed(FAST, 1, limit_ms=1), timed(FAST, rows=2), timed(BROKEN, rows=2)]
+    assert pick(summary_of(results), "sol_score") == [(0.5,), (0,)]
+    assert pick(summary_of([timed(FAST, 1), *results[1:]]), "sol_score") == [(None,), (None,)]
 
 
 def test_the_winner_of_each_size(root, capsys):
@@ -177,6 +217,9 @@ def test_results_without_a_recorded_clock_are_apart_too():
         ([timed(FAST, None, status="TIMEOUT"), timed(FAST, 1, day=2, settings={"timeout_seconds": 900})], True),
         ([timed(FAST, None, hardware="Other"), timed(FAST, 1)], True),
         ([timed(FAST, 1, limit={"implausible": True})], False),
+        ([timed(FAST, None), timed(FAST, None, day=2, settings={"precision": "tf32"}), timed(FAST, 1, day=3)], False),
+        ([foreign(timed(FAST, None)), timed(FAST, 1, day=2)], True),
+        ([foreign(timed(FAST, None, day=2)), timed(FAST, 1)], False),
     ],
 )  # fmt: skip
 def test_a_rejection_stands_until_a_pass_under_other_rules(results, is_right):
@@ -193,6 +236,33 @@ def test_results_from_before_an_edit_are_left_out_with_a_warning(tmp_path, capsy
     status, out, errors = report(capsys, "best", stored(tmp_path, results), "--json")
     assert (status, pick(json.loads(out)["rows"], "solution")) == (0, [("base",)])
     assert "3 results are left out" in errors
+
+
+def test_the_workload_that_is_listed_now_counts(tmp_path, capsys):
+    """One uuid was edited and edited back. The other is listed twice, with different sizes."""
+    results = [timed(FAST, rows, rows, day=rows) for rows in (1, 2, 3, 4)]
+    listed = [workload(rows=rows) for rows in (1, 3, 4)]
+    for trace in results + listed:
+        trace.workload.uuid = "edited" if trace.workload.axes["rows"] < 3 else "twice"
+    dataset(tmp_path, FAST, *listed).add_traces(results)
+    assert pick(rows_of(capsys, "best", tmp_path), "latency_ms") == [(1,), (3,), (4,)]
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+@pytest.mark.parametrize("change", [{}, {"device": None}, {"gated": False, "cache": "warm"}])
+def test_a_skimmed_record_reads_as_a_parsed_one(separators, change):
+    decoy = '"measurement":null,"clock":"host","limit":null,"solution_hash":"a"'
+    limits = [{}, {"limit_ms": 1e-7}, {"limit_ms": 2, "limit": {"implausible": True}}]
+    traces = [timed(FAST, 3e-5, reason=decoy, **limit) for limit in limits]
+    for trace in [*traces, timed(FAST, reason=decoy), timed(FAST, 1, limit={"note": decoy})]:
+        data = trace.model_dump(mode="json")
+        record = data["evaluation"]["kernelgauge"]
+        if record["measurement"]:
+            record["measurement"] |= change | {"warnings": [decoy]}
+        line = json.dumps(data, separators=separators).encode() + b"\n"
+        unread = ResultReader().read(line, "", 1).evaluation.kernelgauge
+        assert brief_of(unread) == brief_of(Record.model_validate(record))
+        assert bool(unread_parts(unread)) != bool(record["limit"] and record["limit"]["note"])
 
 
 def test_odd_results_break_no_report(tmp_path, capsys):
@@ -230,14 +300,14 @@ def test_each_of_several_datasets_is_ranked_by_itself(root, tmp_path, capsys):
     assert pick(rows, "dataset", "solution")[::3] == [(str(root), "fast"), (str(tmp_path), "slow")]
 
 
-@pytest.mark.parametrize("text", ["=1+1", "+x", "-x", "@SUM(A1)", " =1", "\n=1", "\N{FULLWIDTH EQUALS SIGN}1", "1e5", "007", "3-4", "true", "'x"])  # fmt: skip
+@pytest.mark.parametrize("text", ["=1+1", "+x", "-x", "@SUM(A1)", " =1", "dec-4", "$7", "(5)", "3 PM", "#N/A", "\N{FULLWIDTH EQUALS SIGN}1", "1e5", "007", "3-4", "true", "'x"])  # fmt: skip
 def test_text_that_a_spreadsheet_would_convert_is_marked_as_text(text):
     file = io.StringIO()
     write_csv(
-        Report("", ["a", "b", "c"], [Section("", (), [{"a": text, "b": -1.5, "c": 'x;=1,"'}])]),
+        Report("", ["a", "b", "c"], [Section("", (), [{"a": text, "b": -1.5, "c": 'x;=1,"\n@y'}])]),
         file,
     )
-    assert file.getvalue() == f'"a","b","c"\n"\'{text}",-1.5,"x;=1,"""\n'
+    assert file.getvalue() == f'"a","b","c"\n"\'{text}",-1.5,"x;\'=1,""\n\'@y"\n'
 
 
 def test_a_runs_table_has_the_share_of_the_limit():
