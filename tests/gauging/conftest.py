@@ -10,6 +10,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from kernelgauge.gauging import options
+
 PROJECTS = Path(__file__).with_name("projects")
 
 
@@ -65,6 +67,7 @@ class Project:
 
     def _run_here(self, args, environment):
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(options, "_SECONDS_PER_ROUND", options._SECONDS_PER_ROUND)  # see `quick`
             patch.chdir(self.root)
             patch.syspath_prepend(self.root)
             for name, value in environment.items():
@@ -74,7 +77,7 @@ class Project:
             try:
                 return pytest.main([*args, "-s", "-p", "no:faulthandler"]), output.getvalue()
             finally:
-                for name in ("lib", "suite"):
+                for name in ("lib", "suite", "quick"):
                     sys.modules.pop(name, None)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 ALL = (
     "scale double_in_place fill noisy checked chatty tally planned ticket append_to apply factorial "
-    "outer remembered nap doze hypot Counter.bump Child.made Counter.version "
+    "outer remembered nap doze spell Counter.bump Child.made Counter.version "
     "refuse token"
 )
 UNSURE = {
@@ -41,7 +41,7 @@ def edited(copy_project, project, saved):
     copy.edit("def test_builtin", "def test_renamed", "suite.py")
     copy.edit("import functools", "\n\nimport functools", "suite.py")
     flags = [f"--gauge-compare={project.root}/base", "--gauge-fail-slower=300"]
-    return copy.pytest(*QUICK, *flags, gauge=ALL)
+    return copy.pytest(*QUICK, *flags, gauge=ALL, here=True)
 
 
 def test_no_outcome_changes_and_without_flags_nothing_loads(project, saved):
@@ -143,14 +143,13 @@ def test_speed_is_judged_and_absent_calls_are_listed(edited):
     assert "more than 300% slower" in edited.report["failures"][1]
     assert [call["test"] for call in edited.report["missing"]] == ["suite.py::test_builtin"]
     assert [call["test"] for call in edited.report["new"]] == ["suite.py::test_renamed"]
-    assert "not in this run: 1 call\n  lib:hypot in suite.py::test_builtin" in edited.output
+    assert "not in this run: 1 call\n  lib:spell in suite.py::test_builtin" in edited.output
 
 
 def test_xdist_gives_the_same_calls_and_behavior_mode_makes_each_once(project, saved):
     flags = ["-p", "xdist", "-n", "2", "--gauge-compare=base", "--gauge-mode=behavior"]
-    ran = project.pytest(
-        *flags, "-k", "not seeded_stream and not unseedable and not destination", gauge=ALL
-    )
+    flags += ["-k", "not (seeded_stream or unseedable or destination)"]
+    ran = project.pytest(*flags, gauge=ALL, here=True)
     assert ran.status == 0, ran.output
     assert [call["test"] for call in ran.report["missing"]] == [
         "suite.py::test_destination",
@@ -163,7 +162,7 @@ def test_xdist_gives_the_same_calls_and_behavior_mode_makes_each_once(project, s
 
 
 def test_the_fixture_needs_no_flag_under_xdist_either(project):
-    ran = project.pytest("-p", "xdist", "-n", "1", "-k", "test_fixture")
+    ran = project.pytest("-p", "xdist", "-n", "1", "-k", "test_fixture", here=True)
     assert (ran.status, "gauge(): 1 call" in ran.output) == (0, True), ran.output
 
 

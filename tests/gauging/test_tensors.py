@@ -13,8 +13,8 @@ def runs(copy_project, device):
     saved = project.pytest(*quick, "--gauge-save=base", gauge=ALL, DEVICE=device)
     project.edit("torch.softmax(x, -1)", "torch.softmax(x * 1.01, -1)")
     project.edit("x.float().exp().to(x.dtype)", "(x / 2).exp().square()")
-    flags = ["--gauge-compare=base", "-k", "not traced and not checkpoint and not capture"]
-    return saved, project.pytest(*quick, *flags, gauge=ALL, DEVICE=device)
+    flags = ["--gauge-compare=base", "-k", "not (traced or checkpoint or capture or left_alone)"]
+    return saved, project.pytest(*quick, *flags, gauge=ALL, here=device == "cpu", DEVICE=device)
 
 
 def test_autograd_tracing_and_random_state_notice_nothing(runs):

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import logging
-import math
 import os
 import random
 import time
@@ -11,7 +10,7 @@ import warnings
 
 import numpy as np
 
-hypot = math.hypot
+spell = "{}-{}".format
 totals = []
 _plans = {}
 _tickets = itertools.count()

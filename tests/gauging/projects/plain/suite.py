@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import inspect
-import math
 import pickle
 import random
 import threading
@@ -16,7 +15,7 @@ from unittest import mock
 import lib
 import numpy as np
 import pytest
-from lib import hypot, scale
+from lib import scale, spell
 from lib import scale as renamed
 
 TABLE = {"scale": functools.partial(scale, factor=3)}
@@ -71,13 +70,13 @@ def test_it_looks_the_same():
     assert str(inspect.signature(scale)) == "(x, factor=2, *, offset=0)"
     assert inspect.getsource(scale).startswith("def scale(")
     assert pickle.loads(pickle.dumps(scale)) is scale
-    assert hypot == math.hypot and isinstance(hypot, type(len))
+    assert spell == spell.__self__.format and isinstance(spell, type(len))
     with pytest.raises(TypeError, match=r"scale\(\) missing 1 required"):
         scale()
 
 
 def test_builtin():
-    assert hypot(3, 4) == 5
+    assert spell(3, 4) == "3-4"
 
 
 def test_in_place():
