@@ -1,8 +1,10 @@
 """Real pytest runs on suites that use the frameworks."""
 
+import functools
 import importlib.util
 
 import pytest
+import torch
 
 ALL = "softmax shifted add_ dropout transpose_ step gradient square Net.forward"
 
@@ -10,11 +12,14 @@ ALL = "softmax shifted add_ dropout transpose_ step gradient square Net.forward"
 @pytest.fixture(scope="module")
 def runs(copy_project, device):
     project, quick = copy_project("tensors"), ["-p", "quick"] * (device == "cpu")
-    saved = project.pytest(*quick, "--gauge-save=base", gauge=ALL, DEVICE=device)
+    # Where there is a GPU, the suite must see that CUDA has not been started.
+    run = functools.partial(
+        project.pytest, *quick, gauge=ALL, here=not torch.cuda.is_available(), DEVICE=device
+    )
+    saved = run("--gauge-save=base")
     project.edit("torch.softmax(x, -1)", "torch.softmax(x * 1.01, -1)")
     project.edit("x.float().exp().to(x.dtype)", "(x / 2).exp().square()")
-    flags = ["--gauge-compare=base", "-k", "not (traced or checkpoint or capture or left_alone)"]
-    return saved, project.pytest(*quick, *flags, gauge=ALL, here=device == "cpu", DEVICE=device)
+    return saved, run("--gauge-compare=base", "-k", "not (traced or checkpoint or capture)")
 
 
 def test_autograd_tracing_and_random_state_notice_nothing(runs):
