@@ -167,6 +167,15 @@ def test_what_cannot_be_read_is_never_called_the_same():
     assert verdict(*sparse) == ("can't tell", "s is a Tensor of an unusual kind, so changes to it are not seen")  # fmt: skip
 
 
+def test_a_lazy_mapping_is_not_made_to_load():
+    methods = dict.fromkeys(["items", "__len__", "__setitem__", "clear"], pytest.fail)
+    lazy = type("Lazy", (OrderedDict,), methods)()
+    before = Snapshot({"lazy": lazy})
+    OrderedDict.__setitem__(lazy, "a", 1)
+    before.cells[0].restore()
+    assert "a" not in lazy
+
+
 def test_what_is_written_to_a_file_in_memory_is_a_change():
     old, new = (observed(lambda f, t=text: f.write(t), f=io.StringIO()) for text in "ab")
     assert verdict(old, new) == ("changed", "after the call, f: expected 'a', found 'b'")
@@ -186,7 +195,9 @@ def test_operators_and_extensions_are_code_and_their_own_state_is_found():
     def op(x: torch.Tensor) -> torch.Tensor:
         return seen.append(1)
 
-    arguments = Snapshot({"all": [op, torch.ops.aten.neg, torch._C._get_tracing_state, np.add]})
+    arguments = Snapshot(
+        {"all": [op, torch.ops.aten.neg, torch._C._get_tracing_state, np.add, int | None]}
+    )
     around = Surroundings(len, "lib", arguments)
     assert (arguments.obstacle, around.obstacle) == (None, None)
     method = Snapshot({"method": seen.append})

@@ -3,6 +3,7 @@
 import functools
 import random
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -59,21 +60,31 @@ def _is_same(now: object, saved: object) -> bool:
     return now is saved or (type(now) is type(saved) and type(now) in _PLAIN and now == saved)
 
 
+def _plain_kind(mapping: object) -> Any:
+    """A subclass's own methods may compute, load or refuse."""
+    return next(kind for kind in (OrderedDict, dict, type(mapping)) if isinstance(mapping, kind))
+
+
+def items_of(mapping: object) -> list[tuple[Any, Any]]:
+    return list(_plain_kind(mapping).items(mapping))
+
+
 def container_cell(name: str, container: Any) -> Cell:
     """For a dict, list, deque, set or bytearray."""
 
     def read() -> list[Any]:
         if isinstance(container, dict):
-            return [part for item in container.items() for part in item]
+            return [part for item in items_of(container) for part in item]
         return sorted(container, key=id) if isinstance(container, set) else list(container)
 
     def write(saved: list[Any]) -> None:
         """In place where it can: the caller may be iterating over it, or hold a view of it."""
         if isinstance(container, dict):
-            if not _are_same(list(container), saved[::2]):
-                container.clear()
+            kind = _plain_kind(container)
+            if not _are_same(read()[::2], saved[::2]):
+                kind.clear(container)
             for key, value in zip(saved[::2], saved[1::2], strict=True):
-                container[key] = value
+                kind.__setitem__(container, key, value)
         elif isinstance(container, set) or len(container) != len(saved):
             container.clear()
             (container.update if isinstance(container, set) else container.extend)(saved)

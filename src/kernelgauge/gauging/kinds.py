@@ -11,7 +11,7 @@ import re
 import threading
 import uuid
 from collections.abc import Iterator
-from types import MemberDescriptorType, SimpleNamespace
+from types import GenericAlias, MemberDescriptorType, SimpleNamespace, UnionType
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ _TORCH_ATOMS = ("dtype", "device", "layout", "memory_format")
 _HARMLESS = frozenset(
     {"triton", "logging", "typing", "_thread", "_contextvars", "os", "__future__"}
 )
+_STATELESS = (object, UnionType, GenericAlias)
 _LOCK, _REENTRANT_LOCK = type(threading.Lock()), type(threading.RLock())
 _NATIVE = ("builtin_function_or_method", "wrapper_descriptor")
 _IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
@@ -48,7 +49,7 @@ def is_atom(thing: object) -> bool:
 
 def is_harmless(thing: object) -> bool:
     is_runner = is_a(thing, "unittest.case", "_Outcome")  # leads from a TestCase to all of pytest
-    return package_of(thing) in _HARMLESS or type(thing) is object or is_runner
+    return package_of(thing) in _HARMLESS or type(thing) in _STATELESS or is_runner
 
 
 def is_used_up(thing: object) -> bool:

@@ -164,8 +164,9 @@ class Snapshot:
     def _add_mapping(self, path: str, mapping: Any) -> None:
         if isinstance(mapping, dict):
             self.keep(mapping, cells.container_cell(path, mapping))
-        self.leaves[path] = kinds.exact(f"a mapping of {len(mapping)}")
-        for index, (key, value) in enumerate(list(mapping.items())):
+        items = cells.items_of(mapping)
+        self.leaves[path] = kinds.exact(f"a mapping of {len(items)}")
+        for index, (key, value) in enumerate(items):
             if (label := kinds.label(key)) is None:
                 self.add(f"{path}.keys()[{index}]", key)
             self.add(f"{path}[{label or f'key {index}'}]", value)

@@ -120,7 +120,7 @@ class Surroundings(Snapshot):
     def _is_patch(self, thing: Any) -> bool:
         """Whether something in a library's module or class was put there by a test."""
         if type(thing) is FunctionType:
-            return self._is_own(thing.__globals__)
+            return not is_installed(thing.__globals__.get("__file__") or "")
         return _is_bound_to_list(thing)
 
     def _is_own(self, namespace: dict[str, Any]) -> bool:
