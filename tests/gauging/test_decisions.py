@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import inspect
 import io
 import json
@@ -370,6 +371,12 @@ def test_a_diverted_function_answers_as_before(module, path, use, count):
     assert (eval(use, vars(module)), inspect.signature(module.every)) == (expected, signature)
     undo()
     assert (eval(use, vars(module)), len(calls)) == (expected, count)
+
+
+def test_aliases_are_found_whatever_their_age(module):
+    gc.collect()  # the collector lists the young first
+    instrument(parse_target("m:negate"), module, lambda *_: "diverted")
+    assert [module.ALIASES[0][0](1), module.ALIASES[2](1)] == ["diverted"] * 2
 
 
 @pytest.mark.parametrize(

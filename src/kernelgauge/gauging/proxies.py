@@ -2,7 +2,8 @@
 
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -70,30 +71,30 @@ def stand_in(holder: object, name: str, original: Any, handler: Handler) -> Call
 
 
 def _rebind(old: Any, new: Any) -> None:
+    address = id(old)  # a closure over `old` would be among its referrers, and be rebound halfway
+
+    def replacing(values: Iterable[Any]) -> list[Any]:
+        return [new if id(value) == address else value for value in values]
+
+    def names_in(mapping: Mapping[Any, Any]) -> list[Any]:
+        return [name for name, value in mapping.items() if id(value) == address]
+
     referrers = gc.get_referrers(old)
-    mappings = [each for each in referrers if type(each) is dict]
-    tuples = [each for each in referrers if type(each) is tuple]
-    for owner in gc.get_referrers(*mappings, *tuples):
+    for owner in gc.get_referrers(*(each for each in referrers if type(each) in (dict, tuple))):
         if isinstance(owner, type):  # a class must hear of changes to its dictionary
-            _rebind_attributes(owner, old, new)
-        elif type(owner) is FunctionType and any(d is old for d in owner.__defaults__ or ()):
-            owner.__defaults__ = tuple(new if d is old else d for d in owner.__defaults__ or ())
+            with suppress(TypeError):  # a built-in class
+                for name in names_in(vars(owner)):
+                    setattr(owner, name, new)
+        elif type(owner) is FunctionType and owner.__defaults__:
+            owner.__defaults__ = tuple(replacing(owner.__defaults__))
     for each in referrers:
         if type(each) is dict:
-            each.update({key: new for key, value in each.items() if value is old})
+            each.update(dict.fromkeys(names_in(each), new))
         elif type(each) is list:
-            each[:] = [new if value is old else value for value in each]
+            each[:] = replacing(each)
         elif type(each) is CellType:
             each.cell_contents = new
         elif type(each) is functools.partial and each.func is old:
             each.__setstate__((new, each.args, each.keywords, vars(each)))  # type: ignore[attr-defined]
         elif is_plain(each) and hasattr(each, "__dict__"):
-            vars(each).update({key: new for key, value in vars(each).items() if value is old})
-
-
-def _rebind_attributes(owner: type, old: Any, new: Any) -> None:
-    for name in [name for name, value in vars(owner).items() if value is old]:
-        try:
-            setattr(owner, name, new)
-        except TypeError:  # a built-in class
-            continue
+            vars(each).update(dict.fromkeys(names_in(vars(each)), new))
