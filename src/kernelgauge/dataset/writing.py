@@ -93,7 +93,7 @@ def writing(root: Path, place: Path) -> Iterator[Path]:
     except OSError as error:
         raise StorageError(
             f"{path}: can't be written ({error.strerror or error}). What was stored before is "
-            "intact; free space, or fix the permissions or the link, then run again with --resume"
+            "intact; free space, or fix the permissions or the link; a run goes on with --resume"
         ) from error
 
 
