@@ -28,7 +28,10 @@ def _serve(folder: str, options: dict[str, Any]) -> None:
 
     # Even with the dashboard and the statistics off, this server asks clouds' metadata services
     # where it is. No setting stops that. Should Ray rename the method, the lookup fails here.
-    setattr(Node, Node.start_api_server.__name__, lambda *arguments, **keywords: None)
+    server = Node.start_api_server.__name__
+    # The autoscaler and the log monitor would have nothing to do, and take a second each to start.
+    for start in (server, "start_monitor", "start_log_monitor"):
+        setattr(Node, start, lambda *arguments, **keywords: None)
     ray.init(
         "local",
         include_dashboard=False,
