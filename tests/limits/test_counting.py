@@ -62,6 +62,26 @@ def test_a_recurrent_layer_needs_all_its_steps_for_the_last(floats, device):
     )
 
 
+@pytest.mark.parametrize(
+    ("run", "read_bytes"),
+    [
+        (lambda x: F.conv2d(x[None], x.new_ones(1, 1, 1, 1), stride=4), 16 * ROW),
+        (lambda x: F.conv1d(x, x.new_ones(1, 64, 2), stride=32), 64 * 2 * 32),
+        (lambda x: F.max_pool2d(x[None], 2, 8, padding=1), (1 + 7 * 2 + 1) * ROW),
+        (lambda x: F.avg_pool2d(x[None], 2), 64 * ROW),
+        (lambda x: F.nll_loss(x, torch.arange(64, device=x.device)), 64 * 32),
+        (lambda x: F.cross_entropy(x, torch.arange(64, device=x.device)), 64 * ROW),
+        (torch.trace, 64 * 32),
+    ],
+)
+def test_what_a_stride_or_a_pick_skips_is_not_read(floats, run, read_bytes):
+    assert figures(run, floats(64, 64))[0] == read_bytes
+
+
+def test_an_input_that_is_reused_for_the_output_is_read_and_written(floats):
+    assert figures(lambda x: x.mul_(2), floats(8, 64)) == (8 * ROW, 8 * ROW, 8 * 64)
+
+
 def overwritten(x):
     y = x * 2
     y[:15] = 0

@@ -110,6 +110,13 @@ def test_only_a_time_below_the_proven_floor_is_implausible(light_of):
     assert "not all of them" in unsound.note
 
 
+def test_outputs_count_by_name_and_nothing_beside_them(light_of):
+    named = light_of("def run(x): return {'y': x * 2, 'debug': x.repeat(9, 1)}")
+    limit = named.reached_by(timed(1000))
+    assert (limit.read_bytes, limit.written_bytes, limit.implausible) == (1024, 1024, False)
+    assert named.reached_by(timed(900)).implausible
+
+
 @pytest.mark.parametrize("fault", ["raise MemoryError('full')", "raise SystemExit('full')"])
 def test_a_failure_to_count_is_a_note(light_of, fault):
     limit = light_of(f"def run(x): {fault}").reached_by(timed(1))

@@ -1,6 +1,7 @@
 """The rules for operators that compute."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import torch
@@ -172,14 +173,42 @@ def opaque(call: Call) -> Step:
     steers the reference, and is always needed.
     """
     results, inputs = [call.view(result) for result in call.results], call.views()
-    name, flops = call.name, _operations(call)
+    name, flops, swept = call.name, _operations(call), _swept(call)
 
     def back() -> float:
         if share := _most_of(results, name) if results else 1:
-            need_all(inputs)
+            for place, view in enumerate(inputs):
+                view.add(None if place else swept)
         return share * flops
 
     return back
+
+
+def _swept(call: Call) -> torch.Tensor | None:
+    """The places of its input that a window meets, if it moves by more than its size."""
+    given, strides = call.arguments, call.arguments.get("stride")
+    if call.name in ("convolution", "_convolution") and not given["transposed"]:
+        window = given["weight"].shape[2:]
+    elif pool := re.match(r"(?:max|avg)_pool(\d)d", call.name):
+        window = _per_axis(given["kernel_size"], int(pool[1]))
+    else:
+        return None
+    rank, source = len(window), call.inputs[0]
+    rest = [strides or window, given.get("padding", 0), given.get("dilation", 1)]
+    axes = [*zip(window, *(_per_axis(own, rank) for own in rest), strict=True)]
+    if all(stride <= size for size, stride, _, _ in axes):
+        return None
+    swept = torch.ones((), dtype=torch.bool)
+    for axis, (size, stride, padding, dilation) in enumerate(axes, -rank):
+        starts = torch.arange(call.results[0].shape[axis]) * stride - padding
+        met = starts[:, None] + torch.arange(size) * dilation
+        swept = swept[..., None] & torch.isin(torch.arange(source.shape[axis]), met)
+    return call.keep(swept.to(source.device))
+
+
+def _per_axis(given: int | Sequence[int], rank: int) -> list[int]:
+    listed = [given] if isinstance(given, int) else [*given]
+    return listed * (rank // len(listed))
 
 
 def _most_of(results: Sequence[View], name: str) -> float:

@@ -47,7 +47,8 @@ def count(
     inputs = {at: tape.view(copy) for at, copy in enumerate(copies) if torch.is_tensor(copy)}
     with tape:
         returned = reference(*copies)
-    given = {view.buffer for view in inputs.values()}
+    reused = tape.written - {inputs[at].buffer for at in in_place}  # as room for an output
+    given = {view.buffer for view in inputs.values()} - reused
     results = [tape.view(tensor) for tensor in tensors_in(returned)]
     made = [view for view in results if view.buffer not in given]  # a view of an input is free
     written_bytes = sum(view.distinct_bytes for view in dict.fromkeys(made))
@@ -107,6 +108,7 @@ class _Tape(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self.held: list[Buffer] = []
+        self.written: set[Buffer] = set()
         self._buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
         self._kept_bytes = 0
 
@@ -138,6 +140,7 @@ class _Tape(TorchDispatchMode):
         if len(self.steps) >= _MOST_STEPS:
             raise Uncountable(f"the reference calls more than {_MOST_STEPS:,} operators")
         self.steps.append(rule_for(call.operator, call.name)(call))
+        self.written.update(targets if schema.mutates else ())
         for target in targets if yields_mask(call) else ():
             target.masked = True
 

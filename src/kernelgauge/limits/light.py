@@ -9,6 +9,7 @@ import torch
 
 from kernelgauge.building.builder import build_reference
 from kernelgauge.building.python import describe
+from kernelgauge.building.runnable import returned_values
 from kernelgauge.checking.layout import Layout
 from kernelgauge.formats import Cache, Clock, Definition, DType, Measurement, Settings
 from kernelgauge.formats.limit import Limit
@@ -79,7 +80,7 @@ class SpeedOfLight:
         works = [self._work, *map(self._figures, range(1, min(sets, _RECOUNTS)))]
         least = min(range(len(works)), key=lambda index: works[index].read_bytes)
         read_bytes = bytes_that_matter(
-            build_reference(self._definition),
+            self._outputs(),
             self._arguments(least),
             self._arguments((least + 1) % sets),
             self._count(least),
@@ -91,7 +92,12 @@ class SpeedOfLight:
         return dataclasses.replace(self._count(index), buffers={})
 
     def _count(self, index: int) -> Work:
-        return count(build_reference(self._definition), self._arguments(index), self._in_place)
+        return count(self._outputs(), self._arguments(index), self._in_place)
+
+    def _outputs(self) -> Callable[..., list[Any]]:
+        """The reference, which may return its outputs by name, and more than a solution must."""
+        run, names = build_reference(self._definition), [*self._definition.outputs]
+        return lambda *arguments: returned_values(run(*arguments), names, optional=names)
 
     def _arguments(self, index: int) -> list[Any]:
         tensors = {span.name: span.view(self._heads[index]) for span in self._layout.inputs}

@@ -47,6 +47,28 @@ def gather(call: Call) -> Step:
     return back
 
 
+def picked(call: Call) -> Step:
+    """A loss reads one class of each sample, and a trace the diagonal."""
+    source, others = call.view(call.arguments["self"]), call.views("self")
+    results, axis = [call.view(result) for result in call.results], min(1, len(source.shape) - 1)
+    classes = call.arguments.get("target")
+    if classes is not None:  # one that is to be ignored may be any number
+        classes = call.keep(classes.clamp(0, source.shape[axis] - 1).unsqueeze(axis).long())
+    flops = min(source.shape) if classes is None else classes.numel()
+
+    def back() -> float:
+        if not sum(result.take().share for result in results):
+            return 0
+        if classes is None:
+            source.paint(lambda mask: mask.diagonal().fill_(True))
+        else:
+            source.paint(lambda mask: mask.scatter_(axis, classes, True))
+        need_all(others)
+        return flops
+
+    return back
+
+
 def scatter(call: Call) -> Step:
     """What is not overwritten stays as it was, in place or in a copy."""
     given, name = call.arguments, call.name

@@ -21,7 +21,7 @@ from kernelgauge.limits.computing import (
     recurrent,
     unknown,
 )
-from kernelgauge.limits.moving import constant, gather, joined, rearranged, scatter
+from kernelgauge.limits.moving import constant, gather, joined, picked, rearranged, scatter
 
 _NAMES: dict[Callable[[Call], Step], str] = {
     constant: """fill zero empty_like zeros_like ones_like full_like new_empty new_empty_strided
@@ -34,6 +34,7 @@ _NAMES: dict[Callable[[Call], Step], str] = {
     gather: "index _unsafe_index index_select embedding gather take masked_select",
     scatter: """index_put _index_put_impl index_copy index_fill index_add index_reduce scatter
         scatter_add scatter_reduce""",
+    picked: "nll_loss_forward nll_loss2d_forward trace",
     joined: "cat stack",
     rearranged: "repeat flip roll constant_pad_nd",
     recurrent: "_cudnn_rnn mkldnn_rnn_layer",
