@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from making import result
 from ranked import BASE, FAST, SLOW, report, rows_of, stored, timed
@@ -71,3 +73,18 @@ def test_two_solutions_and_two_datasets(tmp_path, capsys):
     assert [(row["a_solution"], row["speedup"]) for row in paired] == [("fast", 2)]
     assert 'did you mean "fast"' in report(capsys, "compare", "base", "fsat", "--dataset", old)[2]
     assert "with --local a solution" in report(capsys, "compare", "base", "fast")[2]
+
+
+def test_pairs_under_different_clocks_are_not_dropped_in_silence(tmp_path, capsys):
+    runs = [timed(FAST, 1), timed(FAST, 1, 2)], [timed(FAST, 1), timed(FAST, 9, 2, clock="events")]
+    for name, run in zip("ab", runs, strict=True):  # as a list, which a dataset may hold too
+        data = [trace.model_dump(mode="json") for trace in run]
+        (tmp_path / f"{name}.json").write_text(json.dumps(data, indent=1))
+    arguments = "compare", tmp_path / "a.json", tmp_path / "b.json"
+    status, _, errors = report(capsys, *arguments)
+    assert (status, "1 pairs are not compared" in errors, '"--mix clock"' in errors) == (
+        0,
+        True,
+        True,
+    )
+    assert report(capsys, *arguments, "--mix", "clock")[::2] == (1, "")

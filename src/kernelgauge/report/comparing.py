@@ -1,5 +1,6 @@
 """`compare`: two solutions or two runs, workload by workload."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -16,6 +17,7 @@ THRESHOLD = 0.02
 # The same short kernel has read 0.4 us apart in two processes, each with a narrow interval.
 _LEAST_DIFFERENCE_MS = 0.0005
 _WITHOUT_INTERVAL = 0.1
+_log = logging.getLogger(__name__)
 _KEYS = (
     *("hardware", "clock", "cache", "definition", "workload", "axes", "verdict", "speedup"),
     *(f"{side}_{key}" for side in "ab" for key in ("solution", "status", "latency_ms", "gated")),
@@ -31,6 +33,9 @@ _COLUMNS = (
     Column("verdict", "B is"),
     Column("note", "note"),
 )
+
+_Tables = dict[Conditions, tuple[dict[Key, Result], dict[Key, Result]]]
+"""The results of A and of B."""
 
 
 def verdict_on(a: Result, b: Result, threshold: float = THRESHOLD) -> str:
@@ -68,8 +73,14 @@ def compare(
         rows = [_row(key, first.get(key), second.get(key), threshold) for key in keys]
         rows = [conditions._asdict() | row for row in rows]
         report.sections.append(Section(str(conditions), _COLUMNS, rows))
+    apart, remedy = _apart(tables)
     if not any(first.keys() & second.keys() for first, second in tables.values()):
-        raise InputError(f"{names[0]} and {names[1]} {_why_apart(a, b)}")
+        lacking = (
+            "have no result for the same workload and solution; run both on the same workloads"
+        )
+        raise InputError(f"{names[0]} and {names[1]} {remedy or lacking}")
+    if apart:
+        _log.warning("%d pairs are not compared, because they %s", apart, remedy)
     counts = Counter(row["verdict"] for section in report.sections for row in section.rows)
     report.facts["verdicts"] = dict(counts)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
@@ -99,7 +110,7 @@ def _apart_if_changed(a: Sequence[Result], b: Sequence[Result]) -> list[Result]:
 
 def _tables(
     a: Sequence[Result], b: Sequence[Result], mix: Collection[str], by_name: bool
-) -> dict[Conditions, tuple[dict[Key, Result], dict[Key, Result]]]:
+) -> _Tables:
     """The sides are sorted out together, so that a side of rejections alone meets the other."""
     marked = [
         result._replace(solution=side + result.solution)
@@ -141,15 +152,18 @@ def _row(key: Key, a: Result | None, b: Result | None, threshold: float) -> Row:
     return row
 
 
-def _why_apart(a: Sequence[Result], b: Sequence[Result]) -> str:
-    first, second = ({(own.definition, own.case): own for own in side} for side in (a, b))
-    for key in sorted(first.keys() & second.keys()):
-        one, other = first[key].conditions, second[key].conditions
-        if differing := [
-            name for name, x, y in zip(one._fields, one, other, strict=True) if x != y
-        ]:
-            return (
-                f"were timed under different conditions, {one} and {other}; "
-                f'run both alike, or add "--mix {",".join(differing)}"'
-            )
-    return "have no result for the same workload and solution; run both on the same workloads"
+def _apart(tables: _Tables) -> tuple[int, str]:
+    """How many pairs are in no table together, and what to do about it."""
+    first, second = (
+        {key: conditions for conditions, sides in tables.items() for key in sides[side]}
+        for side in (0, 1)
+    )
+    met = {key for a, b in tables.values() for key in a.keys() & b.keys()}
+    if not (apart := (first.keys() & second.keys()) - met):
+        return 0, ""
+    one, other = first[min(apart)], second[min(apart)]
+    differing = [name for name, x, y in zip(one._fields, one, other, strict=True) if x != y]
+    return len(apart), (
+        f"were timed under different conditions, {one} and {other}; "
+        f'run both alike, or add "--mix {",".join(differing)}"'
+    )

@@ -4,12 +4,11 @@ import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from kernelgauge.dataset.contents import Collector
+from kernelgauge.dataset.files import traces_in
 from kernelgauge.dataset.standings import Result
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
-from kernelgauge.formats import Trace
-from kernelgauge.formats.reading import parse
-from kernelgauge.formats.text import read_lines
 from kernelgauge.report.boards import Choices, check_choices, current_results, suggestion
 
 
@@ -47,8 +46,10 @@ def _run(name: str, dataset: TraceSet) -> TraceSet:
         remedy = "name a dataset or a file of results, or with --local a solution"
         remedy = suggestion(name, known) if known else remedy
         raise InputError(f"{name}: is no file, folder or solution; {remedy}")
-    run = TraceSet()
-    for number, line in read_lines(path):
-        trace = parse(Trace, line, f"{name}:{number}")
-        run.traces.setdefault(trace.definition, []).append(trace)
-    return run
+    collector = Collector()
+    workloads = [*traces_in(path, collector, "trace", lambda: None)]
+    if problems := collector.contents.problems:
+        raise InputError(problems[0])
+    if workloads and not collector.contents.traces:
+        raise InputError(f"{name}: holds workloads; name a file of results")
+    return TraceSet(traces=collector.contents.traces)
