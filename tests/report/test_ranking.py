@@ -157,6 +157,7 @@ def test_the_former_baseline_author_counts_where_there_is_no_other(other, score)
     check_choices([dataset], Choices(["baseline"]))
     assert pick(summary_of(results, solutions=solutions), "solution", "score")[0] == ("fast", score)
     assert dataset.get_solution_score("fast").avg_speedup == score
+    assert dataset.summary().rankings[0][1].avg_speedup == score
 
 
 def test_a_rejected_solution_ranks_below_a_right_one_without_a_score():

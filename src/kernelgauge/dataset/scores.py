@@ -1,7 +1,7 @@
 """The scores of FlashInfer-Bench, KernelBench and SOL-ExecBench."""
 
 import bisect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 
 from kernelgauge.dataset.standings import PASSED, Result, results_of, standings
@@ -47,22 +47,26 @@ def baseline_among(solutions: Sequence[Solution], author: str) -> Solution:
     return found[0]
 
 
-def solution_score(name: str, baseline: str, traces: Sequence[Trace]) -> SpeedupMetrics | None:
-    """Times are only ever divided by those of the same workload under the same conditions."""
-    results = results_of(trace for trace in traces if trace.solution in (name, baseline))
+def solution_scores(
+    names: Collection[str], baseline: str, traces: Sequence[Trace]
+) -> dict[str, SpeedupMetrics]:
+    """Of those that have one. Times are only ever divided by those of the same workload under the
+    same conditions.
+    """
+    wanted = {*names, baseline}
+    results = results_of(trace for trace in traces if trace.solution in wanted)
     for result in results:
         if result.status == PASSED and not result.latency_ms:
             raise InputError(
                 f'"{result.solution}" passed workload {result.case.uuid} with no latency; '
                 "remove that trace and run it again"
             )
-    pairs = [
-        (result, time_of(table.get((definition, baseline, case))))
-        for table in standings(results).values()
-        for (definition, solution, case), result in table.items()
-        if solution == name
-    ]
-    return None if name == baseline else score_of(pairs)
+    pairs: dict[str, list[tuple[Result, float]]] = {name: [] for name in names if name != baseline}
+    for table in standings(results).values():
+        for (definition, name, case), result in table.items():
+            if name in pairs:
+                pairs[name].append((result, time_of(table.get((definition, baseline, case)))))
+    return {name: score for name, own in pairs.items() if (score := score_of(own))}
 
 
 def time_of(result: Result | None) -> float:

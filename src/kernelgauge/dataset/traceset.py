@@ -200,7 +200,7 @@ class TraceSet:
         scope = [
             name
             for name in self._scope(op_type, definition_name)
-            if any(s.author == baseline_author for s in self.solutions.get(name, ()))
+            if scores.solutions_by(self.solutions.get(name, ()), baseline_author)
         ]
         return TraceSetSummary(
             total=len(results),
@@ -256,12 +256,8 @@ class TraceSet:
             return {}
         name = chosen[0].definition
         baseline = scores.baseline_among(self.solutions[name], baseline_author)
-        traces = self._current(name)
-        return {
-            solution.name: score
-            for solution in chosen
-            if (score := scores.solution_score(solution.name, baseline.name, traces))
-        }
+        names = [solution.name for solution in chosen]
+        return scores.solution_scores(names, baseline.name, self._current(name))
 
     def _author_score(
         self, author: str, baseline_author: str, scope: list[str]

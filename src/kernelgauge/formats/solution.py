@@ -43,12 +43,12 @@ class SourceFile(Model):
     @field_validator("path")
     @classmethod
     def _stays_inside(cls, path: str) -> str:
-        pure = PurePosixPath(path)
-        if pure.is_absolute() or ".." in pure.parts or not pure.parts or "\0" in path:
+        parts = [part for part in path.split("/") if part not in ("", ".")]
+        if path.startswith("/") or ".." in parts or not parts or "\0" in path:
             raise ValueError(
                 f'"{path}" is no file inside the solution; write a relative path without ".."'
             )
-        if any(len(part.encode()) > _LONGEST_FILE_NAME for part in pure.parts):
+        if any(len(part.encode()) > _LONGEST_FILE_NAME for part in parts):
             raise ValueError("is too long for a file's name; shorten it")
         return path
 

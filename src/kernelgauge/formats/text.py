@@ -14,6 +14,7 @@ MOST_BYTES = 64 << 20
 """Of one record: a file, or one line of a file that holds many."""
 LFS_POINTER = b"version https://git-lfs"
 
+_USUAL_BYTES = 1 << 16
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -33,8 +34,10 @@ def wide_encoding(start: bytes) -> str | None:
 
 
 def read_text(path: Path) -> str:
-    with _opened(path) as (file, encoding):
-        data = file.read(MOST_BYTES + 1)
+    with _opened(path, io.DEFAULT_BUFFER_SIZE) as (file, encoding):
+        data = file.read(_USUAL_BYTES)  # a read takes room for all that it asks for
+        if len(data) == _USUAL_BYTES:
+            data += file.read(MOST_BYTES + 1 - _USUAL_BYTES)
         if len(data) > MOST_BYTES:
             raise InputError(_too_large(path))
         return data.decode(encoding or "utf-8-sig")
@@ -42,7 +45,7 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, by number, in UTF-8 and with any line end as a line feed."""
-    with _opened(path) as (file, encoding):
+    with _opened(path, 1 << 20) as (file, encoding):
         for number, line in enumerate(_lines(file, encoding), 1):
             if len(line) > MOST_BYTES:
                 raise InputError(_too_large(f"{path}:{number}"))
@@ -64,11 +67,11 @@ def _lines(file: BinaryIO, encoding: str | None) -> Iterator[bytes]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[BinaryIO, str | None]]:
+def _opened(path: Path, buffer_bytes: int) -> Iterator[tuple[BinaryIO, str | None]]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise InputError(f"{path}: is not a regular file; name one that is")
-        with path.open("rb", buffering=1 << 20) as file:
+        with path.open("rb", buffering=buffer_bytes) as file:
             start = file.read(len(LFS_POINTER))
             if start == LFS_POINTER:
                 raise InputError(f'{path}: is a Git LFS pointer; run "git lfs pull"')
