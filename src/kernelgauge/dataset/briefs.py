@@ -1,5 +1,6 @@
 """The part of a result's record that ranking needs, read without parsing the rest."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -23,47 +24,52 @@ class Brief(NamedTuple):
     implausible: bool = False
 
 
-def _pattern(text: str) -> re.Pattern[str]:
+def _pattern(text: bytes) -> re.Pattern[bytes]:
     """JSON with or without spaces, in which # is a number. No string holds a bare quote, so a
     key can't be mistaken for a part of one.
     """
-    spaced = text.replace('":', '": ?').replace(',"', ', ?"')
-    return re.compile(spaced.replace("#", r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)"))
+    spaced = text.replace(b'":', b'": ?').replace(b',"', b', ?"')
+    return re.compile(spaced.replace(b"#", b"([^,]*)"))
 
 
-_HASHES = _pattern(r'"solution_hash":"(\w*)","definition_hash":"(\w*)","workload_hash":"(\w*)"')
 _TIMES = _pattern(
-    r'"measurement":(?:null|\{"device":(null,"host":)?\{"median_ms":#,"low_ms":#,"high_ms":#,")'
+    rb'"measurement":(?:null|\{"device":(null,"host":)?\{"median_ms":#,"low_ms":#,"high_ms":#,")'
 )
-_METHOD = _pattern(r'"clock":"(cupti|events|host)","cache":"(cold|warm)","gated":(?:(true)|false)')
+_METHOD = _pattern(rb'"clock":"(cupti|events|host)","cache":"(cold|warm)","gated":(?:(true)|false)')
 _LIMIT = _pattern(
-    r'"limit":(?:null|\{"time_ms":#,"bound":"(memory|arithmetic|launch)","share":#,'
-    r'"[^{}]*"implausible":(?:(true)|false),")'
+    rb'"limit":(?:null|\{"time_ms":#,"bound":"(memory|arithmetic|launch)","share":#,'
+    rb'"[^}]*"implausible":(?:(true)|false),")'
 )
+_HASHES = ["solution_hash", "definition_hash", "workload_hash"]
+_word = functools.cache(bytes.decode)
 
 
 def brief_of(record: Record) -> Brief:
     parts = unread_parts(record)
-    return (len(parts) > 1 and _skimmed(parts[0], parts[2], parts[4])) or _read(record)
+    try:
+        brief = _skimmed(parts[0], parts[2], parts[4]) if len(parts) > 1 else None
+    except ValueError:  # reading all of it says what is wrong
+        brief = None
+    return brief or _read(record)
 
 
 def _skimmed(start: bytes, middle: bytes, end: bytes) -> Brief | None:
     """None unless the record is laid out as we write it."""
-    measured = middle.decode("latin-1")
-    hashes, times = _HASHES.search(start.decode("latin-1")), _TIMES.search(measured)
-    limit = _LIMIT.match(end.decode("latin-1"))
-    if not (hashes and times and limit):
+    words = start[start.rfind(b'"solution_hash":') :].decode().split('"')
+    times, limit = _TIMES.match(middle, middle.find(b'"measurement":')), _LIMIT.match(end)
+    if not (times and limit and len(words) > 12 and words[1:12:4] == _HASHES):
         return None
     on_host, _, low_ms, high_ms = times.groups()
     limit_ms, bound, share, implausible = limit.groups()
     if low_ms is None:
-        return None if limit_ms else Brief(hashes[1], hashes[2], hashes[3])
-    if not (method := _METHOD.match(measured, measured.rfind('"clock":'))):
+        return None if bound else Brief(words[3], words[7], words[11])
+    if not (method := _METHOD.match(middle, middle.rfind(b'"clock":'))):
         return None
     clock, cache, gated = method.groups()
-    how = clock, cache, None if on_host else bool(gated), float(low_ms), float(high_ms)
-    reach = (float(limit_ms), bound, float(share)) if limit_ms else (None, None, None)
-    return Brief._make((*hashes.groups(), *how, *reach, bool(implausible)))
+    how = _word(clock), _word(cache), None if on_host else bool(gated)
+    reach = (float(limit_ms), _word(bound), float(share)) if bound else (None, None, None)
+    figures = float(low_ms), float(high_ms), *reach, bool(implausible)
+    return Brief._make((words[3], words[7], words[11], *how, *figures))
 
 
 def _read(record: Record) -> Brief:

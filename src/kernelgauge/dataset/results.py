@@ -27,7 +27,10 @@ from kernelgauge.formats.record import VERSION
 _log = logging.getLogger(__name__)
 _KEY = b'"kernelgauge":'
 _STARTS = (b'{"version":%d,' % VERSION, b' {"version": %d,' % VERSION)
-_ALL_FIELDS = {m: set(m.model_fields) for m in (Trace, Evaluation, Correctness, Performance)}
+_GIVEN = "__pydantic_fields_set__"
+_OF_A_TRACE, _OF_AN_EVALUATION, _OF_ERRORS, _OF_TIMES = (
+    set(model.model_fields) for model in (Trace, Evaluation, Correctness, Performance)
+)
 _evaluation_of = Evaluation.__pydantic_validator__.validate_json
 _get, _set = object.__getattribute__, object.__setattr__
 
@@ -58,7 +61,8 @@ class ResultReader:
             return None
         if not (solution and type(solution) is str):
             return None
-        fields, environment = evaluation.__dict__, evaluation.environment
+        fields = evaluation.__dict__
+        environment = fields["environment"]
         known = self._environments.get(environment.hardware)
         if known is not None and known.libs == environment.libs:
             fields["environment"] = known
@@ -77,9 +81,12 @@ class ResultReader:
         _set(trace, "__dict__", values)
         _set(trace, "__pydantic_extra__", None)
         _set(trace, "__pydantic_private__", None)
-        for model in (trace, evaluation, evaluation.correctness, evaluation.performance):
-            if model is not None:  # each model's own set would be a third of its size
-                _set(model, "__pydantic_fields_set__", _ALL_FIELDS[type(model)])
+        _set(trace, _GIVEN, _OF_A_TRACE)  # each model's own set would be a third of its size
+        _set(evaluation, _GIVEN, _OF_AN_EVALUATION)
+        if (errors := fields["correctness"]) is not None:
+            _set(errors, _GIVEN, _OF_ERRORS)
+        if (times := fields["performance"]) is not None:
+            _set(times, _GIVEN, _OF_TIMES)
         return trace
 
     def _new_subject(self, text: bytes) -> tuple[str, Workload]:

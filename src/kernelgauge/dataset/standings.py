@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable
+from operator import itemgetter
 from typing import NamedTuple
 
 from kernelgauge.dataset.briefs import Brief, brief_of
@@ -61,10 +62,10 @@ class Result(NamedTuple):
     """Over the reference."""
     low_ms: float = 0.0
     high_ms: float = 0.0
-    gated: bool | None = None
-    """None where there was no gate to close, or none is recorded."""
     limit_ms: float = 0.0
     limit_share: float = 0.0
+    gated: bool | None = None
+    """None where there was no gate to close, or none is recorded."""
     bound: str | None = None
 
     @property
@@ -101,26 +102,28 @@ def results_of(
     listed: dict[str, list[Workload]] = {}
     for trace in workloads:
         listed.setdefault(trace.workload.uuid, []).append(trace.workload)
-    found, cases, versions = [], dict[int, tuple[Case, object]](), dict[object, str]()
-    for trace in sorted(traces, key=lambda t: t.evaluation.timestamp if t.evaluation else ""):
+    found, cases = [], dict[int, tuple[Case, str | None]]()
+    for trace in traces:
         evaluation, solution, workload = trace.evaluation, trace.solution, trace.workload
         if evaluation is None or solution is None:
             continue
-        if id(workload) not in cases:
-            cases[id(workload)] = _case(workload, listed.get(workload.uuid, []))
-        (case, lineage), record = cases[id(workload)], evaluation.kernelgauge
-        brief = _UNRECORDED if record is None else brief_of(record)
+        if (known := cases.get(id(workload))) is None:
+            known = cases[id(workload)] = _case(workload, listed.get(workload.uuid, []))
+        (case, lineage), record, brief, version = known, evaluation.kernelgauge, _UNRECORDED, None
         if record is not None:
+            brief = brief_of(record)
             is_edited = hashes.get(solution) not in (None, brief.solution_hash)
             if is_edited or lineage is None or own_hash not in (None, brief.definition_hash):
                 continue
-            versions[lineage] = brief.workload_hash
+            version = brief.workload_hash
         result = _result(trace.definition, solution, case, evaluation, brief)
-        found.append((result, lineage, None if record is None else brief.workload_hash))
-    return [own for own, lineage, version in found if version in (None, versions.get(lineage))]
+        found.append((evaluation.timestamp, result, lineage, version))
+    found.sort(key=itemgetter(0))
+    latest = {lineage: version for _, _, lineage, version in found if version is not None}
+    return [own for _, own, lineage, version in found if version in (None, latest.get(lineage))]
 
 
-def _case(workload: Workload, listed: list[Workload]) -> tuple[Case, object]:
+def _case(workload: Workload, listed: list[Workload]) -> tuple[Case, str | None]:
     """And what its versions have in common; None if the dataset lists it with other numbers now.
     Other edits show only in the hashes of later results, because hashing blobs is slow.
     """
@@ -130,7 +133,7 @@ def _case(workload: Workload, listed: list[Workload]) -> tuple[Case, object]:
     own = _numbers(workload)
     for numbers in map(_numbers, listed):
         if all(numbers.get(name, value) == value for name, value in own.items()):
-            return case, case
+            return case, repr(case)
     return case, None
 
 
@@ -148,30 +151,30 @@ def _result(
     if performance is None:
         conditions = _conditions(hardware, None, None)
         return Result(definition, solution, case, conditions, evaluation.status.value, evaluation)
-    return Result(
-        definition,
-        solution,
-        case,
-        _conditions(hardware, brief.clock, brief.cache),
-        IMPLAUSIBLE if brief.implausible else PASSED,
-        evaluation,
-        _finite(performance.latency_ms),
-        _finite(performance.speedup_factor),
-        _finite(brief.low_ms),
-        _finite(brief.high_ms),
-        brief.gated,
-        _finite(brief.limit_ms or 0),
-        _finite(brief.limit_share or 0),
-        brief.bound,
+    conditions = _conditions(hardware, brief.clock, brief.cache)
+    status = IMPLAUSIBLE if brief.implausible else PASSED
+    times = performance.latency_ms, performance.speedup_factor, brief.low_ms, brief.high_ms
+    # No clock gives a time, or a ratio of two, outside these ends. Ratios of those overflow.
+    figures = [
+        value if value and 1e-12 < value < 1e12 else 0.0
+        for value in (*times, brief.limit_ms, brief.limit_share)
+    ]
+    return Result._make(
+        (
+            definition,
+            solution,
+            case,
+            conditions,
+            status,
+            evaluation,
+            *figures,
+            brief.gated,
+            brief.bound,
+        )
     )
 
 
 _conditions = functools.lru_cache(Conditions)
-
-
-def _finite(value: float) -> float:
-    """No clock gives a time, or a ratio of two, outside these ends. Ratios of those overflow."""
-    return value if 1e-12 < value < 1e12 else 0.0
 
 
 def standings(

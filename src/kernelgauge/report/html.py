@@ -7,12 +7,13 @@ scripts show strings as text alone, and the page's policy allows no other script
 import base64
 import gzip
 import hashlib
-import json
 from collections.abc import Sequence
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 from string import Template
+
+from pydantic_core import to_json
 
 from kernelgauge import __version__
 from kernelgauge.dataset.traceset import TraceSet
@@ -21,6 +22,7 @@ from kernelgauge.errors import InputError, StorageError, UnavailableError
 from kernelgauge.report.boards import Board
 from kernelgauge.report.output import Report, Section
 from kernelgauge.report.page_data import page_data
+from kernelgauge.report.table import printable
 
 _SCRIPTS = ("elements.js", "tables.js", "charts.js", "definition.js", "main.js")
 
@@ -28,10 +30,8 @@ _SCRIPTS = ("elements.js", "tables.js", "charts.js", "definition.js", "main.js")
 def write_page(path: Path, title: str, dataset: TraceSet, boards: Sequence[Board]) -> Report:
     if not boards:
         raise InputError(f'{dataset.root}: has no results to show; "kernelgauge run" makes them')
-    data = page_data(dataset, boards) | {"title": title, "release": __version__}
-    page = _page(
-        json.dumps(data, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
-    ).encode()
+    data = page_data(dataset, boards) | {"title": printable(title), "release": __version__}
+    page = _page(to_json(data, inf_nan_mode="null")).encode()
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: is a folder or a device; name a file, such as report.html")

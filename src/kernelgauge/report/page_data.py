@@ -7,12 +7,16 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.formats import Solution
 from kernelgauge.report import ranking, views
 from kernelgauge.report.boards import Board, Contest, reference_ms
-from kernelgauge.report.output import Row, finite
+from kernelgauge.report.output import Row
 
 _CURVE = [0, *(round(2 ** (step / 16), 4) for step in range(-64, 129))]
 """The values of p on the curves: zero, and from 1/16 to 256."""
 
 _LOG_ENDS = 1000
+_WINNER = (
+    *("size", "solution", "latency_ms", "baseline_speedup", "speedup", "limit_share", "bound"),
+    *("runner_up", "lead", "note"),
+)
 
 
 class _Texts(dict[str, int]):
@@ -82,16 +86,12 @@ def _contest(board: Board, contest: Contest, texts: _Texts) -> Row:
         "definition": contest.definition,
         "baseline": contest.baseline,
         "cases": [_case(case, [*results.values()]) for case, results in contest.cases.items()],
-        "winners": [_plain(row, _WINNER) for row in views.winners(board, contest)],
+        "winners": [
+            {key: row.get(key) for key in _WINNER} for row in views.winners(board, contest)
+        ],
         "passes": passes,
         "rejections": rejections,
     }
-
-
-_WINNER = (
-    *("size", "solution", "latency_ms", "baseline_speedup", "speedup", "limit_share", "bound"),
-    *("runner_up", "lead", "note"),
-)
 
 
 def _case(case: Case, results: Sequence[Result]) -> Row:
@@ -103,12 +103,8 @@ def _case(case: Case, results: Sequence[Result]) -> Row:
         "label": str(case),
         "axes": case.axes,
         "reference_ms": reference_ms(passes),
-        "limit": limit and _plain(vars(limit)),
+        "limit": limit and vars(limit),
     }
-
-
-def _plain(row: Row, keys: Sequence[str] = ()) -> Row:
-    return {key: finite(row.get(key)) for key in keys or row}
 
 
 def _ends(log: str) -> str:
