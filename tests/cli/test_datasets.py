@@ -86,6 +86,11 @@ def test_missing_blobs_are_generated_only_when_asked_and_only_when_valid(coordin
         assert "is missing; download" in run(unasked, known)["sum"][0]
 
 
+def test_check_finds_the_sol_problem_that_a_kernel_lies_in(tmp_path, capfd):
+    assert main(["check", str(sol_problem(tmp_path) / "k.py"), "--device", "cpu"]) == 0
+    assert "2 passed" in capfd.readouterr().out
+
+
 def test_check_takes_a_kernelbench_problem_as_its_reference(tmp_path, capfd):
     write(tmp_path, {"problem.py": MODEL})
     stub = [

@@ -162,3 +162,14 @@ def test_a_missing_uuid_does_not_depend_on_the_order_of_keys():
 @pytest.mark.parametrize(("text", "value"), [("2.0", 2.0), ("2", 2), ("-Infinity", -math.inf)])
 def test_a_scalar_written_as_text_keeps_its_type(text, value):
     assert repr(kg.ScalarInput(value=text).value) == repr(value)
+
+
+def test_a_name_or_op_type_enters_the_hash_only_where_it_decides_the_checks():
+    changes = [
+        {},
+        {"name": "other", "op_type": "other"},
+        {"op_type": "moe"},
+        {"name": "dsa_topk_indexer"},
+    ]
+    plain, renamed, *special = (definition_hash(definition().model_copy(update=c)) for c in changes)
+    assert (plain == renamed, len({plain, *special})) == (True, 3)

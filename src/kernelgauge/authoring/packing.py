@@ -6,7 +6,7 @@ solution/<language>/...     the sources
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,10 @@ _log = logging.getLogger(__name__)
 
 
 def solution_from(
-    path: Path, given: Mapping[str, str | None], reference: Path | None = None
+    path: Path,
+    given: Mapping[str, str | None],
+    reference: Path | None = None,
+    only_definition: Callable[[], str | None] = lambda: None,
 ) -> Solution:
     """`given` may set name, definition, author and entry, and wins over what the files say.
 
@@ -66,7 +69,9 @@ def solution_from(
     }
     build.setdefault("target_hardware", ["cuda" if language != "cpp" else "any"])
     fields = {"name": path.absolute().stem, "author": "unknown"} | stored | about
-    if "definition" not in fields:
+    if not fields.setdefault("definition", None) and (only := only_definition()):
+        fields["definition"] = only
+    if not fields["definition"]:
         raise InputError(f"{path}: names no definition; give --definition NAME")
     listed = [{"path": name, "content": text} for name, text in texts.items()]
     try:

@@ -13,6 +13,11 @@ from kernelgauge.formats import Definition, Solution
 from kernelgauge.formats.text import read_text
 
 
+def problem_beside(kernel: Path) -> Path | None:
+    """The SOL-ExecBench problem in whose folder a kernel lies."""
+    return kernel.parent if (kernel.parent / sol.DEFINITION).is_file() else None
+
+
 class Problems:
     """The dataset is the one named, else $FIB_DATASET_PATH, the current folder, or the starter."""
 
@@ -34,6 +39,10 @@ class Problems:
                 write_starter(Path(self._scratch.name), large)
             self._dataset = TraceSet.from_path(self._folder or self._scratch.name)
         return self._dataset
+
+    def only_definition(self) -> str | None:
+        names = list(self.dataset().definitions) if self._folder else []
+        return names[0] if len(names) == 1 else None
 
     def definition(self, name: str) -> Definition:
         definitions = self.dataset().definitions

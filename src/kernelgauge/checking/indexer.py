@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from kernelgauge.formats import Definition
+from kernelgauge.formats.definition import family
 
 _INPUTS = {"q_index_fp8", "k_index_cache_fp8", "weights", "seq_lens", "block_table"}
 _NEAR_TIE = 2.0**-7  # of a score plus the row's rms
 
 
 def is_indexer(definition: Definition) -> bool:
-    is_named = definition.name.startswith("dsa_topk_indexer")
+    is_named = family(definition) == "indexer"
     return is_named and definition.inputs.keys() >= _INPUTS and len(definition.outputs) == 1
 
 

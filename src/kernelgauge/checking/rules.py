@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kernelgauge.formats import Definition, DType, Settings
+from kernelgauge.formats.definition import family
 from kernelgauge.formats.dtypes import QUANTISED
 from kernelgauge.formats.record import Precision
 
@@ -84,8 +85,8 @@ def rule_for(definition: Definition, settings: Settings, dtype: DType) -> Rule:
     roundoff = roundoff_of([s.dtype for s in specs if s.shape is not None], settings.precision)
     if settings.rule == "default":
         is_quantised = any(spec.dtype in QUANTISED for spec in definition.inputs.values())
-        is_experts = is_quantised and definition.op_type == "moe"
-        if settings.precision == "fp8" or is_experts or "moe_fp8_block_scale" in definition.name:
+        is_experts = is_quantised and family(definition) == "moe"
+        if settings.precision == "fp8" or is_experts or family(definition) == "fp8_moe":
             return _THROUGH_FP8
         if is_quantised:  # tensor cores sum such products in fewer bits than float32 has
             roundoff = max(roundoff, UNIT_ROUNDOFF[DType.BFLOAT16])
@@ -93,7 +94,7 @@ def rule_for(definition: Definition, settings: Settings, dtype: DType) -> Rule:
     tolerance = Tolerance(settings.rule, atol=1e-2, rtol=1e-2, matched_ratio=1.0)
     if settings.rule == "sol":
         tolerance = dataclasses.replace(tolerance, matched_ratio=0.99)
-    elif settings.rule == "flashinfer" and "moe_fp8_block_scale" in definition.name:
+    elif settings.rule == "flashinfer" and family(definition) == "fp8_moe":
         tolerance = dataclasses.replace(tolerance, matched_ratio=0.95)
     elif settings.rule == "kernelbench" and roundoff <= UNIT_ROUNDOFF[DType.FLOAT32]:
         tolerance = dataclasses.replace(tolerance, atol=1e-4, rtol=1e-4)

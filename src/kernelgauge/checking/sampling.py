@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelgauge.formats import Definition
+from kernelgauge.formats.definition import family
 from kernelgauge.formats.dtypes import is_integer
 
 FALSE_ALARMS = 1e-7
@@ -45,7 +46,7 @@ def is_sampler(definition: Definition) -> bool:
     """Whether it draws one token for each row of `probs`, by nothing but top-k and top-p."""
     probs, outputs = definition.inputs.get("probs"), list(definition.outputs.values())
     return (
-        (definition.op_type == "sampling" or "sampling_from_probs" in definition.name)
+        family(definition) == "sampling"
         and definition.inputs.keys() <= {"probs", "top_k", "top_p"}
         and probs is not None
         and bool(probs.shape)

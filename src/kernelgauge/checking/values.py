@@ -8,8 +8,8 @@ import torch
 
 from kernelgauge.checking import fp4
 from kernelgauge.checking.layout import bytes_of
-from kernelgauge.checking.sampling import is_sampler
 from kernelgauge.formats import Definition, DType
+from kernelgauge.formats.definition import family
 from kernelgauge.formats.dtypes import QUANTISED, is_integer
 
 Fill = Callable[[torch.Tensor, torch.Generator], object]
@@ -40,15 +40,11 @@ def plain(tensor: torch.Tensor, generator: torch.Generator) -> None:
 
 def fill_for(definition: Definition, name: str, shapes: dict[str, tuple[int, ...]]) -> Fill:
     """`shapes` has those of all tensor inputs."""
-    spec = definition.inputs[name]
+    spec, kind = definition.inputs[name], family(definition)
     is_float = not (is_integer(spec.dtype) or spec.dtype in (DType.BOOL, *QUANTISED))
     if name == "top_k" and "probs" in definition.inputs:
         return lambda t, g: _top_k(t, g).clamp_(max=max(1, (shapes.get("probs") or (1,))[-1]))
-    if (
-        is_float
-        and name == "probs"
-        and (is_sampler(definition) or definition.op_type == "sampling")
-    ):
+    if is_float and name == "probs" and kind == "sampling":
         return lambda t, g: t.copy_((_LOGIT_SPREAD * _normal(t, g)).softmax(-1))
     if is_float and name == "top_p":
         return lambda t, g: t.copy_(_uniform(t, g, 0.5, 0.95))
@@ -60,11 +56,11 @@ def fill_for(definition: Definition, name: str, shapes: dict[str, tuple[int, ...
         if is_float and (fill := _as_in_sol(name, shapes[name], (spec.description or "").lower())):
             return fill
     # Without these a recurrence grows, and its last values hide any error in the others.
-    if is_float and name == "A" and re.search("mamba|ssm", definition.op_type):
+    if is_float and name == "A" and kind == "ssm":
         return lambda t, g: t.copy_(_uniform(t, g, -1, -0.001))
-    if is_float and name == "k" and definition.op_type in ("gdn", "kda"):
+    if is_float and name == "k" and kind == "delta_rule":
         return lambda t, g: t.copy_(torch.nn.functional.normalize(_normal(t, g), dim=-1))
-    if definition.name.startswith("dsa_topk_indexer") and name == "k_index_cache_fp8":
+    if kind == "indexer" and name == "k_index_cache_fp8":
         return _indexer_cache
     if spec.shape and is_float and re.fullmatch("(routing|router)_logits|gating_output", name):
         return _without_ties

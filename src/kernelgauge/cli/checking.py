@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from kernelgauge.authoring import packing, watching
-from kernelgauge.authoring.problems import Problems
+from kernelgauge.authoring.problems import Problems, problem_beside
 from kernelgauge.cli.console import Follower, complain, config_from
 from kernelgauge.cli.flags.common import FLAGS
 from kernelgauge.errors import InputError, KernelgaugeError
@@ -15,7 +15,7 @@ from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.formats import Solution, Trace
 from kernelgauge.report.table import render_one
 
-_Evaluate = Callable[[Solution, Follower], None]
+_Evaluate = Callable[[Follower], None]
 _LOCAL_ONLY = ("reference", "dataset", "config")
 
 
@@ -44,11 +44,13 @@ def check(arguments: Namespace) -> int:
 def _here(arguments: Namespace) -> Iterator[_Evaluate]:
     coordinator = Coordinator(config_from(arguments), stay_warm=arguments.watch)
 
-    def evaluate(solution: Solution, follower: Follower) -> None:
+    def evaluate(follower: Follower) -> None:
+        solution = _solution(arguments, problems.only_definition)
         dataset = problems.dataset_for(solution, arguments.reference)
         coordinator.run(dataset, follower.finished, follower.planned, compile_anyway=True)
 
-    with closing(coordinator), closing(Problems(arguments.dataset, coordinator)) as problems:
+    folder = arguments.dataset or problem_beside(arguments.kernel)
+    with closing(coordinator), closing(Problems(folder, coordinator)) as problems:
         yield evaluate
 
 
@@ -62,20 +64,24 @@ def _remotely(arguments: Namespace) -> Iterator[_Evaluate]:
             raise InputError(f"{flag}: the server has its own dataset and settings; drop it")
     client = Client(arguments.remote)
 
-    def evaluate(solution: Solution, follower: Follower) -> None:
-        for result in client.evaluate(solution):
+    def evaluate(follower: Follower) -> None:
+        for result in client.evaluate(_solution(arguments, lambda: None)):
             follower.finished(result)
 
     yield evaluate
 
 
+def _solution(arguments: Namespace, only_definition: Callable[[], str | None]) -> Solution:
+    given = {"definition": arguments.definition, "entry": arguments.entry}
+    solution = packing.solution_from(arguments.kernel, given, arguments.reference, only_definition)
+    complain(f"checking {solution.spec.entry_point}", "dim")
+    return solution
+
+
 def _once(arguments: Namespace, evaluate: _Evaluate) -> int:
     follower = Follower(arguments.json)
-    given = {"definition": arguments.definition, "entry": arguments.entry}
-    solution = packing.solution_from(arguments.kernel, given, arguments.reference)
-    complain(f"checking {solution.spec.entry_point}", "dim")
     with follower.showing(render_one):
-        evaluate(solution, follower)
+        evaluate(follower)
     traces = [result for result in follower.results if isinstance(result, Trace)]
     follower.require_a_verdict(arguments.kernel)
     return int(not all(trace.is_successful() for trace in traces))

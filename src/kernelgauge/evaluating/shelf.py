@@ -18,12 +18,13 @@ class Shelf:
     def __init__(self, device: torch.device, budget_bytes: int) -> None:
         self._device, self._budget_bytes = device, budget_bytes
         self._cases: dict[object, Case] = {}
-        self._faults: dict[object, str] = {}
+        self._faults: dict[object, tuple[str, str]] = {}
 
     def find(self, job: Job) -> Case | None:
-        """Raises InputError again for a workload whose reference has failed before."""
-        if job.case_key in self._faults:
-            raise InputError(self._faults[job.case_key])
+        """Raises InputError again for a workload whose reference has failed in this run."""
+        run, fault = self._faults.get(job.case_key, (None, None))
+        if run == job.run:
+            raise InputError(fault)
         return self._cases.get(job.case_key)
 
     def make(self, job: Job, frame_bytes: int, slots: int, is_lean: bool) -> Case:
@@ -43,7 +44,7 @@ class Shelf:
                 raise UnavailableError(
                     f"the reference ran out of memory ({describe(error)}); use a smaller workload"
                 ) from None
-            fault = self._faults[job.case_key] = _blame(error)
+            self._faults[job.case_key] = (job.run, fault := _blame(error))
             raise InputError(fault) from None
         self._cases[job.case_key] = case
         return case

@@ -12,6 +12,7 @@ from kernelgauge.errors import InputError
 from kernelgauge.formats.base import Model, Text, Texts, by_type, digest, unwritten
 from kernelgauge.formats.dtypes import ITEM_BYTES, DType, torch_dtype
 from kernelgauge.formats.expressions import names_in_arithmetic, syntax_of, value_of
+from kernelgauge.formats.families import Family, family_of
 
 if TYPE_CHECKING:
     import torch
@@ -235,15 +236,19 @@ def call_bytes(definition: Definition, axes: Mapping[str, int]) -> int:
     )
 
 
+def family(definition: Definition) -> Family | None:
+    return family_of(definition.name, definition.op_type)
+
+
 def optional_outputs(definition: Definition) -> set[str]:
     names = [name for name, spec in definition.outputs.items() if spec.optional]
-    if definition.name.startswith("dsa_sparse_attention"):  # as in FlashInfer-Bench
+    if family(definition) == "sparse_attention":
         names += [*definition.outputs][1:]
     return set(names)
 
 
 def definition_hash(definition: Definition) -> str:
-    """Covers all that decides a verdict, and no name, tag or description. Results store it."""
+    """Covers all that decides a verdict, and no tag, description or mere name. Results store it."""
     if definition.dialect == "kernelbench":  # its own source gives its tensors, when it is run
         return digest([definition.dialect, definition.reference.partition(ADDED_BELOW)[0]])
     tensors = [
@@ -257,6 +262,7 @@ def definition_hash(definition: Definition) -> str:
         "optional": [name for name, spec in definition.outputs.items() if spec.optional],
         "check": definition.custom_check_entrypoint,
         "dialect": definition.dialect,
+        "family": family(definition),
     }
     in_use = [{key: value} for key, value in rare.items() if value]
     return digest([axes, tensors, definition.reference, *generator, *in_use])
