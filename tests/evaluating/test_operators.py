@@ -19,6 +19,7 @@ def run(probs, top_k, top_p):
     kept = likeliest * (sums - likeliest <= top_p[:, None] * sums[:, -1:])
     return tokens.gather(1, torch.multinomial(kept, 1))[:, 0]
 """
+TOP_K_SAMPLER = SAMPLER.replace(", top_p)", ")").replace("top_p[:, None]", "2")
 TOP_K = """
 def run(x):
     values, indices = x.topk(8, dim=1, sorted=SORTED)
@@ -114,9 +115,11 @@ OPERATORS = [
         "greedy": ("def run(probs, k, p): return probs.argmax(1)", "draws fell in the"),
         "no_top_p": (changed(SAMPLER, "top_p[:, None]", "2"), "where the filters keep"),
         "one_number_for_all_rows": (changed(SAMPLER, "torch.multinomial(kept, 1)", "(kept.cumsum(1) < torch.rand((), device=kept.device) * kept.sum(1, True)).sum(1, True)"), "two rows agreed|draws fell"),
-        "one_token_fewer": (changed(SAMPLER, "< top_k[:, None]", "< (top_k[:, None] - 1).clamp(min=1)"), "draws fell in the"),
         "one_seed": (changed(SAMPLER, "    sums =", "    torch.manual_seed(1)\n    sums ="), "draw|drew"),
     }, op_type="sampling"),
+    operator("top_k_sampling_from_probs", TOP_K_SAMPLER, {"probs": "float32 rows width", "top_k": "int32 rows"}, {"samples": "int64 rows"}, {"rows": 64}, {
+        "one_token_fewer": (changed(TOP_K_SAMPLER, "< top_k[:, None]", "< (top_k[:, None] - 1).clamp(min=1)"), "draws fell in the"),
+    }),
     operator("top_k", changed(TOP_K, "SORTED", "True"), *TOP_K_TENSORS, {
         "other_ties": (LAST_TIES_FIRST, None),
         "unsorted": (changed(LAST_TIES_FIRST, "return values, indices", "return values, indices.flip(1)"), 'output "indices"'),
