@@ -3,10 +3,11 @@
     python benchmarks/loading.py DATASET
 
 The results are copies of DATASET's, such as those of `kernelgauge demo --output DATASET`, under the
-names of 200 solutions. Each size opens in a new process, beside plain `json.loads` on its lines.
+names of 200 solutions. Each size opens in a new process, three times in turn, and the quickest counts.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -24,24 +25,19 @@ started = time.perf_counter()
 count = sum(map(len, TraceSet.from_path(sys.argv[1]).traces.values()))
 print(count, time.perf_counter() - started, resource.getrusage(0).ru_maxrss / 1000)
 """
-PLAIN = """
-import json, pathlib, sys, time
-started = time.perf_counter()
-for path in pathlib.Path(sys.argv[1]).rglob("*.jsonl"):
-    for line in path.open("rb"):
-        json.loads(line)
-print(time.perf_counter() - started)
-"""
 
 
 def write(root, traces, count):
     (root / "traces").mkdir()
+    lines = []
+    for workload in range(count // SOLUTIONS):
+        trace = traces[workload % len(traces)]
+        trace["solution"], trace["workload"]["uuid"] = "<name>", f"w{workload}"
+        lines.append(json.dumps(trace, separators=(",", ":")) + "\n")
     for solution in range(SOLUTIONS):
-        with (root / f"traces/{solution}.jsonl").open("w") as file:
-            for workload in range(count // SOLUTIONS):
-                trace = traces[workload % len(traces)]
-                trace["solution"], trace["workload"]["uuid"] = f"s{solution}", f"w{workload}"
-                file.write(json.dumps(trace, separators=(",", ":")) + "\n")
+        (root / f"traces/{solution}.jsonl").write_text(
+            "".join(lines).replace("<name>", f"s{solution}")
+        )
 
 
 def numbers(script, root):
@@ -52,15 +48,17 @@ def numbers(script, root):
 def main():
     stored = kg.TraceSet.from_path(sys.argv[1]).traces.values()
     traces = [json.loads(trace.model_dump_json()) for own in stored for trace in own]
-    costs = []
-    for count in (COUNT, 10 * COUNT):
-        with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+        sizes = {small: COUNT, large: 10 * COUNT}
+        for folder, count in sizes.items():
             write(Path(folder), traces, count)
-            size_mb = sum(path.stat().st_size for path in Path(folder).rglob("*.jsonl")) / 1e6
-            (loaded, seconds, megabytes), (plain,) = (numbers(s, folder) for s in (OPEN, PLAIN))
+        os.sync()  # or writing the files out would slow the reading
+        rounds = [[numbers(OPEN, folder) for folder in sizes] for _ in range(3)]
+    costs = []
+    for count, tries in zip(sizes.values(), zip(*rounds, strict=True), strict=True):
+        loaded, seconds, megabytes = min(tries)
         assert loaded == count
-        print(f"{count} results, {size_mb:.0f} MB of files: {seconds:.2f} s and {megabytes:.0f} MB")
-        print(f"  json.loads, keeping nothing: {plain:.2f} s, a ratio of {seconds / plain:.2f}")
+        print(f"{count} results: {seconds:.2f} s (at most {max(tries)[1]:.2f}), {megabytes:.0f} MB")
         costs.append((seconds, megabytes))
     (seconds, megabytes), (more_seconds, more_megabytes) = costs
     return report(

@@ -1,8 +1,8 @@
 """Reads text files as editors save them, within limits that make a refusal quick."""
 
 import codecs
-import contextlib
 import io
+import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +14,8 @@ MOST_BYTES = 64 << 20
 """Of one record: a file, or one line of a file that holds many."""
 LFS_POINTER = b"version https://git-lfs"
 
-_USUAL_BYTES = 1 << 16
+# Opening a pipe would wait for ever, and Windows would translate line ends.
+_OPEN_FLAGS = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -34,23 +35,30 @@ def wide_encoding(start: bytes) -> str | None:
 
 
 def read_text(path: Path) -> str:
-    with _opened(path, io.DEFAULT_BUFFER_SIZE) as (file, encoding):
-        data = file.read(_USUAL_BYTES)  # a read takes room for all that it asks for
-        if len(data) == _USUAL_BYTES:
-            data += file.read(MOST_BYTES + 1 - _USUAL_BYTES)
-        if len(data) > MOST_BYTES:
-            raise InputError(_too_large(path))
-        return data.decode(encoding or "utf-8-sig")
+    try:
+        descriptor, size = _open(path)
+        try:
+            if size > MOST_BYTES:
+                raise InputError(_too_large(path))
+            data = os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+        return data.decode(_encoding(path, data) or "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise _unreadable(path, error) from None
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, by number, in UTF-8 and with any line end as a line feed."""
-    with _opened(path, 1 << 20) as (file, encoding):
-        for number, line in enumerate(_lines(file, encoding), 1):
-            if len(line) > MOST_BYTES:
-                raise InputError(_too_large(f"{path}:{number}"))
-            if (line := line.removeprefix(codecs.BOM_UTF8)) and not line.isspace():
-                yield number, line
+    try:
+        with io.BufferedReader(io.FileIO(_open(path)[0]), 1 << 20) as file:
+            for number, line in enumerate(_lines(file, _encoding(path, file.peek())), 1):
+                if len(line) > MOST_BYTES:
+                    raise InputError(_too_large(f"{path}:{number}"))
+                if (line := line.removeprefix(codecs.BOM_UTF8)) and not line.isspace():
+                    yield number, line
+    except (OSError, UnicodeError) as error:
+        raise _unreadable(path, error) from None
 
 
 def _lines(file: BinaryIO, encoding: str | None) -> Iterator[bytes]:
@@ -66,21 +74,26 @@ def _lines(file: BinaryIO, encoding: str | None) -> Iterator[bytes]:
             yield line
 
 
-@contextlib.contextmanager
-def _opened(path: Path, buffer_bytes: int) -> Iterator[tuple[BinaryIO, str | None]]:
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
-            raise InputError(f"{path}: is not a regular file; name one that is")
-        with path.open("rb", buffering=buffer_bytes) as file:
-            start = file.read(len(LFS_POINTER))
-            if start == LFS_POINTER:
-                raise InputError(f'{path}: is a Git LFS pointer; run "git lfs pull"')
-            file.seek(0)
-            yield file, wide_encoding(start)
-    except OSError as error:
-        raise InputError(f"{path}: can't be read ({error.strerror}); fix the path") from None
-    except UnicodeError:
-        raise InputError(f"{path}: is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+def _open(path: Path) -> tuple[int, int]:
+    """A regular file's descriptor and size, in few system calls: a dataset can have very many."""
+    descriptor = os.open(path, os.O_RDONLY | _OPEN_FLAGS)
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        os.close(descriptor)
+        raise InputError(f"{path}: is not a regular file; name one that is")
+    return descriptor, status.st_size
+
+
+def _encoding(path: Path, start: bytes) -> str | None:
+    if start.startswith(LFS_POINTER):
+        raise InputError(f'{path}: is a Git LFS pointer; run "git lfs pull"')
+    return wide_encoding(start)
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    if isinstance(error, OSError):
+        return InputError(f"{path}: can't be read ({error.strerror}); fix the path")
+    return InputError(f"{path}: is not UTF-8 or UTF-16 text; save it as UTF-8")
 
 
 def _too_large(place: object) -> str:
