@@ -3,7 +3,7 @@
     python benchmarks/loading.py DATASET
 
 The results are copies of DATASET's, such as those of `kernelgauge demo --output DATASET`, under the
-names of 200 solutions. Each size opens in a new process, three times in turn, and the quickest counts.
+names of 200 solutions. Each size opens three times, in new processes, and the quickest counts.
 """
 
 import json
