@@ -1,6 +1,6 @@
 """The page for 100,000 results: how long it takes to write, and to use in Chromium.
 
-    python benchmarks/reports.py DATASET [--results N] [--keep FOLDER]
+    python benchmarks/reports.py DATASET [--results N] [--spread N] [--keep FOLDER]
 
 The results are copies of those in DATASET, such as `kernelgauge demo --output` leaves, under new
 names and with new times. Exits 1 if a target is missed.
@@ -25,7 +25,7 @@ from kernelgauge.dataset.writing import write_definition, write_solution
 AUTHORS = 20
 
 
-def multiply(source, root, count):
+def multiply(source, root, count, spread):
     """Each copy of a solution is slower than the original by a factor of its own."""
     chooser, copies = random.Random(0), itertools.count()
     solutions = [own for group in source.solutions.values() for own in group]
@@ -34,7 +34,10 @@ def multiply(source, root, count):
     (root / "traces").mkdir()
     lines = {own.name: [] for own in solutions}
     for trace in itertools.chain(*source.traces.values()):
-        lines[trace.solution].append(trace.model_dump_json())
+        for turn in range(spread):
+            workload = trace.workload.model_copy(update={"uuid": f"{trace.workload.uuid}-{turn}"})
+            twin = trace.model_copy(update={"workload": workload})
+            lines[trace.solution].append(twin.model_dump_json())
     while count > 0:
         copy = next(copies)
         with (root / f"traces/{copy % AUTHORS}.jsonl").open("a") as file:
@@ -85,11 +88,14 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("dataset")
     parser.add_argument("--results", type=int, default=100_000)
+    parser.add_argument("--spread", type=int, default=1, help="workloads for each of DATASET's")
     parser.add_argument("--keep", type=Path, help="a new folder for the dataset and the page")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root = (arguments.keep or Path(scratch)).absolute()
-        multiply(kg.TraceSet.from_path(arguments.dataset), root, arguments.results)
+        multiply(
+            kg.TraceSet.from_path(arguments.dataset), root, arguments.results, arguments.spread
+        )
         size = sum(path.stat().st_size for path in root.glob("traces/*"))
         page, started = root / "page.html", time.perf_counter()
         command = [sys.executable, "-m", "kernelgauge", "report", "html", root, "--output", page]
