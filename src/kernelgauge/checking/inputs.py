@@ -52,58 +52,20 @@ class Inputs:
         self._generate = make and functools.partial(
             generate, make, definition, workload, layout, self._generator
         )
-        first, second = (self._generate() if self._generate else {} for _ in range(2))
-        # A draw is used whole, since its tensors may belong together. Only a generator that gives
-        # everything twice over is as good as a recording.
-        drawn = [name for name in first if name in shapes]
-        is_steady = all(torch.equal(bytes_of(first[n]), bytes_of(second[n])) for n in drawn)
-        given = {
-            n: int(s.value)
-            for n, s in self._sources.items()
-            if isinstance(s, ScalarInput) and role_of(n)
-        }
         self._new_tables = functools.partial(
-            make_tables, definition, shapes, sizes_of(definition, workload.axes) | given
+            make_tables, definition, shapes, _bounds(definition, workload)
         )
-        indices = [
-            name
-            for name, spec in definition.inputs.items()
-            if role_of(name) and is_integer(spec.dtype) and name not in first
-            if isinstance(self._sources.get(name), RandomInput | None)
-        ]
-        # Not from the run's seed: the work depends on them, and times must stay comparable.
-        tables = self._new_tables(indices, _seed(workload.uuid)) if indices else {}
-        self.tables = [name for name in tables if name in shapes and not self._spans[name].constant]
+        self.tables: list[str] = []
         """The index inputs that are generated. They stay as they are while timing."""
-        for name, spec in definition.inputs.items():
-            span, source = (
-                self._spans.get(name, Span(name, 0, (), spec.dtype)),
-                self._sources.get(name),
-            )
-            if isinstance(source, SafetensorsInput):
-                self._keep(
-                    span, _read(blob_path(root, name, source), source.tensor_key, span), True
-                )
-            elif isinstance(source, ScalarInput):
-                self._keep(span, source.value)
-            elif name in tables:
-                self._keep(span, tables[name])
-            elif name in first:
-                if name not in shapes:
-                    self._keep(span, first[name])
-                elif span.constant or is_steady:
-                    self._keep(span, span.typed(bytes_of(first[name]).clone()), may_vary=True)
-                elif role_of(name) == "pages":  # renumbering them is valid whatever else it holds
-                    self.recorded.append(name)
-            elif span.constant or name not in shapes:
-                value = torch.empty(span.shape, dtype=torch_dtype(spec.dtype), device=device)
-                self._fills[name](value, generator_for(device, seed, name, span.shape))
-                self._keep(span, value)
+        given = self._take_given(root)
+        drawn = self._take_drawn(given)
+        left = [name for name in definition.inputs if name not in given | drawn]
+        self._take_random(left, workload.uuid, seed)
         asked = {name: stretch for name in shapes if (stretch := self._stretch_of(name))}
         self._stretches = {
             name: stretch
             for name, stretch in asked.items()
-            if name not in self._fixed and (name in first or self._fills[name] is plain)
+            if name not in self._fixed and (name in drawn or self._fills[name] is plain)
         }
         if asked and not self._stretches:
             raise InputError("inputs: none of them can take a scale or an offset; drop those")
@@ -154,6 +116,55 @@ class Inputs:
                 for name, value in changed.items():
                     views[name].copy_(value)
 
+    def _take_given(self, root: Path | None) -> set[str]:
+        """Keep the workload's recordings and scalars, and return their names."""
+        for name in self._definition.inputs:
+            span, source = self._span(name), self._sources.get(name)
+            if isinstance(source, SafetensorsInput):
+                value = _read(blob_path(root, name, source), source.tensor_key, span)
+                self._keep(span, value, may_vary=True)
+            elif isinstance(source, ScalarInput):
+                self._keep(span, source.value)
+        return {*self._fixed, *self.scalars}
+
+    def _take_drawn(self, given: set[str]) -> set[str]:
+        """Return what the definition's generator makes, and keep what must not change of it.
+
+        A draw is used whole, since its tensors may belong together. Only a generator that gives
+        everything twice over is as good as a recording.
+        """
+        first, second = (self._generate() if self._generate else {} for _ in range(2))
+        tensors = [name for name in first if name in self._spans]
+        is_steady = all(torch.equal(bytes_of(first[n]), bytes_of(second[n])) for n in tensors)
+        for name in (name for name in first if name not in given):
+            span = self._span(name)
+            if name not in self._spans:
+                self._keep(span, first[name])
+            elif span.constant or is_steady:
+                self._keep(span, span.typed(bytes_of(first[name]).clone()), may_vary=True)
+            elif role_of(name) == "pages":  # renumbering them is valid whatever else it holds
+                self.recorded.append(name)
+        return set(first)
+
+    def _take_random(self, names: list[str], uuid: str, seed: int) -> None:
+        """Keep those that are made once: index tables, constants and scalars."""
+        specs, device = self._definition.inputs, self._generator.device
+        indices = [name for name in names if role_of(name) and is_integer(specs[name].dtype)]
+        # Not from the run's seed: the work depends on them, and times must stay comparable.
+        tables = self._new_tables(indices, _seed(uuid)) if indices else {}
+        for span in map(self._span, names):
+            if span.name in tables:
+                self._keep(span, tables[span.name])
+                self.tables += [span.name] * (span.name in self._spans and not span.constant)
+            elif span.constant or span.name not in self._spans:
+                value = torch.empty(span.shape, dtype=torch_dtype(span.dtype), device=device)
+                self._fills[span.name](value, generator_for(device, seed, span.name, span.shape))
+                self._keep(span, value)
+
+    def _span(self, name: str) -> Span:
+        """A Python scalar's is a stand-in without axes."""
+        return self._spans.get(name) or Span(name, 0, (), self._definition.inputs[name].dtype)
+
     def _keep(self, span: Span, value: torch.Tensor | Scalar, may_vary: bool = False) -> None:
         if span.name not in self._spans:
             self.scalars[span.name] = value.item() if isinstance(value, torch.Tensor) else value
@@ -176,6 +187,15 @@ class Inputs:
         if not (isinstance(source, RandomInput) and dtype.is_floating_point and dtype.itemsize > 1):
             return None
         return source if (source.scale, source.offset) != (1, 0) else None
+
+
+def _bounds(definition: Definition, workload: Workload) -> dict[str, int]:
+    """The axes, and the scalars that index tables must keep to."""
+    return sizes_of(definition, workload.axes) | {
+        name: int(source.value)
+        for name, source in workload.inputs.items()
+        if isinstance(source, ScalarInput) and role_of(name)
+    }
 
 
 def _seed(*key: object) -> int:
