@@ -127,6 +127,9 @@ class LocalStation:
         with self._minding_the_server():
             if report.skipped is None:
                 report = self._ask(job)
+                # A judge can outlive the server for a moment, and give up on the job for that.
+                if report.skipped and (STOPPED in report.skipped or self._server.has_ended()):
+                    raise Lost(STOPPED)
         if report.spent:
             self._process.close()
             self._start()
