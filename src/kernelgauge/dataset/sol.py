@@ -1,5 +1,6 @@
 """SOL-ExecBench's problem folders: `definition.json`, `workload.jsonl` and `solution*.json`."""
 
+import os
 from pathlib import Path
 
 from kernelgauge.dataset.contents import Collector
@@ -70,7 +71,9 @@ def _add_workloads(root: Path, folder: Path, name: str, collector: Collector) ->
         for place, trace in traces_in(path, collector, "workload", lambda: name):
             trace.definition = name
             for source in trace.workload.inputs.values():
-                if isinstance(source, SafetensorsInput) and _exists(folder / source.path):
+                if not isinstance(source, SafetensorsInput):
+                    continue
+                if os.path.exists(folder / source.path):  # noqa: PTH110 - Path.exists can raise
                     source.path = str(folder.relative_to(root) / source.path)
             if _key(trace.workload) not in known:
                 with collector.noting("workload"):
@@ -79,10 +82,3 @@ def _add_workloads(root: Path, folder: Path, name: str, collector: Collector) ->
 
 def _key(workload: Workload) -> str:
     return digest(workload.model_dump(mode="json"))
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:
-        return False

@@ -9,7 +9,7 @@ import traceback
 from kernelgauge.building.architecture import local_architecture
 from kernelgauge.building.needs import check_device
 from kernelgauge.building.python import describe
-from kernelgauge.checking.layout import lay_out
+from kernelgauge.checking.layout import Layout, lay_out
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 from kernelgauge.evaluating.arena import Arena
 from kernelgauge.evaluating.case import Case
@@ -142,11 +142,12 @@ class _Judge:
         return evaluation_of(job, self.hello.environment, trial, outcome, log)
 
     def _prepare(self, job: Job) -> Trial:
-        frame_bytes = lay_out(job.definition, job.workload.axes, ()).size
+        layout = lay_out(job.definition, job.workload.axes, ())
+        frame_bytes = layout.size
         if _USUAL_FRAMES * frame_bytes > self._free_bytes:  # another program may have ended since
             self._free_bytes = max(self._free_bytes, free_bytes(self._device))
         if _USUAL_FRAMES * frame_bytes > self._free_bytes:
-            self._make_lean_case(job, frame_bytes)
+            self._make_lean_case(job, layout)
         self._fit_arena(frame_bytes)
         remote = self._built_remote(job)
         case = self._shelf.find(job)
@@ -159,10 +160,10 @@ class _Judge:
                 remote.pause(False)
         return Trial(job, case, self._roster, self._arena)
 
-    def _make_lean_case(self, job: Job, frame_bytes: int) -> None:
+    def _make_lean_case(self, job: Job, layout: Layout) -> None:
         """The reference has the device to itself, and then the solution has."""
-        outputs = lay_out(job.definition, job.workload.axes, ()).outputs
-        needed = _LEAN_FRAMES * frame_bytes + sum(span.size for span in outputs)
+        frame_bytes = layout.size
+        needed = _LEAN_FRAMES * frame_bytes + sum(span.size for span in layout.outputs)
         if needed > self._free_bytes:
             raise InputError(
                 f"the workload does not fit in the device's memory: checking its "
