@@ -11,9 +11,9 @@ from making import cli, dataset, definition, evaluate, native, solution, workloa
 
 import kernelgauge as kg
 from kernelgauge import agents
-from kernelgauge.agents.observing import subject_in
+from kernelgauge.agents.mcp_tools import McpTools
 from kernelgauge.agents.sanitizing import sanitize
-from kernelgauge.agents.workshop import Workshop
+from kernelgauge.agents.subject import subject_in
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]
 needs_ncu = pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
@@ -161,11 +161,11 @@ def test_the_prompts_examples_pass(tmp_path):
 @needs_ncu
 @needs_sanitizer
 def test_an_agent_evaluates_profiles_and_sanitizes_by_name(root):
-    with closing(Workshop(Path(root), kg.BenchmarkConfig(), save=False)) as workshop:
-        verdict = workshop.evaluate("double", TRITON % 0, workloads=["rows5"])
+    with closing(McpTools(Path(root), kg.BenchmarkConfig(), save=False)) as tools:
+        verdict = tools.evaluate("double", TRITON % 0, workloads=["rows5"])
         name = re.match(r"PASSED: (\w+)", verdict)[1]
-        assert "limited by latency" in workshop.profile(name)
-        assert workshop.sanitize(name, tools=["memcheck"]).endswith("memcheck: clean")
+        assert "limited by latency" in tools.profile(name)
+        assert tools.sanitize(name, tools=["memcheck"]).endswith("memcheck: clean")
 
 
 @needs_sanitizer

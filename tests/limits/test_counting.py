@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgauge.limits import counting
-from kernelgauge.limits.calls import Uncountable
 from kernelgauge.limits.counting import count
+from kernelgauge.limits.operator_call import Uncountable
 from kernelgauge.starter.gqa_paged_decode.reference import run as paged_decode
 
 ROW = 64 * 4  # the bytes in a row of `floats(n, 64)`

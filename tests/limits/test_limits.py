@@ -11,11 +11,11 @@ from making import definition
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.formats import DType, Estimate, Measurement, Settings
 from kernelgauge.formats.limit import Limit
-from kernelgauge.limits import light
 from kernelgauge.limits.counting import Work, count
 from kernelgauge.limits.peaks import Peaks
-from kernelgauge.limits.probing import bytes_that_matter, least_share
+from kernelgauge.limits.proving import bytes_that_matter, least_share
 from kernelgauge.limits.roofline import floor_ms, limit_of
+from kernelgauge.limits.speed_of_light import SpeedOfLight
 
 # A byte takes 1 ms from memory, and an operation 0.1 ms.
 CHIP = SimpleNamespace(
@@ -94,7 +94,7 @@ def light_of(monkeypatch):
         layout = lay_out(own, {"rows": 4}, ())
         heads = torch.zeros(3, layout.head, dtype=torch.uint8)
         layout.inputs[0].view(heads).normal_()
-        return light.SpeedOfLight(own, Settings(), layout, {}, heads)
+        return SpeedOfLight(own, Settings(), layout, {}, heads)
 
     return make
 

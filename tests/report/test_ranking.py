@@ -29,14 +29,14 @@ from ranked import (
 
 import kernelgauge as kg
 from kernelgauge.cli.console import show
-from kernelgauge.dataset.briefs import brief_of
-from kernelgauge.dataset.results import ResultReader, unread_parts
+from kernelgauge.dataset.lazy_results import ResultReader, unread_parts
 from kernelgauge.dataset.scores import shares_above, sol_score
+from kernelgauge.dataset.skimming import brief_of
 from kernelgauge.formats import Record
 from kernelgauge.report import views
 from kernelgauge.report.boards import Choices, boards_of, check_choices
 from kernelgauge.report.output import Report, Section, write_csv
-from kernelgauge.report.table import render
+from kernelgauge.report.run_table import render
 
 PINNED = Path(__file__).parent / "reports_v1"
 

@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelgauge as kg
-from kernelgauge.dataset.writing import place_of, write_definition
+from kernelgauge.dataset.layout import place_of
+from kernelgauge.dataset.writing import write_definition
 from kernelgauge.runtime import tracing
 from kernelgauge.runtime.counts import read_counts
 

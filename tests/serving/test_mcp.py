@@ -12,7 +12,7 @@ from making import COMMAND, QUICK_C, dataset, solution, workload
 from mcp import Client, StdioServerParameters
 
 import kernelgauge as kg
-from kernelgauge.agents.workshop import Workshop
+from kernelgauge.agents.mcp_tools import McpTools
 
 SLOW = "import time\ndef run(x):\n    print('noise')\n    time.sleep(0.01)\n    return x + x"
 FAST = "from .own import twice\ndef run(x, y): twice(x, y)"
@@ -97,6 +97,6 @@ def test_only_solutions_that_pass_all_workloads_are_saved(session):
 
 
 def test_a_kernelbench_problem_is_shown_as_it_was_written(tmp_path):
-    with closing(Workshop(kernelbench(tmp_path), kg.BenchmarkConfig(), save=False)) as workshop:
-        assert f"Reference:\n{MODEL}\nWorkloads:" in workshop.get_definition("7_Layers")
-        assert workshop.get_stub("7_Layers").endswith(MODEL.replace("Model", "ModelNew"))
+    with closing(McpTools(kernelbench(tmp_path), kg.BenchmarkConfig(), save=False)) as tools:
+        assert f"Reference:\n{MODEL}\nWorkloads:" in tools.get_definition("7_Layers")
+        assert tools.get_stub("7_Layers").endswith(MODEL.replace("Model", "ModelNew"))

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from kernelgauge.agents.counters import MOST_LAUNCHES, Profile, summarise
-from kernelgauge.agents.observing import Subject, find_program, observe, prepared
+from kernelgauge.agents.observing import find_program, observe, prepared
+from kernelgauge.agents.profile_summary import MOST_LAUNCHES, Profile, summarise
+from kernelgauge.agents.subject import Subject
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 
 Page = Literal["details", "raw", "source"]

@@ -8,7 +8,7 @@ import docstring_parser
 from pydantic import Field, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from kernelgauge.agents import tools
+from kernelgauge.agents import function_tools
 
 
 class _Plain(GenerateJsonSchema):
@@ -56,8 +56,8 @@ def get_all_tool_schemas() -> list[dict[str, Any]]:
     return [
         function_to_schema(tool)
         for tool in (
-            tools.flashinfer_bench_list_ncu_options,
-            tools.flashinfer_bench_run_ncu,
-            tools.flashinfer_bench_run_sanitizer,
+            function_tools.flashinfer_bench_list_ncu_options,
+            function_tools.flashinfer_bench_run_ncu,
+            function_tools.flashinfer_bench_run_sanitizer,
         )
     ]

@@ -12,14 +12,9 @@ from kernelgauge.building import needs
 from kernelgauge.building.models import with_function
 from kernelgauge.building.signature import binds, keyword_places, unused_inputs, written_signature
 from kernelgauge.dataset.blobs import blob_path, file_hash, workload_hash, write_blob
+from kernelgauge.dataset.layout import path_part, place_of
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.dataset.writing import (
-    append,
-    path_part,
-    place_of,
-    write_definition,
-    write_solution,
-)
+from kernelgauge.dataset.writing import append, write_definition, write_solution
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.sizing import sized
 from kernelgauge.formats import (

@@ -14,7 +14,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from kernelgauge.authoring import sources
-from kernelgauge.dataset.files import read_solution
+from kernelgauge.dataset.reading import read_solution
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import BuildSpec, Solution
 from kernelgauge.formats.reading import explain

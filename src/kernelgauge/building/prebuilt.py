@@ -9,7 +9,8 @@ from typing import Literal
 from kernelgauge.building import architecture, needs
 from kernelgauge.building.compiling import compiled
 from kernelgauge.building.recipe import recipe_for, torch_abi
-from kernelgauge.dataset.writing import path_part, replace
+from kernelgauge.dataset.layout import path_part
+from kernelgauge.dataset.writing import replace
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import Definition, Solution, TensorSpec
 from kernelgauge.formats.base import Model

@@ -16,12 +16,13 @@ from kernelgauge.authoring.problems import Problems
 from kernelgauge.building import architecture, prebuilt
 from kernelgauge.building import cache as build_cache
 from kernelgauge.cli.console import complain, show
-from kernelgauge.dataset.writing import path_part, replace
+from kernelgauge.dataset.layout import path_part
+from kernelgauge.dataset.writing import replace
 from kernelgauge.errors import BuildError, InputError, StorageError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.formats.solution import SupportedBindings
-from kernelgauge.report.table import plain
+from kernelgauge.report.plain_text import plain
 
 
 def new(arguments: Namespace) -> None:

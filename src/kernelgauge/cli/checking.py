@@ -13,7 +13,7 @@ from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.formats import Solution, Trace
-from kernelgauge.report.table import render_one
+from kernelgauge.report.run_table import render_one
 
 _Evaluate = Callable[[Follower], None]
 _LOCAL_ONLY = ("reference", "dataset", "config")

@@ -18,7 +18,7 @@ from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Trace
 from kernelgauge.formats.reading import explain
-from kernelgauge.report.table import plain
+from kernelgauge.report.plain_text import plain
 
 _logger = logging.getLogger("kernelgauge")
 _stderr = Console(stderr=True)

@@ -13,7 +13,7 @@ from kernelgauge.dataset.writing import replace, writing
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats.reading import parse
 from kernelgauge.formats.text import read_text
-from kernelgauge.report.table import plain
+from kernelgauge.report.plain_text import plain
 from kernelgauge.validating import validation
 from kernelgauge.validating.report import CHECKS, Report, lines_of
 

@@ -8,9 +8,10 @@ from contextlib import closing
 from pathlib import Path
 
 from kernelgauge.agents import profiling, sanitizing
-from kernelgauge.agents.counters import Profile
-from kernelgauge.agents.observing import Subject, subject_in
-from kernelgauge.agents.tools import Output, rendered
+from kernelgauge.agents.function_tools import Output, rendered
+from kernelgauge.agents.profile_summary import Profile
+from kernelgauge.agents.sanitizer_summary import Sanitized
+from kernelgauge.agents.subject import Subject, subject_in
 from kernelgauge.authoring import packing
 from kernelgauge.authoring.problems import Problems
 from kernelgauge.cli.console import complain, show
@@ -18,7 +19,7 @@ from kernelgauge.errors import BuildError, InputError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.formats import Solution
-from kernelgauge.report.table import plain
+from kernelgauge.report.plain_text import plain
 
 
 def profile(arguments: Namespace) -> int:
@@ -74,7 +75,7 @@ def _solution(arguments: Namespace, problems: Problems) -> Solution:
     )
 
 
-def _print(found: Profile | sanitizing.Sanitized, output: Output | None) -> None:
+def _print(found: Profile | Sanitized, output: Output | None) -> None:
     text = rendered(found, output or "summary")
     if output == "json":
         print(text)

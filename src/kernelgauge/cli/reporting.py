@@ -9,10 +9,10 @@ from pathlib import Path
 from kernelgauge.cli.console import show
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
-from kernelgauge.report import comparing, html, merging, runs, views
+from kernelgauge.gc_pause import collector_paused
+from kernelgauge.report import compare_sides, comparing, html, merging, views
 from kernelgauge.report.boards import Board, Choices, boards_of, check_choices
 from kernelgauge.report.output import Report, as_text, write_csv, write_json
-from kernelgauge.timing.sampling import collector_paused
 
 
 def report(arguments: Namespace) -> int:
@@ -61,7 +61,7 @@ def _page(arguments: Namespace) -> Report:
 
 def _compare(arguments: Namespace) -> Report:
     names = [arguments.a, arguments.b]
-    a, b = runs.sides_of(names, arguments.local, arguments.definitions)
+    a, b = compare_sides.sides_of(names, arguments.local, arguments.definitions)
     threshold = comparing.THRESHOLD if arguments.threshold is None else arguments.threshold
     return comparing.compare(names, a, b, arguments.mix, threshold)
 

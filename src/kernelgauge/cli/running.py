@@ -13,7 +13,7 @@ from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import unknown_names
 from kernelgauge.formats import Trace
-from kernelgauge.report.table import render
+from kernelgauge.report.run_table import render
 
 
 def run(arguments: Namespace) -> None:

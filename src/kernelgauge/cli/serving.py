@@ -33,13 +33,13 @@ def serve(arguments: Namespace) -> None:
 
 
 def mcp(arguments: Namespace) -> None:
-    from kernelgauge.agents.workshop import Workshop
+    from kernelgauge.agents.mcp_tools import McpTools
 
     with requiring("mcp", "kernelgauge mcp"):
         from kernelgauge.serving import mcp_server
 
     config = config_from(arguments)
-    with closing(Workshop(arguments.dataset, config, arguments.save_results)) as workshop:
+    with closing(McpTools(arguments.dataset, config, arguments.save_results)) as tools:
         if arguments.dataset:
-            workshop.list_definitions()  # a wrong path stops it now
-        mcp_server.serve(workshop)
+            tools.list_definitions()  # a wrong path stops it now
+        mcp_server.serve(tools)

@@ -7,14 +7,15 @@ from pathlib import Path
 from rich.console import RenderableType
 
 from kernelgauge.cli.console import Follower
+from kernelgauge.dataset.layout import place_of
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.dataset.writing import append, place_of
+from kernelgauge.dataset.writing import append
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.evaluating.stress import stressed
 from kernelgauge.formats import Trace
-from kernelgauge.report.table import plain
+from kernelgauge.report.plain_text import plain
 
 _SHOWN = 6
 

@@ -6,7 +6,8 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from kernelgauge.dataset.writing import path_part, place_of, replace, writing
+from kernelgauge.dataset.layout import path_part, place_of
+from kernelgauge.dataset.writing import replace, writing
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, RandomInput, SafetensorsInput, ScalarInput, Workload
 from kernelgauge.formats.base import digest

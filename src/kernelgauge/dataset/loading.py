@@ -8,12 +8,14 @@ from pathlib import Path
 
 from kernelgauge.dataset import kernelbench, sol
 from kernelgauge.dataset.contents import Collector, Contents, Part
-from kernelgauge.dataset.files import files_in, read_solution, traces_in
-from kernelgauge.dataset.results import ResultReader
+from kernelgauge.dataset.layout import files_in
+from kernelgauge.dataset.lazy_results import ResultReader
+from kernelgauge.dataset.reading import read_solution, traces_in
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition
 from kernelgauge.formats.reading import parse
 from kernelgauge.formats.text import read_text
+from kernelgauge.gc_pause import collector_paused
 
 _FOLDERS = ("definitions", "solutions", "workloads", "traces")
 _LISTS = (".jsonl", ".ndjson", ".json")
@@ -90,13 +92,8 @@ def _owner(path: Path, definitions: Collection[str]) -> str | None:
 @contextlib.contextmanager
 def _without_gc() -> Iterator[None]:
     """All that is made here is kept, so collecting would only make the time grow faster."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with collector_paused():
         yield
-    finally:
         if not gc.get_freeze_count():  # moves it all to the oldest generation, without a pass
             gc.freeze()
             gc.unfreeze()
-        if was_enabled:
-            gc.enable()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from operator import itemgetter
 from typing import NamedTuple
 
-from kernelgauge.dataset.briefs import Brief, brief_of
+from kernelgauge.dataset.skimming import Brief, brief_of
 from kernelgauge.formats import (
     Definition,
     Evaluation,

@@ -12,9 +12,10 @@ from pydantic_core import to_jsonable_python
 
 from kernelgauge.dataset import scores
 from kernelgauge.dataset.blobs import locate, write_blob
+from kernelgauge.dataset.layout import path_part, place_of
 from kernelgauge.dataset.loading import open_dataset, require_records
 from kernelgauge.dataset.scores import SpeedupMetrics, TraceSetSummary
-from kernelgauge.dataset.writing import append, path_part, place_of, writing
+from kernelgauge.dataset.writing import append, writing
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace
 from kernelgauge.formats.definition import definition_hash

@@ -3,42 +3,18 @@
 import contextlib
 import json
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from io import FileIO
 from pathlib import Path
 
 from filelock import FileLock
 
+from kernelgauge.dataset.layout import definition_file, solution_file
 from kernelgauge.errors import StorageError
 from kernelgauge.formats import Definition, Solution, Trace
-from kernelgauge.formats.base import digest
 from kernelgauge.formats.text import LFS_POINTER, wide_encoding
 
-_LONGEST_NAME = 150
 _SCAN_BYTES = 1 << 16
-
-
-def path_part(name: str) -> str:
-    """A name as one path component. Identity comes from a file's contents, so this is one-way."""
-    safe = re.sub(r"[^\w.+=@ -]|^\.", "_", name)
-    if safe == name and len(name.encode()) <= _LONGEST_NAME:
-        return name
-    return f"{safe[:32]}-{digest(name)[:8]}"
-
-
-def place_of(definition: Definition) -> Path:
-    """`<op_type>/<name>`, by which every part of a dataset is laid out."""
-    return Path(path_part(definition.op_type), path_part(definition.name))
-
-
-def definition_file(definition: Definition) -> Path:
-    return Path(f"definitions/{place_of(definition)}.json")
-
-
-def solution_file(definition: Definition, solution: Solution) -> Path:
-    folder = Path("solutions", path_part(solution.author), place_of(definition))
-    return folder / f"{path_part(solution.name)}.json"
 
 
 def write_definition(root: Path, definition: Definition) -> None:
@@ -52,6 +28,16 @@ def write_solution(root: Path, definition: Definition, solution: Solution) -> No
 def _write(root: Path, place: Path, record: Definition | Solution) -> None:
     with writing(root, place) as path:
         replace(path, f"{record.model_dump_json(indent=2)}\n".encode())
+
+
+def write_files(folder: Path, texts: Mapping[str, str]) -> None:
+    """Write each text, byte for byte, at its path under `folder`."""
+    try:
+        for name, text in texts.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text.encode())
+    except OSError as error:
+        raise StorageError(f"{folder}: can't be written ({error}); name another folder") from None
 
 
 def replace(path: Path, data: bytes) -> None:

@@ -20,7 +20,7 @@ from kernelgauge.evaluating.messages import Job
 from kernelgauge.formats import Measurement
 from kernelgauge.formats.definition import optional_outputs, sizes_of
 from kernelgauge.formats.limit import Limit
-from kernelgauge.limits.light import SpeedOfLight
+from kernelgauge.limits.speed_of_light import SpeedOfLight
 
 Check = Callable[[dict[str, Any], dict[str, torch.Tensor], dict[str, torch.Tensor]], object]
 """Takes one call's inputs, and its found and expected outputs. None and True accept."""

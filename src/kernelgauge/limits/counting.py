@@ -14,9 +14,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelgauge.checking.layout import bytes_of
-from kernelgauge.limits.calls import Call, Step, Uncountable, tensors_in
-from kernelgauge.limits.needs import SECTOR_BYTES, Buffer, View, count_set, sectors_of
-from kernelgauge.limits.operators import rule_for, yields_mask
+from kernelgauge.limits.needed_elements import SECTOR_BYTES, Buffer, View, count_set, sectors_of
+from kernelgauge.limits.operator_call import Call, Step, Uncountable, tensors_in
+from kernelgauge.limits.operator_rules import rule_for, yields_mask
 
 _MOST_STEPS = 50_000
 _MOST_KEPT_BYTES = 1 << 31

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from kernelgauge.dataset.briefs import brief_of
+from kernelgauge.dataset.skimming import brief_of
 from kernelgauge.dataset.standings import PASSED, Case, Conditions, Key, Result, standings
 from kernelgauge.errors import InputError
 from kernelgauge.formats.measurement import format_time

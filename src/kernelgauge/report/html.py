@@ -22,7 +22,7 @@ from kernelgauge.errors import InputError, StorageError, UnavailableError
 from kernelgauge.report.boards import Board
 from kernelgauge.report.output import Report, Section
 from kernelgauge.report.page_data import page_data
-from kernelgauge.report.table import printable
+from kernelgauge.report.plain_text import printable
 
 _SCRIPTS = ("elements.js", "tables.js", "charts.js", "definition.js", "main.js")
 

@@ -11,14 +11,15 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from kernelgauge.dataset.blobs import file_hash, locate, workload_hash
+from kernelgauge.dataset.layout import path_part
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.dataset.writing import path_part, replace
+from kernelgauge.dataset.writing import replace
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import Definition, SafetensorsInput, Solution, Trace, Workload
 from kernelgauge.formats.base import Model, digest
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.solution import solution_hash
-from kernelgauge.report.originals import Data, Originals
+from kernelgauge.report.merge_originals import Data, Originals
 from kernelgauge.report.output import Column, Report, Row, Section
 
 _KEYS = ("dataset", "kind", "name", "conflict", "kept_as")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 from rich.cells import cell_len
 from rich.text import Text
 
-from kernelgauge.report.table import plain, printable
+from kernelgauge.report.plain_text import plain, printable
 
 VERSION = 1
 """Of the JSON, and of the CSV's columns."""

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pydantic import NonNegativeInt
 
-from kernelgauge.dataset.writing import place_of, replace, writing
+from kernelgauge.dataset.layout import place_of
+from kernelgauge.dataset.writing import replace, writing
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition
 from kernelgauge.formats.reading import parse

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.formats.measurement import format_time
-from kernelgauge.report.table import plain
+from kernelgauge.report.plain_text import plain
 from kernelgauge.runtime.choosing import Decision
 from kernelgauge.runtime.counts import read_counts
 from kernelgauge.runtime.evidence import case_of, label, workloads_of

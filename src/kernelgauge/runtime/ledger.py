@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from kernelgauge.dataset.layout import place_of
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.dataset.writing import place_of
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Trace, Workload
 from kernelgauge.formats.reading import parse

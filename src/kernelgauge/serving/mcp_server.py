@@ -1,4 +1,4 @@
-"""The workshop's tools over the Model Context Protocol, on standard input and output."""
+"""`McpTools` over the Model Context Protocol, on standard input and output."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
 from kernelgauge import __version__
-from kernelgauge.agents.workshop import Workshop
+from kernelgauge.agents.mcp_tools import McpTools
 from kernelgauge.errors import KernelgaugeError
 
 _INSTRUCTIONS = """\
@@ -19,18 +19,18 @@ evaluate until it passes. Then make it faster: profile says what limits it, and 
 to beat. If results are wrong at random or it crashes, call sanitize."""
 
 
-def serve(workshop: Workshop) -> None:
+def serve(tools: McpTools) -> None:
     """Until the client closes standard input."""
     server = MCPServer(
         "kernelgauge", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING"
     )
     reading = (
-        workshop.list_definitions,
-        workshop.get_definition,
-        workshop.get_stub,
-        workshop.best_so_far,
+        tools.list_definitions,
+        tools.get_definition,
+        tools.get_stub,
+        tools.best_so_far,
     )
-    for tool in (*reading, workshop.evaluate, workshop.profile, workshop.sanitize):
+    for tool in (*reading, tools.evaluate, tools.profile, tools.sanitize):
         server.add_tool(
             _telling_errors(tool),
             description=inspect.getdoc(tool),

@@ -39,7 +39,7 @@ def application(service: Service, room: WaitingRoom, stop: Callable[[], None]) -
         openapi_url="/docs",
         docs_url=None,
         redoc_url=None,
-        strict_content_type=False,  # the gate keeps other sites' pages out
+        strict_content_type=False,  # admission keeps other sites' pages out
     )
     app.add_exception_handler(KernelgaugeError, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)

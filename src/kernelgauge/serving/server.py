@@ -15,7 +15,7 @@ from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.processes import TOKEN_VARIABLE
 from kernelgauge.formats.base import digest
 from kernelgauge.serving.access import Access, is_loopback
-from kernelgauge.serving.gate import Gate
+from kernelgauge.serving.admission import Admission
 from kernelgauge.serving.routes import application
 from kernelgauge.serving.service import Service
 from kernelgauge.serving.store import TaskStore
@@ -63,7 +63,7 @@ class _Server(uvicorn.Server):
         app = application(service, self._room, self._stop)
         super().__init__(
             uvicorn.Config(
-                Gate(app, options.access, options.max_body_bytes),
+                Admission(app, options.access, options.max_body_bytes),
                 lifespan="off",
                 ws="none",
                 log_level="warning",

@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 from kernelgauge.errors import UnavailableError
 from kernelgauge.formats import Cache, Clock
+from kernelgauge.gc_pause import collector_paused
 from kernelgauge.timing.activity import in_gpu_time, windows
 from kernelgauge.timing.driver import check, cuda, current_stream, on_gpu
 from kernelgauge.timing.instruments import instruments_of
-from kernelgauge.timing.sampling import Call, Gating, Sample, collector_paused
+from kernelgauge.timing.sampling import Call, Gating, Sample
 from kernelgauge.timing.tracing import tracer
 
 # An empty kernel adds more than this to the time between two events.

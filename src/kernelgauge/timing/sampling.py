@@ -1,13 +1,12 @@
 """Calls in, samples out: the records that all clocks share, and the CPU's sampler."""
 
-import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kernelgauge.formats import Cache, Clock
+from kernelgauge.gc_pause import collector_paused
 
 _GATE_SLACK_NS = 3_000_000
 _LONGEST_GATE_NS = 250_000_000
@@ -106,14 +105,3 @@ class CpuSampler:
         returned_ns = now()
         call.after(result)
         return Sample(called_ns, returned_ns, returned_ns, clock)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

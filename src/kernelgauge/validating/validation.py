@@ -13,8 +13,8 @@ from kernelgauge.errors import InputError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.plan import unknown_names
 from kernelgauge.formats import Definition
-from kernelgauge.validating import structure
-from kernelgauge.validating.probing import probe_workloads
+from kernelgauge.validating import file_checks
+from kernelgauge.validating.benchmark_check import probe_workloads
 from kernelgauge.validating.report import (
     DefinitionFindings,
     Findings,
@@ -24,7 +24,7 @@ from kernelgauge.validating.report import (
     warning,
     worst,
 )
-from kernelgauge.validating.workloads import check_workloads
+from kernelgauge.validating.workload_checks import check_workloads
 
 _log = logging.getLogger(__name__)
 
@@ -101,12 +101,12 @@ def _check(
     )
     bare = [trace.workload for trace in workloads]
     finders: dict[str, Callable[[], Iterable[Message]]] = {
-        "layout": lambda: structure.check_layout(root, definition, solutions),
-        "definition": lambda: structure.check_definition(definition),
+        "layout": lambda: file_checks.check_layout(root, definition, solutions),
+        "definition": lambda: file_checks.check_definition(definition),
         "workload": lambda: check_workloads(root, definition, bare, generate),
-        "solution": lambda: structure.check_solutions(solutions),
-        "trace": lambda: structure.check_results(results, solutions, workloads),
-        "baseline": lambda: structure.check_baseline(solutions),
+        "solution": lambda: file_checks.check_solutions(solutions),
+        "trace": lambda: file_checks.check_results(results, solutions, workloads),
+        "baseline": lambda: file_checks.check_baseline(solutions),
     }
     return {check: Findings.of(find()) for check, find in finders.items() if check in checks}
 

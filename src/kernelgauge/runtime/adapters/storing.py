@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from kernelgauge.dataset.contents import Contents
+from kernelgauge.dataset.layout import definition_file
 from kernelgauge.dataset.loading import load
-from kernelgauge.dataset.writing import definition_file, write_definition, write_solution
+from kernelgauge.dataset.writing import write_definition, write_solution
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Solution
 from kernelgauge.runtime.adapters.operators import Operator, dtype_of, find, forms_of, names_of

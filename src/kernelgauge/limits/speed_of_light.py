@@ -13,10 +13,10 @@ from kernelgauge.building.runnable import returned_values
 from kernelgauge.checking.layout import Layout
 from kernelgauge.formats import Cache, Clock, Definition, DType, Measurement, Settings
 from kernelgauge.formats.limit import Limit
-from kernelgauge.limits.calls import Uncountable
 from kernelgauge.limits.counting import Work, count
+from kernelgauge.limits.operator_call import Uncountable
 from kernelgauge.limits.peaks import peaks_of
-from kernelgauge.limits.probing import bytes_that_matter
+from kernelgauge.limits.proving import bytes_that_matter
 from kernelgauge.limits.roofline import floor_ms, limit_of
 
 _ACCEPTED = {"fp16": DType.FLOAT16, "bf16": DType.BFLOAT16, "fp8": DType.FLOAT8_E4M3FN}

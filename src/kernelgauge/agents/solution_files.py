@@ -6,8 +6,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from kernelgauge.authoring import sources
-from kernelgauge.dataset.writing import path_part
-from kernelgauge.errors import InputError, StorageError
+from kernelgauge.dataset.layout import path_part
+from kernelgauge.dataset.writing import write_files
+from kernelgauge.errors import InputError
 from kernelgauge.formats import BuildSpec, Solution
 from kernelgauge.formats.reading import explain
 from kernelgauge.formats.text import read_text
@@ -47,12 +48,7 @@ def extract_solution_to_files(solution: Solution, base_path: str | os.PathLike[s
         "".join(f"- {source.path}\n" for source in solution.sources),
     ]
     texts = {_NOTES: "\n\n".join(notes)} | {own.path: own.content for own in solution.sources}
-    try:
-        for name, text in texts.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(text.encode())
-    except OSError as error:
-        raise StorageError(f"{folder}: can't be written ({error}); name another folder") from None
+    write_files(folder, texts)
     return str(folder)
 
 

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from kernelgauge.dataset.results import unread_parts
+from kernelgauge.dataset.lazy_results import unread_parts
 from kernelgauge.formats import Record
 
 

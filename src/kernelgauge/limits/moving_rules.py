@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelgauge.limits.calls import Call, Step, need_all
+from kernelgauge.limits.operator_call import Call, Step, need_all
 
 
 def constant(call: Call) -> Step:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kernelgauge.dataset.files import files_in
+from kernelgauge.dataset.layout import files_in
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace
 from kernelgauge.formats.base import Model, digest

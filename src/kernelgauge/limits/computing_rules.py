@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelgauge.limits.calls import Call, Step, Uncountable, need_all, tensors_in
-from kernelgauge.limits.needs import View, count_set
+from kernelgauge.limits.needed_elements import View, count_set
+from kernelgauge.limits.operator_call import Call, Step, Uncountable, need_all, tensors_in
 
 # An additive mask below this leaves nothing of its entry after a softmax.
 _MASKED_OUT = -9000.0

@@ -1,6 +1,5 @@
 """A run's results as text tables, one per definition."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -11,20 +10,11 @@ from rich.text import Text
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Measurement, Record, Trace, Workload
 from kernelgauge.formats.measurement import format_time
+from kernelgauge.report.plain_text import plain
 
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _FIGURES = " {:>8}  {:>8}{:1} {:>8}  {}"
 _REASONS_SHOWN = 2
 _LOG_LINES = 20
-
-
-def plain(words: str, style: str = "") -> Text:
-    """Users' text as text: neither markup nor terminal control codes take effect."""
-    return Text(printable(words), style=style)
-
-
-def printable(words: str) -> str:
-    return _CONTROLS.sub("?", words)
 
 
 def render(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:

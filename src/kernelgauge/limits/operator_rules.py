@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from kernelgauge.limits.calls import Call, Step, Uncountable
-from kernelgauge.limits.computing import (
+from kernelgauge.limits.computing_rules import (
     MOVES,
     along,
     attention,
@@ -21,7 +20,8 @@ from kernelgauge.limits.computing import (
     recurrent,
     unknown,
 )
-from kernelgauge.limits.moving import constant, gather, joined, picked, rearranged, scatter
+from kernelgauge.limits.moving_rules import constant, gather, joined, picked, rearranged, scatter
+from kernelgauge.limits.operator_call import Call, Step, Uncountable
 
 _NAMES: dict[Callable[[Call], Step], str] = {
     constant: """fill zero empty_like zeros_like ones_like full_like new_empty new_empty_strided

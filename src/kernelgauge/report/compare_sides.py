@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from kernelgauge.dataset.contents import Collector
-from kernelgauge.dataset.files import traces_in
+from kernelgauge.dataset.reading import traces_in
 from kernelgauge.dataset.standings import Result
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError

@@ -8,11 +8,11 @@ from typing import Literal, TypeVar
 from pydantic import BaseModel
 
 from kernelgauge.agents import profiling, sanitizing
-from kernelgauge.agents.counters import Profile
-from kernelgauge.agents.observing import Subject, subject_in
+from kernelgauge.agents.profile_summary import Profile
 from kernelgauge.agents.profiling import Page
-from kernelgauge.agents.sanitizing import Tool
-from kernelgauge.dataset.files import read_solution
+from kernelgauge.agents.sanitizer_summary import Sanitized, Tool
+from kernelgauge.agents.subject import Subject, subject_in
+from kernelgauge.dataset.reading import read_solution
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.formats import Solution, Workload
@@ -114,7 +114,7 @@ def flashinfer_bench_list_ncu_options(ncu_path: str = "ncu") -> str:
     return _as_text(lambda: profiling.list_options(ncu_path), None)
 
 
-def rendered(found: Profile | sanitizing.Sanitized, output: Output) -> str:
+def rendered(found: Profile | Sanitized, output: Output) -> str:
     if output == "json":
         return found.model_dump_json()
     return found.raw if output == "raw" else str(found)

@@ -42,7 +42,7 @@ class _Body:
         return message
 
 
-class Gate:
+class Admission:
     def __init__(self, app: ASGIApp, access: Access, max_body_bytes: int) -> None:
         self._app, self._access, self._max_body_bytes = app, access, max_body_bytes
 

@@ -1,4 +1,4 @@
-"""One call of a torch operator, as the rules in `operators` see it."""
+"""One call of a torch operator, as the rules in `operator_rules` see it."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelgauge.limits.needs import View
+from kernelgauge.limits.needed_elements import View
 
 Step = Callable[[], float]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelgauge.building.signature import binds, keyword_places, written_signature
-from kernelgauge.dataset.writing import definition_file, solution_file
+from kernelgauge.dataset.layout import definition_file, solution_file
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace
 from kernelgauge.formats.definition import functions_in

@@ -1,4 +1,4 @@
-"""Finds a dataset's files, and reads solutions, workloads and results from them."""
+"""Reads one file of a dataset: a solution, or a list of workloads or results."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -6,28 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from kernelgauge.dataset.contents import Collector, Part
-from kernelgauge.dataset.results import ResultReader
+from kernelgauge.dataset.lazy_results import ResultReader
 from kernelgauge.dataset.writing import is_torn
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Solution, Trace
 from kernelgauge.formats.reading import data_of, record_of
 from kernelgauge.formats.text import read_lines, read_text
-
-_NEVER_DATA = ("__pycache__", "node_modules", "site-packages", "__MACOSX")
-
-
-def files_in(folder: Path, *suffixes: str) -> list[Path]:
-    """At any depth and in order, without hidden ones. A linked folder is read once."""
-    found, visited = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if name[0] != "." and name not in _NEVER_DATA)
-        home = Path(parent)
-        found += [home / n for n in names if n[0] != "." and n.lower().endswith(suffixes)]
-    return sorted(found, key=lambda path: path.parts)  # their own order, in a third of the time
 
 
 def read_solution(path: Path) -> Solution:

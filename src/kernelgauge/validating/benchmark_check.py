@@ -12,7 +12,7 @@ from kernelgauge.formats import Definition, Solution, Trace
 from kernelgauge.validating.report import Message, error, info, warning
 
 _WRONG = {"zeros": "zeros", "constant": "a constant", "previous": "the previous call's answer"}
-_SOURCE = "from kernelgauge.validating.probes import probe\n\nrun = probe({!r}, {!r})\n"
+_SOURCE = "from kernelgauge.validating.probe_solutions import probe\n\nrun = probe({!r}, {!r})\n"
 _DATASETS_FAULTS = ("reference", "inputs", "axes")
 
 

@@ -10,9 +10,10 @@ from typing import Literal
 from pydantic import ValidationError
 
 from kernelgauge.agents import profiling, sanitizing, verdicts
-from kernelgauge.agents.observing import Subject, subject_in, workloads_named
-from kernelgauge.agents.sanitizing import Tool
-from kernelgauge.agents.tools import rendered, shortened
+from kernelgauge.agents.function_tools import rendered, shortened
+from kernelgauge.agents.ranking import mean_ms, standing_solutions
+from kernelgauge.agents.sanitizer_summary import Tool
+from kernelgauge.agents.subject import Subject, subject_in, workloads_named
 from kernelgauge.authoring import sources, stubs
 from kernelgauge.authoring.problems import Problems
 from kernelgauge.dataset.traceset import TraceSet
@@ -43,7 +44,7 @@ _MODEL_CONVENTION = (
 )
 
 
-class Workshop:
+class McpTools:
     def __init__(self, folder: Path | None, config: BenchmarkConfig, save: bool) -> None:
         self._config = config.model_copy(update={"definitions": None, "solutions": None})
         self._coordinator = Coordinator(self._config, stay_warm=True)
@@ -161,7 +162,7 @@ class Workshop:
         (best, passed), *rivals = ranked
         lines = [f"Best: {best.name} ({best.spec.language.value})", *verdicts.times(passed)]
         lines += [
-            f"Then {own.name}: {verdicts.mean_ms(traces) / verdicts.mean_ms(passed):.2f}x its time"
+            f"Then {own.name}: {mean_ms(traces) / mean_ms(passed):.2f}x its time"
             for own, traces in rivals[:_RIVALS_SHOWN]
         ]
         lines += [f"\n{own.path}:\n{own.content}" for own in best.sources if with_source]
@@ -204,10 +205,10 @@ class Workshop:
         hardware = {hello.environment.hardware for hello in self._coordinator.start()}
         settings = self._config.resolve_eval_config(self._definition(name))
         with self._lock:
-            return verdicts.ranking(self._dataset(), name, hardware, settings)
+            return standing_solutions(self._dataset(), name, hardware, settings)
 
     def _standing(self, solution: Solution) -> str:
-        times = {own.name: verdicts.mean_ms(t) for own, t in self._ranking(solution.definition)}
+        times = {own.name: mean_ms(t) for own, t in self._ranking(solution.definition)}
         if solution.name not in times:
             return "It has no rank: it failed before, or its time is below what the memory allows."
         if (best := next(iter(times))) == solution.name:
