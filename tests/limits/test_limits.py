@@ -87,7 +87,7 @@ def timed(latency_ms):
 @pytest.fixture
 def light_of(monkeypatch):
     """On CHIP, for 1024 bytes in and 1024 out."""
-    monkeypatch.setattr(light, "peaks_of", lambda device, clock: CHIP)
+    monkeypatch.setattr("kernelgauge.limits.speed_of_light.peaks_of", lambda device, clock: CHIP)
 
     def make(reference):
         own = definition(reference)

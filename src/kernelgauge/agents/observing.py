@@ -26,6 +26,7 @@ from kernelgauge.evaluating.processes import without_secrets
 from kernelgauge.timing.driver import DriverError, gpu_uuid
 from kernelgauge.timing.locking import device_lock
 
+_OBSERVED_MODULE = "kernelgauge.agents.observed_process"
 _LAST_OUTPUT_S = 2
 _POLL_S = 0.05
 
@@ -99,14 +100,7 @@ def observe(
         "CUDA_VISIBLE_DEVICES": listed.split(",")[subject.gpu] if listed else str(subject.gpu),
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
     }
-    command = [
-        *tool,
-        sys.executable,
-        "-m",
-        "kernelgauge.agents.observed_process",
-        str(errand),
-        str(ending),
-    ]
+    command = [*tool, sys.executable, "-m", _OBSERVED_MODULE, str(errand), str(ending)]
     status, printed = _run(command, without_secrets() | own | dict(environment or {}), subject)
     if status is None:
         late = f"did not finish within {subject.timeout_s:g} s"
