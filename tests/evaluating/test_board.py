@@ -13,11 +13,11 @@ from making import definition, native, solution, wait_for, workload
 
 import kernelgauge as kg
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.board import Board, Building, Seat
-from kernelgauge.evaluating.executor import Executor
+from kernelgauge.evaluating.executing.board import Board, Building, Seat
+from kernelgauge.evaluating.executing.executor import Executor
 from kernelgauge.evaluating.messages import Compiled, Hello, Report
 from kernelgauge.evaluating.plan import select
-from kernelgauge.evaluating.processes import Child, Lost
+from kernelgauge.evaluating.processes.children import Child, Lost
 
 
 def hello(architecture="sm_90a"):

@@ -22,10 +22,11 @@ SMALL_DEVICE = f"""
     import sys
     if "forkserver" in " ".join(sys.orig_argv):
         from kernelgauge.checking import pieces
-        from kernelgauge.evaluating import devices, lean
+        from kernelgauge.evaluating import devices
+        from kernelgauge.evaluating.judging import lean_case
         devices.free_bytes = lambda device: {3 * FRAME_BYTES}
-        pieces.ELEMENTS_AT_ONCE, lean._SMALL_BYTES = 100_000, 0
-        from kernelgauge.evaluating import judge
+        pieces.ELEMENTS_AT_ONCE, lean_case._SMALL_BYTES = 100_000, 0
+        from kernelgauge.evaluating.judging import judge
         judge.free_bytes = devices.free_bytes
 """
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from making import definition, solution, workload
 
 import kernelgauge as kg
-from kernelgauge.evaluating import schedule
-from kernelgauge.evaluating.dispatch import Dispatcher
+from kernelgauge.evaluating.executing.dispatch import Dispatcher
+from kernelgauge.evaluating.judging import schedule
 from kernelgauge.evaluating.plan import select
 from kernelgauge.formats import Settings
 

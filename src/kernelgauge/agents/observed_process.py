@@ -21,8 +21,8 @@ from kernelgauge.building.python import describe
 from kernelgauge.building.runnable import resolve
 from kernelgauge.checking.layout import Span
 from kernelgauge.errors import BuildError, UnavailableError
-from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.devices import claim_device, synchronize
+from kernelgauge.evaluating.judging.case import Case
 from kernelgauge.timing.locking import trust_callers_lock
 
 _WARM_UP_CALLS = 2

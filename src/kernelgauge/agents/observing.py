@@ -20,9 +20,9 @@ from kernelgauge.building import needs
 from kernelgauge.building.architecture import local_architecture
 from kernelgauge.building.prebuilt import library_of
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.channel import Output
 from kernelgauge.evaluating.messages import Job, Message
-from kernelgauge.evaluating.processes import without_secrets
+from kernelgauge.evaluating.processes.channel import Output
+from kernelgauge.evaluating.processes.children import without_secrets
 from kernelgauge.timing.driver import DriverError, gpu_uuid
 from kernelgauge.timing.locking import device_lock
 

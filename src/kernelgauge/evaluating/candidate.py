@@ -21,9 +21,9 @@ from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import BuildError, UnavailableError
 from kernelgauge.evaluating.arena import ArenaView
 from kernelgauge.evaluating.calling import Caller
-from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.devices import claim_device, is_broken, is_out_of_memory
 from kernelgauge.evaluating.messages import Build, Open, Order, Ready, Reply, Run, Share
+from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats.solution import solution_hash
 from kernelgauge.timing.locking import trust_callers_lock

@@ -9,12 +9,12 @@ from contextlib import contextmanager, nullcontext
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.config import BenchmarkConfig
-from kernelgauge.evaluating.executor import Executor
+from kernelgauge.evaluating.executing.executor import Executor
+from kernelgauge.evaluating.executing.local import LocalSite
+from kernelgauge.evaluating.executing.stations import Site
 from kernelgauge.evaluating.extras import requiring
-from kernelgauge.evaluating.local import LocalSite
 from kernelgauge.evaluating.messages import Derive, Hello, Job
 from kernelgauge.evaluating.plan import Skip, select, unfinished
-from kernelgauge.evaluating.stations import Site
 from kernelgauge.formats import Definition, SupportedLanguages, Trace
 
 

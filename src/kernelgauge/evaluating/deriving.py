@@ -12,9 +12,9 @@ import torch
 from kernelgauge.building import python
 from kernelgauge.checking.layout import bytes_of
 from kernelgauge.errors import BuildError, InputError
-from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.devices import claim_device
 from kernelgauge.evaluating.messages import Derive, Derived
+from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.formats import Definition, DType
 from kernelgauge.formats.base import digest
 from kernelgauge.formats.dtypes import torch_dtype

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from kernelgauge.building import cache
 from kernelgauge.errors import InputError
-from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.messages import Derive, Derived
+from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import definition_hash
 

@@ -9,9 +9,9 @@ from typing import IO
 from kernelgauge import __version__
 from kernelgauge.building import cache
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.local import LocalStation
+from kernelgauge.evaluating.executing.local import LocalStation
 from kernelgauge.evaluating.messages import Compile, Compiled, Derive, Derived, Hello, Job, Report
-from kernelgauge.evaluating.processes import ForkServer
+from kernelgauge.evaluating.processes.children import ForkServer
 
 _BLOB = "blob.safetensors"
 

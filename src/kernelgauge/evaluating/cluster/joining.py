@@ -21,7 +21,7 @@ from ray.exceptions import RayError
 
 from kernelgauge.errors import InputError, UnavailableError
 from kernelgauge.evaluating.cluster import head
-from kernelgauge.evaluating.processes import TOKEN_VARIABLE
+from kernelgauge.evaluating.processes.children import TOKEN_VARIABLE
 
 _CONNECT_S = 10
 _EXIT_WAIT_S = 60

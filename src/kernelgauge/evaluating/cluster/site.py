@@ -17,7 +17,7 @@ from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 from kernelgauge.evaluating.cluster.actor import Actor
 from kernelgauge.evaluating.cluster.joining import connection
 from kernelgauge.evaluating.messages import Compile, Compiled, Derive, Derived, Hello, Job, Report
-from kernelgauge.evaluating.processes import Lost
+from kernelgauge.evaluating.processes.children import Lost
 from kernelgauge.formats import SafetensorsInput
 
 _log = logging.getLogger(__name__)

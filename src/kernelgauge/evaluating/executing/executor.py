@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.board import MOST_LOSSES, Board, Building, Seat, Stint
+from kernelgauge.evaluating.executing.board import MOST_LOSSES, Board, Building, Seat, Stint
+from kernelgauge.evaluating.executing.stations import Site, Station
 from kernelgauge.evaluating.messages import Derive, Derived, Hello, Job, Report
 from kernelgauge.evaluating.plan import Skip
-from kernelgauge.evaluating.processes import Lost
-from kernelgauge.evaluating.stations import Site, Station
+from kernelgauge.evaluating.processes.children import Lost
 from kernelgauge.formats import Trace
 
 _log = logging.getLogger(__name__)

@@ -7,24 +7,26 @@ solution's first call, which is not timed, and are over before anything is.
 import socket
 
 from kernelgauge.evaluating.arena import Arena
-from kernelgauge.evaluating.remote import Remote
+from kernelgauge.evaluating.judging.candidate_handle import CandidateHandle
 
 
 class Roster:
     def __init__(self, requests: socket.socket, arena: Arena, most_spares: int) -> None:
         self._requests, self._arena, self._most_spares = requests, arena, most_spares
-        self._spares: list[Remote] = []
-        self._finished: list[Remote] = []
-        self._ending: list[Remote] = []
-        self.current: Remote | None = None
+        self._spares: list[CandidateHandle] = []
+        self._finished: list[CandidateHandle] = []
+        self._ending: list[CandidateHandle] = []
+        self.current: CandidateHandle | None = None
 
-    def hire(self) -> Remote:
+    def hire(self) -> CandidateHandle:
         """A process that has run no solution's code."""
         self.settle()
-        remote = self._spares.pop() if self._spares else Remote(self._requests, self._arena)
-        remote.wait_until_ready()
-        self.current = remote
-        return remote
+        candidate = (
+            self._spares.pop() if self._spares else CandidateHandle(self._requests, self._arena)
+        )
+        candidate.wait_until_ready()
+        self.current = candidate
+        return candidate
 
     def retire(self) -> None:
         """Set the current process aside. It is idle, and stays paused until it is ended."""
@@ -46,7 +48,7 @@ class Roster:
         """Spares start together, which is quicker than one by one."""
         if not self._spares:
             count = min(needed, self._most_spares)
-            self._spares = [Remote(self._requests, self._arena) for _ in range(count)]
+            self._spares = [self._start() for _ in range(count)]
         self._kill_finished()
 
     def settle(self) -> None:
@@ -54,6 +56,9 @@ class Roster:
         while self._ending:
             self._ending.pop().process.close()
         self._spares = [spare for spare in self._spares if spare.is_alive()]
+
+    def _start(self) -> CandidateHandle:
+        return CandidateHandle(self._requests, self._arena)
 
     def _kill_finished(self) -> None:
         while self._finished:

@@ -12,8 +12,6 @@ from kernelgauge.building.python import describe
 from kernelgauge.checking.layout import Layout, lay_out
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 from kernelgauge.evaluating.arena import Arena
-from kernelgauge.evaluating.case import Case
-from kernelgauge.evaluating.channel import Channel
 from kernelgauge.evaluating.devices import (
     claim_device,
     environment_of,
@@ -22,13 +20,15 @@ from kernelgauge.evaluating.devices import (
     is_out_of_memory,
     torch_switches,
 )
+from kernelgauge.evaluating.judging.candidate_handle import CandidateHandle
+from kernelgauge.evaluating.judging.case import Case
+from kernelgauge.evaluating.judging.case_cache import CaseCache
+from kernelgauge.evaluating.judging.results import evaluation_of
+from kernelgauge.evaluating.judging.roster import Roster
+from kernelgauge.evaluating.judging.trial import Trial
 from kernelgauge.evaluating.messages import Build, Hello, Job, Order, Report
+from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.rejection import Rejection
-from kernelgauge.evaluating.remote import Remote
-from kernelgauge.evaluating.results import evaluation_of
-from kernelgauge.evaluating.roster import Roster
-from kernelgauge.evaluating.shelf import Shelf
-from kernelgauge.evaluating.trial import Trial
 from kernelgauge.formats import Evaluation, Measurement
 from kernelgauge.timing.locking import device_lock
 
@@ -69,7 +69,7 @@ class _Judge:
             architecture=local_architecture() if device.type == "cuda" else None,
             budget_bytes=usable // _CASES_SHARE,
         )
-        self._shelf = Shelf(device, self.hello.budget_bytes)
+        self._cases = CaseCache(device, self.hello.budget_bytes)
         self._arena = Arena(device, usable // _ARENA_SHARE // 4096 * 4096)
         spares = min(max(1, usable // _BYTES_PER_SPARE), _MOST_SPARES)
         self._roster = Roster(requests, self._arena, spares)
@@ -95,7 +95,7 @@ class _Judge:
                 raise UnavailableError(
                     f"{'it compiles, but ' * bool(job.compiled)}{error}"
                 ) from None
-            self._shelf.find(job)  # a workload known to be faulty needs no lock and no build
+            self._cases.find(job)  # a workload known to be faulty needs no lock and no build
             with device_lock(self._device.index):
                 self._channel.send(Report(stage="solution"))
                 try:
@@ -110,7 +110,7 @@ class _Judge:
             return Report(skipped=f"the judge failed: {describe(error)}{remedy}", spent=True)
         finally:
             if not job.keep_case:
-                self._shelf.drop(job)
+                self._cases.drop(job)
 
     def stand_by(self) -> None:
         self._roster.retire()
@@ -127,7 +127,7 @@ class _Judge:
             if is_short and not is_alone:  # other processes and cases may have crowded it out
                 traceback.clear_frames(error.__traceback__)
                 self._roster.dismiss(spares_too=True)
-                self._shelf.clear_for(job)
+                self._cases.clear_for(job)
                 return self._evaluate(job.model_copy(update={"stints_ahead": 0}), is_alone=True)
             if isinstance(error, UnavailableError):
                 self._roster.dismiss()
@@ -149,15 +149,15 @@ class _Judge:
         if _USUAL_FRAMES * frame_bytes > self._free_bytes:
             self._make_lean_case(job, layout)
         self._fit_arena(frame_bytes)
-        remote = self._built_remote(job)
-        case = self._shelf.find(job)
+        candidate = self._built_candidate(job)
+        case = self._cases.find(job)
         if case is None:
             self._roster.settle()
-            remote.pause()
+            candidate.pause()
             try:
                 case = self._make_case(job, frame_bytes, is_lean=False)
             finally:
-                remote.pause(False)
+                candidate.pause(False)
         return Trial(job, case, self._roster, self._arena)
 
     def _make_lean_case(self, job: Job, layout: Layout) -> None:
@@ -171,16 +171,16 @@ class _Judge:
                 f"{self._free_bytes / 1e9:.1f} GB are free; use a smaller workload"
             )
         self._roster.dismiss(spares_too=True)
-        self._shelf.clear_for(job)
-        if self._shelf.find(job) is None:
+        self._cases.clear_for(job)
+        if self._cases.find(job) is None:
             self._arena.resize(0)
             self._make_case(job, frame_bytes, is_lean=True)
-            self._shelf.clear_for(job)
+            self._cases.clear_for(job)
 
     def _make_case(self, job: Job, frame_bytes: int, is_lean: bool) -> Case:
         self._channel.send(Report(stage="reference"))
         try:
-            return self._shelf.make(job, frame_bytes, self._arena.capacity(frame_bytes), is_lean)
+            return self._cases.make(job, frame_bytes, self._arena.capacity(frame_bytes), is_lean)
         finally:
             self._channel.send(Report(stage="solution"))
 
@@ -189,7 +189,7 @@ class _Judge:
             self._roster.dismiss(spares_too=True)
             self._arena.resize(frame_bytes)
 
-    def _built_remote(self, job: Job) -> Remote:
+    def _built_candidate(self, job: Job) -> CandidateHandle:
         """The solution's process from its last workload if that can go on, else a new one."""
         key = (job.run, job.definition_hash, job.solution.name, job.solution_hash, job.settings)
         # A kept copy of a constant belongs to one workload.
@@ -200,9 +200,9 @@ class _Judge:
         if self._build_failure:
             raise self._build_failure[0]
         is_built = self._roster.current is not None
-        remote = self._roster.current or self._roster.hire()
-        remote.allow(job.settings.timeout_seconds)
+        candidate = self._roster.current or self._roster.hire()
+        candidate.allow(job.settings.timeout_seconds)
         if not is_built:
             build = Build(definition=job.definition, solution=job.solution, settings=job.settings)
-            remote.ask(Order(build=build))
-        return remote
+            candidate.ask(Order(build=build))
+        return candidate

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelgauge.building.architecture import WITHOUT_GPU
-from kernelgauge.evaluating.ahead import needs_building
-from kernelgauge.evaluating.dispatch import Dispatcher
+from kernelgauge.evaluating.ahead.compiler import needs_building
+from kernelgauge.evaluating.executing.dispatch import Dispatcher
+from kernelgauge.evaluating.executing.stations import Station
 from kernelgauge.evaluating.messages import Compile, Compiled, Hello, Job
 from kernelgauge.evaluating.plan import Skip
-from kernelgauge.evaluating.stations import Station
 from kernelgauge.formats import Trace
 
 MOST_LOSSES = 3

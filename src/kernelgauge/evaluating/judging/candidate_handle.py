@@ -11,14 +11,14 @@ import psutil
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.arena import Arena
 from kernelgauge.evaluating.messages import Order, Ready, Reply, Share
-from kernelgauge.evaluating.processes import Child, Ended
+from kernelgauge.evaluating.processes.children import Child, Ended
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Cause
 
 _START_S = 120
 
 
-class Remote:
+class CandidateHandle:
     def __init__(self, requests: socket.socket, arena: Arena) -> None:
         visible = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
         self.process = Child(requests, "candidate", visible, [arena.descriptor])

@@ -2,9 +2,9 @@
 
 from datetime import datetime
 
+from kernelgauge.evaluating.judging.trial import Trial
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.evaluating.rejection import Rejection
-from kernelgauge.evaluating.trial import Trial
 from kernelgauge.formats import (
     Correctness,
     Environment,

@@ -10,9 +10,9 @@ from kernelgauge.checking.guards import POISONS, holds_poison
 from kernelgauge.checking.layout import Span
 from kernelgauge.checking.rules import Scaled, Tolerance
 from kernelgauge.checking.sampling import fault_in
-from kernelgauge.evaluating.appeal import appeal
-from kernelgauge.evaluating.case import Case
-from kernelgauge.evaluating.operators import Draws, differs_by_ties, objection
+from kernelgauge.evaluating.judging.appeal import appeal
+from kernelgauge.evaluating.judging.case import Case
+from kernelgauge.evaluating.judging.operators import Draws, differs_by_ties, objection
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Correctness
 from kernelgauge.timing.sampling import Sample

@@ -13,11 +13,11 @@ from kernelgauge.checking.layout import Span, bytes_of
 from kernelgauge.checking.pieces import pieces_of
 from kernelgauge.checking.sampling import likely_conventions
 from kernelgauge.errors import InputError
-from kernelgauge.evaluating import schedule
 from kernelgauge.evaluating.calling import Caller
-from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.devices import is_broken
-from kernelgauge.evaluating.operators import Draws, differs_by_ties, objection
+from kernelgauge.evaluating.judging import schedule
+from kernelgauge.evaluating.judging.case import Case
+from kernelgauge.evaluating.judging.operators import Draws, differs_by_ties, objection
 from kernelgauge.formats import DType, Measurement
 from kernelgauge.timing.measuring import sampler_for
 from kernelgauge.timing.sampling import Sample

@@ -6,15 +6,15 @@ import torch
 
 from kernelgauge.building.python import describe
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
-from kernelgauge.evaluating import reference, schedule
-from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.devices import is_out_of_memory
-from kernelgauge.evaluating.lean import LeanCase
+from kernelgauge.evaluating.judging import reference, schedule
+from kernelgauge.evaluating.judging.case import Case
+from kernelgauge.evaluating.judging.lean_case import LeanCase
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.evaluating.rejection import Rejection
 
 
-class Shelf:
+class CaseCache:
     def __init__(self, device: torch.device, budget_bytes: int) -> None:
         self._device, self._budget_bytes = device, budget_bytes
         self._cases: dict[object, Case] = {}

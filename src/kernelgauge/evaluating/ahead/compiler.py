@@ -9,9 +9,9 @@ import psutil
 from kernelgauge.building import needs
 from kernelgauge.building.prebuilt import library_of
 from kernelgauge.errors import BuildError, BuildTimeout, UnavailableError
-from kernelgauge.evaluating.channel import Channel, Output
 from kernelgauge.evaluating.messages import Compile, Compiled, Job
-from kernelgauge.evaluating.processes import Child, Ended
+from kernelgauge.evaluating.processes.channel import Channel, Output
+from kernelgauge.evaluating.processes.children import Child, Ended
 from kernelgauge.formats import Cause
 
 _BYTES_PER_BUILD = 3 << 30  # torch's headers take a compiler about two

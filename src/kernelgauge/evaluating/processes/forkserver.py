@@ -19,9 +19,11 @@ import psutil
 import torch
 
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating import ahead, candidate, deriving, judge
-from kernelgauge.evaluating.channel import Channel
+from kernelgauge.evaluating import candidate, deriving
+from kernelgauge.evaluating.ahead import compiler
+from kernelgauge.evaluating.judging import judge
 from kernelgauge.evaluating.messages import Census
+from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.timing.driver import cuda
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -34,7 +36,7 @@ def _census(channel: Channel, descriptors: list[int]) -> None:
 
 _ROLES: dict[str, Callable[[Channel, list[int]], None]] = {
     "census": _census,
-    "compiler": ahead.serve,
+    "compiler": compiler.serve,
     "deriver": deriving.serve,
     "judge": judge.serve,
     "candidate": candidate.serve,

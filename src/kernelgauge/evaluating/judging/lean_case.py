@@ -10,7 +10,7 @@ import torch
 from kernelgauge.checking.layout import Span
 from kernelgauge.checking.pieces import Fingerprints
 from kernelgauge.errors import InputError, UnavailableError
-from kernelgauge.evaluating.case import Case, padded
+from kernelgauge.evaluating.judging.case import Case, padded
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.formats import Measurement
 from kernelgauge.formats.limit import Limit

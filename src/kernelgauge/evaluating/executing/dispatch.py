@@ -7,8 +7,8 @@ solution then goes through the whole group in one process: that is a stint.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from kernelgauge.evaluating.judging.schedule import case_bytes
 from kernelgauge.evaluating.messages import Job
-from kernelgauge.evaluating.schedule import case_bytes
 from kernelgauge.formats.definition import call_bytes
 
 _GUARDS_BYTES = 1 << 18  # enough for the bands of a frame with many tensors

@@ -4,14 +4,14 @@ import random
 import time
 from collections.abc import Sequence
 
-from kernelgauge.evaluating import schedule
 from kernelgauge.evaluating.arena import Arena
-from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.devices import synchronize
-from kernelgauge.evaluating.inspection import Inspector, check_clock
+from kernelgauge.evaluating.judging import schedule
+from kernelgauge.evaluating.judging.case import Case
+from kernelgauge.evaluating.judging.inspection import Inspector, check_clock
+from kernelgauge.evaluating.judging.roster import Roster
 from kernelgauge.evaluating.messages import Job, Open, Order, Reply, Run
 from kernelgauge.evaluating.rejection import Rejection
-from kernelgauge.evaluating.roster import Roster
 from kernelgauge.formats import Measurement, Phase
 from kernelgauge.timing.sampling import Sample
 from kernelgauge.timing.series import is_settled, summarise, usable
@@ -32,7 +32,7 @@ class Trial:
     def __init__(self, job: Job, case: Case, roster: Roster, arena: Arena) -> None:
         assert roster.current is not None, "the solution is built first"
         self._roster = roster
-        self._job, self.case, self._remote, self._arena = job, case, roster.current, arena
+        self._job, self.case, self._candidate, self._arena = job, case, roster.current, arena
         self._history: list[int] = []
         self._shuffler = random.Random(job.seed)
         self._unjoined, self._gain, self._call_s = 0, 1.0, 0.0
@@ -48,7 +48,7 @@ class Trial:
         case = self.case
         phase: Phase = "first call"
         try:
-            self._remote.ask(
+            self._candidate.ask(
                 Order(open=Open(axes=self._job.workload.axes, scalars=case.inputs.scalars))
             )
             self._roster.work_ahead(0 if case.is_lean else self._job.stints_ahead)
@@ -160,7 +160,7 @@ class Trial:
                 guard_allocations=final and start + step >= len(sets),
             )
             ordered_ns = time.perf_counter_ns()
-            self._reply = self._remote.ask(Order(run=run))
+            self._reply = self._candidate.ask(Order(run=run))
             check_clock(self._reply.samples, len(batch), ordered_ns, time.perf_counter_ns())
             samples += self._reply.samples
             self._unjoined += sum(sample.unjoined for sample in self._reply.samples)

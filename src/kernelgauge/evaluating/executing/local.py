@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating import ahead
+from kernelgauge.evaluating.ahead import compiler
 from kernelgauge.evaluating.messages import (
     Census,
     Compile,
@@ -17,7 +17,7 @@ from kernelgauge.evaluating.messages import (
     Job,
     Report,
 )
-from kernelgauge.evaluating.processes import STOPPED, Child, Ended, ForkServer, Lost
+from kernelgauge.evaluating.processes.children import STOPPED, Child, Ended, ForkServer, Lost
 
 _START_S = 600  # importing torch from a cold network disk takes minutes
 _JUDGING_S = 600
@@ -90,7 +90,7 @@ class LocalStation:
     def __init__(self, server: ForkServer, name: str, visible: str) -> None:
         """`visible` is the CUDA_VISIBLE_DEVICES that leaves only this device."""
         self._server, self.name, self._visible = server, name, visible
-        self.host, self.build_slots, self.has_worked = "local", ahead.build_slots(), False
+        self.host, self.build_slots, self.has_worked = "local", compiler.build_slots(), False
         self._fatal: dict[tuple[str | None, object], str] = {}
         """By run and case, why a reference ended its judge. With no run, it holds for all."""
         self._hello: Hello | None = None
@@ -116,7 +116,7 @@ class LocalStation:
 
     def compile(self, order: Compile) -> Compiled:
         with self._minding_the_server():
-            return ahead.compile_in_child(self._server.requests, order)
+            return compiler.compile_in_child(self._server.requests, order)
 
     def evaluate(self, job: Job) -> Report:
         if self._hello and self._process.has_ended():  # while idle, so this job has no part in it

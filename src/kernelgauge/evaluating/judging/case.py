@@ -15,7 +15,7 @@ from kernelgauge.checking.layout import Span, lay_out
 from kernelgauge.checking.pieces import Piece
 from kernelgauge.checking.rules import rule_for
 from kernelgauge.checking.sampling import Convention, is_sampler
-from kernelgauge.evaluating import schedule
+from kernelgauge.evaluating.judging import schedule
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.formats import Measurement
 from kernelgauge.formats.definition import optional_outputs, sizes_of

@@ -13,8 +13,8 @@ from kernelgauge.checking.rules import roundoff_of
 from kernelgauge.checking.sampling import Batch
 from kernelgauge.checking.selections import with_choice_of
 from kernelgauge.errors import InputError
-from kernelgauge.evaluating.case import Case
 from kernelgauge.evaluating.devices import is_broken, is_out_of_memory
+from kernelgauge.evaluating.judging.case import Case
 from kernelgauge.formats import DType
 
 Outputs = dict[str, torch.Tensor]

@@ -18,13 +18,13 @@ import weakref
 from collections.abc import Mapping, Sequence
 
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.channel import Channel, M, Output, pack
 from kernelgauge.evaluating.messages import Message
+from kernelgauge.evaluating.processes.channel import Channel, M, Output, pack
 
 # Not multiprocessing's launcher, which would import the caller's main module again.
 _LAUNCHER = (
     "import sys; fd, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from kernelgauge.evaluating.forkserver import serve; serve(int(fd))"
+    "from kernelgauge.evaluating.processes.forkserver import serve; serve(int(fd))"
 )
 STOPPED = "the fork server has stopped; look above for its error"
 TOKEN_VARIABLE = "KERNELGAUGE_TOKEN"

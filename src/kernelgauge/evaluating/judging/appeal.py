@@ -11,8 +11,8 @@ from kernelgauge.checking.explaining import explain
 from kernelgauge.checking.layout import Span
 from kernelgauge.checking.pieces import Piece, pieces_of
 from kernelgauge.checking.rules import Scaled
-from kernelgauge.evaluating import reference
-from kernelgauge.evaluating.case import Case
+from kernelgauge.evaluating.judging import reference
+from kernelgauge.evaluating.judging.case import Case
 
 _UNRELATED = 0.9  # the L2 error of zeros is 1
 # A float64 run this far from the usual one widens nothing: it may compute something else, as

@@ -1,0 +1,1 @@
+"""Compiling on all cores, ahead of the judges."""

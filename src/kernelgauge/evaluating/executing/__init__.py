@@ -1,0 +1,1 @@
+"""Spreads a run's jobs and builds over the devices."""

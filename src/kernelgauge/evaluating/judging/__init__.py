@@ -1,0 +1,1 @@
+"""The judge's process: inputs, references, trials and verdicts."""

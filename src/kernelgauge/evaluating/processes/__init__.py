@@ -1,0 +1,1 @@
+"""The fork server, its children, and the pipes to them."""
