@@ -15,7 +15,7 @@ from targets import report
 
 import kernelgauge as kg
 from kernelgauge.dataset.writing import write_definition, write_solution
-from kernelgauge.runtime.stock import hardware_of
+from kernelgauge.runtime.applying.winners import hardware_of
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 CALLS, ROUNDS = 5000, 40

@@ -36,7 +36,6 @@ if TYPE_CHECKING:
         Trace,
         Workload,
     )
-    from kernelgauge.runtime.calls import apply
     from kernelgauge.runtime.config import (
         ApplyConfig,
         ApplyConfigRegistry,
@@ -54,7 +53,7 @@ if TYPE_CHECKING:
         enable_apply,
         enable_tracing,
     )
-    from kernelgauge.runtime.policies import PolicyRegistry, WorkloadEntry
+    from kernelgauge.runtime.tracing.policies import PolicyRegistry, WorkloadEntry
     from kernelgauge.timing.measuring import measure
     from kernelgauge.timing.rivals import Comparison, compare
 
@@ -120,12 +119,12 @@ _HOMES = dict.fromkeys(__all__, "formats") | {
     "FFI_PROMPT": "agents",
     "FFI_PROMPT_SIMPLE": "agents",
     "KernelgaugeError": "errors",
-    "PolicyRegistry": "runtime.policies",
+    "PolicyRegistry": "runtime.tracing.policies",
     "TraceSet": "dataset.traceset",
     "TracingConfig": "runtime.config",
     "TracingConfigRegistry": "runtime.config",
-    "WorkloadEntry": "runtime.policies",
-    "apply": "runtime.calls",
+    "WorkloadEntry": "runtime.tracing.policies",
+    "apply": "runtime.dispatch",
     "apply_stats": "runtime.enabling",
     "build": "building.builder",
     "compare": "timing.rivals",

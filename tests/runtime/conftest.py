@@ -3,7 +3,8 @@ import gc
 import pytest
 import torch
 
-from kernelgauge.runtime.calls import Switch, switch
+from kernelgauge.runtime import stack
+from kernelgauge.runtime.switch import Switch, switch
 
 
 @pytest.fixture
@@ -20,9 +21,9 @@ def unread(monkeypatch):
 @pytest.fixture(autouse=True)
 def nothing_stays_enabled():
     yield
-    left = switch.session
-    while switch.session:
-        switch.session.stop()
+    left = switch.router
+    while switch.router:
+        stack.stop(switch.router)
     assert left is None
 
 

@@ -7,7 +7,7 @@ import kernelgauge as kg
 from kernelgauge.dataset.writing import write_solution
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.solution import solution_hash
-from kernelgauge.runtime.stock import hardware_of
+from kernelgauge.runtime.applying.winners import hardware_of
 
 DOUBLE = making.definition()
 MARKED = "def run(x): return x + 100"

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import kernelgauge as kg
 from kernelgauge.cli.main import main
 from kernelgauge.dataset.writing import write_solution
-from kernelgauge.runtime import guarding
+from kernelgauge.runtime.applying import fast_path, ways
 
 FILLING = "def run(x, y): torch.add(x, 100, out=y)"
 SCALE = making.definition(
@@ -187,7 +187,7 @@ def test_new_scalars_and_a_tensor_given_twice_need_no_new_decision(tmp_path, mon
     call = kg.apply("double")(lambda a, b, n: a)
     with kg.enable_apply(winning(tmp_path, source, of, [seven])) as runtime:
         assert [value(call(x, x, n)) for n in (7, 0)] == [107, 1]
-        monkeypatch.setattr(runtime, "way", None)
+        monkeypatch.setattr(runtime._router, "way", None)
         assert [value(call(x, x, n)) for n in (6, 7, 8)] == [1, 107, 1]
 
 
@@ -211,8 +211,8 @@ def test_modes_that_a_kernel_would_escape(won, device, monkeypatch):
 
 
 def test_this_torch_has_the_guards_and_all_is_right_without_them(won, device, monkeypatch):
-    assert guarding.guards_work()
-    monkeypatch.setattr(guarding, "guards_work", lambda: False)
+    assert fast_path.guards_work()
+    monkeypatch.setattr(fast_path, "guards_work", lambda: False)
     with kg.enable_apply(won):
         assert [value(double(ones(rows, device))) for rows in (5, 5, 6)] == [101, 101, 2]
 
@@ -295,6 +295,23 @@ def test_untested_sizes_are_opt_in(tmp_path, policy, expected):
         assert value(double(ones(8).double())) == 2
 
 
+@pytest.mark.parametrize("policy", ["use_nearest", "use_def_best"])
+def test_an_untested_size_still_needs_tested_scalars(tmp_path, policy):
+    winning(tmp_path, "def run(x, w, factor): return x + 100", SCALE, TENTH)
+    scale = kg.apply("double")(lambda x, w, factor: x * factor)
+    with kg.enable_apply(tmp_path, kg.ApplyConfig(on_miss_policy=policy)):
+        calls = [(7, 0.1), (7, 3.0), (5, 3.0)]
+        assert [value(scale(ones(rows), torch.ones(64), f)) for rows, f in calls] == [101, 3, 3]
+
+
+def test_counts_outlast_the_forgetting_of_untested_sizes(tmp_path, monkeypatch):
+    monkeypatch.setattr(ways, "_MOST_WAYS", 3)
+    config = kg.ApplyConfig(on_miss_policy="use_nearest")
+    with kg.enable_apply(winning(tmp_path), config) as runtime:
+        assert {value(double(ones(rows))) for rows in [*range(1, 9)] * 2} == {101}
+    assert outcomes(runtime) == {"marked": 16}
+
+
 def test_a_registry_limits_what_is_applied(tmp_path):
     winning(tmp_path)
     registry = kg.ApplyConfigRegistry().register("other", kg.ApplyConfig())
@@ -304,6 +321,8 @@ def test_a_registry_limits_what_is_applied(tmp_path):
         assert value(double(ones())) == 101
     with pytest.raises(ValueError, match="override=True"):
         registry.register("other", kg.ApplyConfig())
+    with pytest.raises(ValueError, match="defaults"):
+        kg.ApplyConfigRegistry(defaults=kg.ApplyConfig())
     with pytest.raises(ValueError, match="pass one ApplyConfig"):
         kg.enable_apply(tmp_path, kg.TracingConfig())
 

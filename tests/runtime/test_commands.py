@@ -14,8 +14,8 @@ from runtime.staging import crown, measurement, result, winning
 
 import kernelgauge as kg
 from kernelgauge.cli.main import main
-from kernelgauge.runtime.calls import read_environment, switch
-from kernelgauge.runtime.counts import read_counts
+from kernelgauge.runtime.switch import read_environment
+from kernelgauge.runtime.tracing.call_counts import read_counts
 
 EXAMPLE = Path(__file__).parents[2] / "examples/llama"
 
@@ -30,14 +30,14 @@ def example_here(monkeypatch, unread):
             patch.setattr(os, "environ", environment)
             patch.setattr(sys, "argv", words[1:])
             read_environment()
-            with switch.session as runtime:
-                runpy.run_path(words[1], run_name="__main__")
-        runtimes.append(runtime)
+            runpy.run_path(words[1], run_name="__main__")
+            stats.append(kg.apply_stats())
+            kg.disable_apply(), kg.disable_tracing()
 
-    runtimes = []
+    stats = []
     monkeypatch.setattr(os, "execvpe", execvpe)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
-    yield runtimes
+    yield stats
     for number, handler in handlers.items():  # a command resets these for its program
         signal.signal(number, handler)
 
@@ -60,7 +60,7 @@ def test_an_unedited_llama_is_traced_run_and_applied(tmp_path, capsys, monkeypat
     assert step["replaces"] == "rmsnorm_h256_library_transformers"
     assert step["saved_ms"]["eager"] > 0, step["reasons"]
     assert main(["apply", dataset, *program, "--compare", logits]) == 0
-    assert example_here[-1].stats()["rmsnorm_h256"]["hits"] >= step["calls"]
+    assert example_here[-1]["rmsnorm_h256"]["hits"] >= step["calls"]
     assert float(re.search(r"logits: (\S+)", capsys.readouterr().out)[1]) < 1e-5
 
 
@@ -176,6 +176,21 @@ def test_explain_gives_each_loser_its_reason_and_the_time_saved(tmp_path, capsys
     assert caplog.messages == []
     dataset.add_traces([result(quick, on="Chip", status="TIMEOUT")])
     assert main(["explain", str(tmp_path)]) == 0
+    assert "chooses otherwise" in caplog.text
+
+
+@pytest.mark.parametrize(("reference", "factor"), [("x * f", 3), ("f * x", 2)])
+def test_explain_notices_a_lock_for_other_scalars_or_another_definition(
+    tmp_path, caplog, reference, factor
+):
+    def won(root, reference, factor):
+        of = making.definition(f"def run(x, f): return {reference}", {"x": "float32 rows width", "f": "float32"})  # fmt: skip
+        return str(winning(root, of=of, workloads=[making.workload(inputs={"f": {"value": factor}})]))  # fmt: skip
+
+    now = won(tmp_path / "now", reference, factor)
+    before = won(tmp_path / "before", "x * f", 2)
+    assert main(["lock", before, "--output", f"{now}/apply.lock.json"]) == 0
+    assert main(["explain", now]) == 0
     assert "chooses otherwise" in caplog.text
 
 

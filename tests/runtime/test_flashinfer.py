@@ -11,7 +11,7 @@ from runtime.staging import crown, outcomes
 import kernelgauge as kg
 from kernelgauge.building.builder import build_reference
 from kernelgauge.dataset.writing import write_definition
-from kernelgauge.runtime.adapters.dense_forms import fused_add_rmsnorm
+from kernelgauge.runtime.adapters.dense_templates import fused_add_rmsnorm
 
 BF16 = {"q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16}
 LENGTHS = [37, 5, 16]

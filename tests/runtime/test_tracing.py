@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 import kernelgauge as kg
 from kernelgauge.dataset.layout import place_of
 from kernelgauge.dataset.writing import write_definition
-from kernelgauge.runtime import tracing
-from kernelgauge.runtime.counts import read_counts
+from kernelgauge.runtime.tracing import tracer
+from kernelgauge.runtime.tracing.call_counts import read_counts
+from kernelgauge.runtime.tracing.policies import filter_policy
 
 GATHER = making.definition(
     "def run(x, index, factor): return x[index] * factor",
@@ -94,7 +95,9 @@ def test_filters_and_counts(root, policy, options, kept):
 
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 99), st.integers(1, 99))
 def test_the_attention_filter_goes_by_mean_length(batch, other_batch, length, other_length):
-    policy = kg.get_attention_only_configs().get("gqa_paged_decode_h1").create_filter_policy()
+    policy = filter_policy(
+        kg.get_attention_only_configs().get("gqa_paged_decode_h1").filter_policy, {}
+    )
     for order, (size, mean) in enumerate([(batch, length), (other_batch, other_length)]):
         axes = {"len_indptr": size + 1, "num_kv_indices": size * mean, "num_pages": order}
         policy.submit(kg.WorkloadEntry("name", axes, {}, order))
@@ -110,9 +113,6 @@ def test_dump_policies(root, policy, dumped):
     [workload] = workloads(root)
     assert {name for name, own in workload.inputs.items() if own.type == "safetensors"} == dumped
     assert workload.inputs["factor"].value == 0.5
-    values = [torch.ones(1), torch.arange(1), 0.5]
-    named = kg.TracingConfig(input_dump_policy=policy).get_inputs_to_dump([*GATHER.inputs], values)
-    assert named.keys() - {"factor"} == dumped
 
 
 def test_custom_policies_see_every_call_before_they_are_drained(root, monkeypatch):
@@ -133,7 +133,7 @@ def test_custom_policies_see_every_call_before_they_are_drained(root, monkeypatc
 
     kg.PolicyRegistry.register_input_dump_policy("named", Named, override=True)
     options = {"input_dump_policy": "named", "input_dump_policy_kwargs": {"name": "x"}}
-    monkeypatch.setattr(tracing, "_MOST_HELD_BYTES", 20_000)
+    monkeypatch.setattr(tracer, "_MOST_HELD_BYTES", 20_000)
     with kg.enable_tracing(root, kg.TracingConfig(filter_policy="largest", **options)):
         for rows in [2, 9, 4] * 10:
             call(rows)
@@ -149,8 +149,22 @@ def test_custom_policies_see_every_call_before_they_are_drained(root, monkeypatc
             kg.TracingConfig(**wrong)
 
 
+def test_a_dump_policy_keeps_its_state_between_calls(root):
+    @kg.PolicyRegistry.register_input_dump_policy("first_only", override=True)
+    class FirstOnly:
+        names = ("x",)
+
+        def dump(self, inputs):
+            names, self.names = self.names, ()
+            return names
+
+    with kg.enable_tracing(root, kg.TracingConfig(input_dump_policy="first_only")):
+        call(1), call(2)
+    assert [own.inputs["x"].type for own in workloads(root)] == ["safetensors", "random"]
+
+
 def test_memory_is_bounded(root, monkeypatch):
-    monkeypatch.setattr(tracing, "_MOST_HELD_BYTES", 100_000)
+    monkeypatch.setattr(tracer, "_MOST_HELD_BYTES", 100_000)
     with kg.enable_tracing(root, kg.TracingConfig(input_dump_policy="dump_all")):
         for _ in range(10):
             call(200)  # 51 kB each
@@ -172,7 +186,7 @@ def test_no_fault_reaches_the_model(root, caplog):
 
 
 def test_what_the_disk_refused_is_written_later_within_the_bound(root, monkeypatch):
-    monkeypatch.setattr(tracing, "_MOST_HELD_BYTES", 10_000)
+    monkeypatch.setattr(tracer, "_MOST_HELD_BYTES", 10_000)
     with kg.enable_tracing(root) as runtime:
         (root / "workloads").write_text("a file in the folder's place")
         for rows in (1, 2, 3, 4):  # the third goes beyond the bound
@@ -209,7 +223,7 @@ def test_a_call_is_traced_once_whatever_else_it_passes_and_its_fallback_calls(tm
 
 
 def test_a_handler_that_is_set_later_finds_all_written(root, monkeypatch):
-    monkeypatch.setattr(tracing, "_WRITE_EVERY_S", 1000)
+    monkeypatch.setattr(tracer, "_WRITE_EVERY_S", 1000)
     found, before = [], signal.getsignal(signal.SIGTERM)
     try:
         with kg.enable_tracing(root):

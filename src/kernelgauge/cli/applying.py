@@ -19,16 +19,17 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import replace
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import reading
-from kernelgauge.runtime import explaining
-from kernelgauge.runtime.choosing import Decision, decide, hardware_in
+from kernelgauge.runtime.choosing import explanation
+from kernelgauge.runtime.choosing.decisions import Decision, decide, hardware_in
+from kernelgauge.runtime.choosing.lock_file import LOCK_NAME, lock_agrees, lock_text
 from kernelgauge.runtime.config import (
     ApplyConfig,
     ApplyConfigRegistry,
     TracingConfigRegistry,
-    one_of_each,
+    one_call_per_size,
 )
-from kernelgauge.runtime.launching import Launch, environment_for, make_folder
-from kernelgauge.runtime.table import LOCK_NAME, lock_text
+from kernelgauge.runtime.launching import Launch, environment_for
+from kernelgauge.runtime.tracing.folder import make_folder
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -37,7 +38,7 @@ T = TypeVar("T")
 def trace(arguments: Namespace) -> None:
     _find_program(arguments)
     make_folder(arguments.dataset)
-    config = one_of_each()
+    config = one_call_per_size()
     config.filter_policy = arguments.keep or config.filter_policy
     config.input_dump_policy = arguments.dump or config.input_dump_policy
     configs = TracingConfigRegistry(per_definition=_for_selected(arguments, config))
@@ -48,25 +49,27 @@ def apply(arguments: Namespace) -> None:
     _find_program(arguments)
     launch = Launch(applying=_configs(arguments), lock=arguments.lock and arguments.lock.absolute())
     # Compiling here fills the caches, so each of the program's processes only loads.
-    enabling = import_module("kernelgauge.runtime.enabling")
-    with enabling.enable_apply(arguments.dataset, launch.applying, lock=launch.lock) as runtime:
-        _check_names(arguments, runtime.definitions)
-        if not runtime.patches(""):
-            _log.warning('no kernel wins in this dataset; "kernelgauge explain" says why')
+    winners = import_module("kernelgauge.runtime.applying.winners").Winners(
+        arguments.dataset.absolute(), launch.applying, launch.lock
+    )
+    _check_names(arguments, winners.definitions)
+    winners.prepare_current()
+    if not winners.won:
+        _log.warning('no kernel wins in this dataset; "kernelgauge explain" says why')
     _become_program(arguments, launch)
 
 
 def explain(arguments: Namespace) -> None:
     dataset, decisions = _decide(arguments)
     rows = [decision.row for decision in decisions]
-    calls = explaining.calls_seen(dataset, rows)
+    calls = explanation.calls_seen(dataset, rows)
     if arguments.json:
         for decision, count in zip(decisions, calls, strict=True):
-            print(json.dumps(explaining.as_data(decision, count)))
+            print(json.dumps(explanation.as_data(decision, count)))
     else:
-        show(explaining.render(dataset, decisions, calls), sys.stdout)
+        show(explanation.render(dataset, decisions, calls), sys.stdout)
     pinned = arguments.dataset / LOCK_NAME
-    if pinned.exists() and not explaining.agrees_with(pinned, rows):
+    if pinned.exists() and not lock_agrees(pinned, dataset, rows):
         _log.warning('apply goes by %s, which chooses otherwise; run "kernelgauge lock"', pinned)
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from kernelgauge.gauging.imports import ImportWatch
     from kernelgauge.gauging.seeding import Seeds
     from kernelgauge.gauging.session import Gauge, Session
+    from kernelgauge.import_watch import ImportWatch
 
 _NAME = "kernelgauge-standby"
 _PATH_FLAGS = ("--gauge-save", "--gauge-compare", "--gauge-json")
@@ -71,8 +71,8 @@ class _Standby:
         self._session: Session | None = None
 
     def watch_imports(self, flags: Any) -> ImportWatch:
-        from kernelgauge.gauging.imports import ImportWatch
         from kernelgauge.gauging.seeding import Seeds
+        from kernelgauge.import_watch import ImportWatch
 
         if self._imports is None:
             self._imports, cleanup = ImportWatch(), ExitStack()

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-from kernelgauge.gauging.imports import ImportWatch
+from kernelgauge.import_watch import ImportWatch
 
 
 class Seeds:

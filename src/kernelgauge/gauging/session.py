@@ -9,13 +9,13 @@ from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.formats import Measurement
 from kernelgauge.gauging import baseline
 from kernelgauge.gauging.concluding import Conclusion, conclude
-from kernelgauge.gauging.imports import ImportWatch
 from kernelgauge.gauging.options import Options, options_of
 from kernelgauge.gauging.records import Batch, Run
 from kernelgauge.gauging.seeding import Seeds
 from kernelgauge.gauging.summary import summary
 from kernelgauge.gauging.targets import Target
 from kernelgauge.gauging.watching import Watcher
+from kernelgauge.import_watch import ImportWatch
 from kernelgauge.timing.measuring import call_of
 
 __tracebackhide__ = True

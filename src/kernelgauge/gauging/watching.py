@@ -12,13 +12,13 @@ from typing import Any
 import pytest
 
 from kernelgauge.errors import InputError
-from kernelgauge.gauging.imports import ImportWatch
 from kernelgauge.gauging.options import Options
 from kernelgauge.gauging.recorder import Owner, Recorder
 from kernelgauge.gauging.records import Batch, Run
 from kernelgauge.gauging.seeding import Seeds
 from kernelgauge.gauging.sites import project_path
 from kernelgauge.gauging.targets import Target, instrument
+from kernelgauge.import_watch import ImportWatch
 
 
 class Watcher:

@@ -1,13 +1,15 @@
 """The settings of applying and tracing, for all definitions or for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from kernelgauge.errors import InputError
-from kernelgauge.runtime.policies import PolicyRegistry
+from kernelgauge.runtime.tracing.policies import dump_policy, filter_policy
+
+MissPolicy = Literal["fallback_only", "use_def_best", "use_nearest"]
 
 
 class ApplyConfig(BaseModel):
@@ -17,7 +19,7 @@ class ApplyConfig(BaseModel):
     max_rtol: float | None = Field(default=None, gt=0)
     aot_ratio: float = Field(default=1.0, ge=0, le=1)
     """The share of each definition's winners that is built ahead; the rest build on first use."""
-    on_miss_policy: Literal["fallback_only", "use_def_best", "use_nearest"] = "fallback_only"
+    on_miss_policy: MissPolicy = "fallback_only"
     other_hardware: bool = False
     """Go by another hardware's results where this one has none."""
 
@@ -32,37 +34,9 @@ class TracingConfig(BaseModel):
 
     @model_validator(mode="after")
     def _names_policies(self) -> "TracingConfig":
-        try:
-            self.create_filter_policy()
-            if isinstance(self.input_dump_policy, str):
-                self.create_input_dump_policy()
-        except TypeError as error:
-            raise ValueError(f"a policy's kwargs don't fit it: {error}") from None
+        filter_policy(self.filter_policy, self.filter_policy_kwargs)
+        dump_policy(self.input_dump_policy, self.input_dump_policy_kwargs)
         return self
-
-    def create_filter_policy(self) -> Any:
-        if make := PolicyRegistry.get_filter_policy(self.filter_policy):
-            return make(**self.filter_policy_kwargs)
-        raise _unknown("filter_policy", self.filter_policy, PolicyRegistry.list_filter_policies())
-
-    def create_input_dump_policy(self) -> Any:
-        name = str(self.input_dump_policy)
-        if make := PolicyRegistry.get_input_dump_policy(name):
-            return make(**self.input_dump_policy_kwargs)
-        raise _unknown("input_dump_policy", name, PolicyRegistry.list_input_dump_policies())
-
-    def get_inputs_to_dump(self, names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
-        inputs, wanted = dict(zip(names, values, strict=False)), self.input_dump_policy
-        if isinstance(wanted, str):
-            wanted = self.create_input_dump_policy().dump(dict(inputs))
-        for name in wanted:
-            if name not in inputs:
-                raise InputError(f"input_dump_policy: {name!r} is none of {', '.join(inputs)}")
-        return {name: inputs[name] for name in wanted}
-
-
-def _unknown(field: str, name: str, known: list[str]) -> InputError:
-    return InputError(f'{field}: "{name}" is unknown; name one of {", ".join(known)}')
 
 
 _Config = TypeVar("_Config", ApplyConfig, TracingConfig)
@@ -70,6 +44,8 @@ _Self = TypeVar("_Self", bound="_Registry[Any]")
 
 
 class _Registry(BaseModel, Generic[_Config]):
+    model_config = ConfigDict(extra="forbid")
+
     default: _Config | None = None
     """For definitions that are not registered. With None, they are left alone."""
     per_definition: dict[str, _Config] = {}
@@ -103,7 +79,7 @@ class TracingConfigRegistry(_Registry[TracingConfig]):
     pass
 
 
-def one_of_each() -> TracingConfig:
+def one_call_per_size() -> TracingConfig:
     return TracingConfig(input_dump_policy="dump_int", filter_policy="attention")
 
 
@@ -119,15 +95,25 @@ def get_default_configs() -> TracingConfigRegistry:
 
 def get_attention_only_configs() -> TracingConfigRegistry:
     """One call of attention for each mean length, with its index tensors."""
-    return TracingConfigRegistry(per_definition=dict.fromkeys(("gqa_*", "mla_*"), one_of_each()))
+    return TracingConfigRegistry(
+        per_definition=dict.fromkeys(("gqa_*", "mla_*"), one_call_per_size())
+    )
 
 
 def get_full_configs() -> TracingConfigRegistry:
     """The same for every definition. What has no sequences is kept once for each size."""
-    return TracingConfigRegistry(default=one_of_each())
+    return TracingConfigRegistry(default=one_call_per_size())
 
 
-def as_registry(given: object, default: _Self, kind: type[BaseModel]) -> _Self:
+def apply_registry(given: object) -> ApplyConfigRegistry:
+    return _as_registry(given, get_default_registry(), ApplyConfig)
+
+
+def tracing_registry(given: object) -> TracingConfigRegistry:
+    return _as_registry(given, get_full_configs(), TracingConfig)
+
+
+def _as_registry(given: object, default: _Self, kind: type[BaseModel]) -> _Self:
     """One config stands for all definitions, and a dict for those that it names."""
     if given is None:
         return default

@@ -1,33 +1,68 @@
-"""Turns applying and tracing on and off, from code or from the environment."""
+"""Turns applying and tracing on and off."""
 
-import atexit
-import logging
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+import torch
 
 from kernelgauge.dataset.traceset import default_root
-from kernelgauge.errors import KernelgaugeError
-from kernelgauge.formats.reading import parse
-from kernelgauge.runtime import config
-from kernelgauge.runtime.applying import ApplyRuntime
-from kernelgauge.runtime.calls import read_environment, switch
+from kernelgauge.runtime import stack
+from kernelgauge.runtime.applying.applier import Applier
+from kernelgauge.runtime.applying.winners import Winners
 from kernelgauge.runtime.config import (
     ApplyConfig,
     ApplyConfigRegistry,
     TracingConfig,
     TracingConfigRegistry,
-    as_registry,
+    apply_registry,
+    tracing_registry,
 )
-from kernelgauge.runtime.launching import VARIABLE, Launch, make_folder
-from kernelgauge.runtime.session import latest
-from kernelgauge.runtime.table import LOCK_NAME
-from kernelgauge.runtime.tracing import TracingRuntime
+from kernelgauge.runtime.router import Router
+from kernelgauge.runtime.switch import read_environment, switch
+from kernelgauge.runtime.tracing.tracer import Tracer
 
-_log = logging.getLogger(__name__)
 _Path = str | os.PathLike[str] | None
+_R = TypeVar("_R", bound=Router)
+_Self = TypeVar("_Self", bound="_Runtime[Any]")
+
+
+class _Runtime(Generic[_R]):
+    """A context manager that is started already."""
+
+    def __init__(self, router: _R) -> None:
+        self._router = router
+        self.start()
+
+    def start(self) -> None:
+        stack.start(self._router)
+
+    def stop(self) -> None:
+        stack.stop(self._router)
+
+    def __enter__(self: _Self) -> _Self:
+        self.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+
+class ApplyRuntime(_Runtime[Applier]):
+    def prepare(self, device: str | torch.device) -> None:
+        """Build and warm up the winners for another GPU than the current one."""
+        self._router.winners.prepare(torch.empty(0, device=device).device)
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """For each definition: `hits` and `misses`, and the same by `solutions` and `reasons`."""
+        return self._router.ways.stats()
+
+
+class TracingRuntime(_Runtime[Tracer]):
+    def flush(self) -> None:
+        """Write all that has been kept so far."""
+        self._router.flush()
 
 
 def enable_apply(
@@ -38,10 +73,10 @@ def enable_apply(
 ) -> ApplyRuntime:
     """Choose, build and warm up the winners, and send calls to them from now on."""
     read_environment()  # what it starts lies under this runtime, and outlasts it
-    runtime = _apply_runtime(dataset_path, apply_config, lock)
-    runtime.prepare()
-    runtime.start()
-    return runtime
+    pinned = Path(lock) if lock else None
+    winners = Winners(_root(dataset_path), apply_registry(apply_config), pinned)
+    winners.prepare_current()
+    return ApplyRuntime(Applier(winners))
 
 
 def enable_tracing(
@@ -53,68 +88,29 @@ def enable_tracing(
 ) -> TracingRuntime:
     """Record calls as the dataset's workloads from now on. A missing folder is made."""
     read_environment()
-    configs = as_registry(tracing_config, config.get_full_configs(), TracingConfig)
-    runtime = TracingRuntime(make_folder(_root(dataset_path)), configs)
-    runtime.start()
-    return runtime
+    return TracingRuntime(Tracer(_root(dataset_path), tracing_registry(tracing_config)))
 
 
 def disable_apply() -> None:
     """Stop the runtime that was enabled last, if any."""
-    read_environment()
-    if runtime := latest(ApplyRuntime):
-        runtime.stop()
+    _stop_last(Applier)
 
 
 def disable_tracing() -> None:
     """Stop the runtime that was enabled last, if any, and write what it kept."""
-    read_environment()
-    if runtime := latest(TracingRuntime):
-        runtime.stop()
+    _stop_last(Tracer)
 
 
 def apply_stats() -> dict[str, dict[str, Any]]:
     """The active runtime's hits and misses, for each definition."""
-    return switch.session.stats() if isinstance(switch.session, ApplyRuntime) else {}
+    return switch.router.ways.stats() if isinstance(switch.router, Applier) else {}
+
+
+def _stop_last(kind: type[Applier | Tracer]) -> None:
+    read_environment()
+    if routers := stack.started(kind):
+        stack.stop(routers[-1])
 
 
 def _root(path: _Path) -> Path:
     return (Path(path) if path else default_root()).absolute()
-
-
-def _apply_runtime(path: _Path, apply_config: object, lock: _Path) -> ApplyRuntime:
-    root = _root(path)
-    configs = as_registry(apply_config, config.get_default_registry(), ApplyConfig)
-    pinned = Path(lock) if lock else root / LOCK_NAME
-    return ApplyRuntime(root, pinned if lock or pinned.exists() else None, configs)
-
-
-def from_environment(variable: str) -> None:
-    """A device is prepared at its first call: only then is it known which one a process uses."""
-    runtime: ApplyRuntime | TracingRuntime
-    try:
-        launch = parse(Launch, os.environ.get(VARIABLE, "{}"), VARIABLE)
-        if variable == "FIB_ENABLE_APPLY":
-            runtime = _apply_runtime(None, launch.applying, launch.lock)
-            runtime.start()
-        else:
-            runtime = enable_tracing(None, launch.tracing)
-    except (KernelgaugeError, OSError) as error:
-        _log.warning("%s has no effect: %s", variable, error)
-        return
-    if launch.reports:
-        atexit.register(_report, runtime)
-
-
-def _report(runtime: ApplyRuntime | TracingRuntime) -> None:
-    if isinstance(runtime, TracingRuntime):
-        runtime.flush()
-        lines = [f"traced {runtime.calls} calls, and stored {runtime.workloads} new workloads"]
-    else:
-        lines = [
-            f"{name}: {own['hits']} hits, {own['misses']} misses"
-            + "".join(f"; {count} {reason}" for reason, count in own["reasons"].items())
-            for name, own in runtime.stats().items()
-        ]
-    for line in lines:
-        print(f"kernelgauge: {line}", file=sys.stderr)

@@ -1,5 +1,6 @@
-"""Puts a call's keywords into the order of its definition's arguments. Pure, and no torch."""
+"""Puts a call's keywords into the order of its definition's arguments."""
 
+import itertools
 from typing import NamedTuple
 
 from kernelgauge.formats import Definition
@@ -18,6 +19,24 @@ class Spelling(NamedTuple):
     """The decorated function's names for its arguments."""
 
 
+class Order(NamedTuple):
+    keys: tuple[str, ...]
+    """The keywords that continue the positional arguments."""
+    has_unknown: bool
+    """Another keyword is left over, which a kernel would ignore."""
+    repeated: str | None
+    """A keyword for an argument that was given by position."""
+
+
+def order_keywords(definition: Definition, call: Spelling) -> Order:
+    names = _names(definition, call)
+    keys = tuple(itertools.takewhile(call.given.__contains__, names[call.positional :]))
+    harmless = {*keys, *(key for key in call.settings if key not in names)}
+    taken = {*names[: call.positional]} - {*call.parameters[call.positional :]}
+    repeated = next((key for key in call.keys if key in taken), None)
+    return Order(keys, not harmless.issuperset(call.given), repeated)
+
+
 def _names(definition: Definition, call: Spelling) -> list[str]:
     """A function's own name for a destination must say so: a `residual` would be overwritten."""
     own = [*definition.inputs, *definition.outputs]
@@ -28,20 +47,3 @@ def _names(definition: Definition, call: Spelling) -> list[str]:
     if any(name in own and name != usual for name, usual in zip(theirs, own, strict=False)):
         return own
     return max(own, theirs + own[len(theirs) :], key=lambda names: len({*names} & {*call.keys}))
-
-
-def repeated(definition: Definition, call: Spelling) -> str | None:
-    """A keyword for an argument that was given by position."""
-    taken = {*_names(definition, call)[: call.positional]} - {*call.parameters[call.positional :]}
-    return next((key for key in call.keys if key in taken), None)
-
-
-def in_order(definition: Definition, call: Spelling) -> tuple[tuple[str, ...], bool]:
-    """The keywords that continue the positional arguments, and whether another is left over."""
-    names, ordered = _names(definition, call), list[str]()
-    for name in names[call.positional :]:
-        if name not in call.given:
-            break
-        ordered.append(name)
-    harmless = {*ordered, *(key for key in call.settings if key not in names)}
-    return tuple(ordered), not harmless.issuperset(call.given)

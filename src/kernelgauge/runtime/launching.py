@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-from kernelgauge.errors import InputError
 from kernelgauge.formats.base import Model
 from kernelgauge.runtime.config import ApplyConfigRegistry, TracingConfigRegistry
 
-VARIABLE = "KERNELGAUGE_LAUNCH"
+LAUNCH_VARIABLE = "_KERNELGAUGE_LAUNCH"
 
 
 class Launch(Model):
@@ -27,13 +26,5 @@ def environment_for(root: Path, launch: Launch) -> dict[str, str]:
         "FIB_DATASET_PATH": str(root.absolute()),
         "FIB_ENABLE_APPLY": "1" if launch.applying else "0",
         "FIB_ENABLE_TRACING": "1" if launch.tracing else "0",
-        VARIABLE: launch.model_dump_json(),
+        LAUNCH_VARIABLE: launch.model_dump_json(),
     }
-
-
-def make_folder(root: Path) -> Path:
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{root}: can't be made ({error.strerror}); name a folder") from None
-    return root

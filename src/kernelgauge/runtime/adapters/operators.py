@@ -9,66 +9,81 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernelgauge.formats import Definition
-from kernelgauge.runtime.adapters import attention_forms, dense_forms
-from kernelgauge.runtime.adapters.forms import Form
+from kernelgauge.runtime.adapters import attention_templates, dense_templates
+from kernelgauge.runtime.adapters.templates import Template
 
 Operator = tuple[Any, ...]
 """The family, the adapter's name, the torch dtype, and then the family's own sizes."""
 
-_DENSE: dict[str, Callable[..., list[Form]]] = {
-    "gemm": dense_forms.gemm,
-    "rmsnorm": dense_forms.rmsnorm,
-    "fused_add_rmsnorm": dense_forms.fused_add_rmsnorm,
-    "gated_silu": dense_forms.gated_silu,
+_DENSE: dict[str, Callable[..., list[Template]]] = {
+    "gemm": dense_templates.gemm,
+    "rmsnorm": dense_templates.rmsnorm,
+    "fused_add_rmsnorm": dense_templates.fused_add_rmsnorm,
+    "gated_silu": dense_templates.gated_silu,
 }
 _LARGEST_EPSILON = 0.1
+
+
+def caller_of(key: str | Operator) -> str | None:
+    """The adapter's name; None for a call by a definition's name."""
+    return str(key[1]) if isinstance(key, tuple) else None
 
 
 def dtype_of(operator: Operator) -> str:
     return str(operator[2]).removeprefix("torch.")
 
 
-def forms_of(operator: Operator) -> list[Form]:
+def templates_of(operator: Operator) -> list[Template]:
     family, caller, _, *sizes = operator
     if family in _DENSE:
         return _DENSE[family](caller, *sizes)
-    make = attention_forms.mla if family.startswith("mla") else attention_forms.gqa
+    make = attention_templates.mla if family.startswith("mla") else attention_templates.gqa
     return make(family, *sizes)
 
 
 def names_of(operator: Operator) -> tuple[str, str]:
-    form = forms_of(operator)[0]
-    eps = "" if form.eps is None else f"_eps{form.eps!r}"
-    return form.name, f"{form.name}_{dtype_of(operator)}{eps}"
+    """The usual name, and the longer one."""
+    template = templates_of(operator)[0]
+    eps = "" if template.eps is None else f"_eps{template.eps!r}"
+    return template.name, f"{template.name}_{dtype_of(operator)}{eps}"
 
 
-def find(definitions: Mapping[str, Definition], operator: Operator) -> tuple[str, Form] | None:
-    for form in forms_of(operator):
+def find_definition(
+    definitions: Mapping[str, Definition], operator: Operator
+) -> tuple[str, Template] | None:
+    for template in templates_of(operator):
         for name in names_of(operator):
-            if name in definitions and _fits(definitions[name], form, dtype_of(operator)):
-                return name, form
+            if name in definitions and _fits(definitions[name], template, dtype_of(operator)):
+                return name, template
     return None
 
 
-def name_among(definitions: Mapping[str, Definition], operator: Operator) -> str:
+def name_among(definitions: Mapping[str, Definition], key: str | Operator) -> str:
     """The definition's name, or the one that tracing would give it."""
-    if found := find(definitions, operator):
+    if not isinstance(key, tuple):
+        return str(key)
+    if found := find_definition(definitions, key):
         return found[0]
-    short, long = names_of(operator)
+    short, long = names_of(key)
     free = [name for name in (short, long) if name not in definitions]
     return free[0] if free else f"{long} (another operator has this name)"
 
 
-def _fits(definition: Definition, form: Form, dtype: str) -> bool:
-    if _signature(definition) != _signature(form.definition(definition.name, dtype)):
+def _fits(definition: Definition, template: Template, dtype: str) -> bool:
+    if _signature(definition) != _signature(template.definition(definition.name, dtype)):
         return False
     nodes = ast.walk(ast.parse(definition.reference))
     floats = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, float)}
     small = {n for n in floats if 0 < n < _LARGEST_EPSILON}
-    return form.eps is None or (small <= {form.eps} and form.eps in floats | {0})
+    return template.eps is None or (small <= {template.eps} and template.eps in floats | {0})
 
 
 def _signature(definition: Definition) -> list[object]:
     sizes, specs = definition.const_axes, (definition.inputs | definition.outputs).values()
     shapes = [None if s.shape is None else [sizes.get(axis) for axis in s.shape] for s in specs]
     return [[*definition.inputs], shapes, [(spec.dtype, spec.in_place) for spec in specs]]
+
+
+def library_solution(definition: str, caller: str) -> str:
+    """The name under which tracing stores the call that an adapter patches."""
+    return f"{definition}_library_{caller}"

@@ -7,14 +7,14 @@ import sys
 from pathlib import Path
 
 
-def _patch() -> None:
+def _patch(torch: object) -> None:
     # The program may be half way through importing kernelgauge, so the rest waits for a call.
-    from kernelgauge.runtime import exiting
-    from kernelgauge.runtime.adapters import patching
+    from kernelgauge.runtime.adapters.patching import set_adapters
+    from kernelgauge.runtime.tracing import sigterm
 
-    patching.keep(lambda family: True)
+    set_adapters(lambda family: True)
     if os.environ.get("FIB_ENABLE_TRACING") == "1":
-        exiting.watch()
+        sigterm.set_handler()
 
 
 def _run_the_hidden_one() -> None:
@@ -32,9 +32,9 @@ def _start() -> None:
         _run_the_hidden_one()
     finally:
         if importlib.util.find_spec("kernelgauge"):
-            from kernelgauge.runtime.importing import when_imported
+            from kernelgauge.import_watch import ImportWatch
 
-            when_imported("torch", _patch)
+            ImportWatch().on_import("torch", _patch)
         elif importlib.util.find_spec("torch"):
             remedy = "so its calls are left alone; install it there"
             print(f"kernelgauge: is not installed for {sys.executable}, {remedy}", file=sys.stderr)

@@ -1,0 +1,75 @@
+"""Runs code as soon as a module has been imported, so that none need be imported early."""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Action = Callable[[ModuleType], None]
+
+
+class ImportWatch:
+    """A finder that finds nothing itself. An action runs once for each run of its module."""
+
+    def __init__(self) -> None:
+        self._actions: dict[str, list[Action]] = {}
+        self._seen: dict[str, ModuleType] = {}
+        self._searches: set[tuple[int, str]] = set()
+
+    def on_import(self, name: str, action: Action) -> None:
+        self._actions.setdefault(name, []).append(action)
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        if (module := sys.modules.get(name)) is not None:
+            self._seen[name] = module
+            action(module)
+
+    def catch_up(self) -> None:
+        """Notice modules that were loaded past this finder, as pytest may load test modules."""
+        for name in self._actions:
+            if (module := sys.modules.get(name)) not in (None, self._seen.get(name)):
+                self.loaded(name, module)
+
+    def loaded(self, name: str, module: Any) -> None:
+        self._seen[name] = module
+        for action in self._actions.get(name, ()):
+            action(module)
+
+    def close(self) -> None:
+        """Forget all actions. It can be given new ones."""
+        self._actions, self._seen = {}, {}
+        if self in sys.meta_path:  # a new list, since another thread may be going through this one
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        search = (threading.get_ident(), name)
+        if name not in self._actions or search in self._searches:  # others like it ask back
+            return None
+        self._searches.add(search)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (own.find_spec(name, path, target) for own in finders)), None)
+        finally:
+            self._searches.remove(search)
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(self, spec)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, watch: ImportWatch, spec: ModuleSpec) -> None:
+        self._watch, self._spec = watch, spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        __tracebackhide__ = True
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        self._watch.loaded(self._spec.name, sys.modules.get(self._spec.name, module))

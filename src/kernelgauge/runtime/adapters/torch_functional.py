@@ -1,0 +1,88 @@
+"""`torch.nn.functional.linear` and `rms_norm`."""
+
+import functools
+import pkgutil
+from typing import Any
+
+import torch
+from torch.overrides import handle_torch_function, has_torch_function
+
+from kernelgauge.runtime.adapters.offers import Function, Patch, is_dense, offer_rows
+from kernelgauge.runtime.switch import MISS, switch
+
+
+class _Twin:
+    """Tensor subclasses tell functions apart by `is`, or in tables made at any time before.
+    So they are given this, and it equals the original.
+    """
+
+    def __init__(self, original: Function, offer: Function) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._offer = original, offer
+        if operator := torch.jit._builtins._find_builtin(original):  # for torch.jit.script
+            torch.jit._builtins._register_builtin(self, operator)
+            _registered.append(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = MISS if switch.off else self._offer(*args, **kwargs)
+        if result is not MISS:
+            return result
+        values = (*args, *kwargs.values())
+        if has_torch_function(values) and not torch.compiler.is_compiling():
+            return handle_torch_function(self, values, *args, **kwargs)
+        return self._original(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return self._original is (other._original if isinstance(other, _Twin) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"torch.nn.functional:{self._original.__name__}",)
+
+
+_registered: list[_Twin] = []
+"""TorchScript knows them by address, which no other object may come to have."""
+
+
+def _linear(
+    input: Any = None, weight: Any = None, bias: Any = None, *more: Any, **rest: Any
+) -> Any:
+    if bias is not None or more or rest or not (is_dense(input) and is_dense(weight)):
+        return MISS
+    if weight.dim() != 2 or weight.dtype is not input.dtype:
+        return MISS
+    height, width = weight.shape
+    return offer_rows(("gemm", "torch", input.dtype, height, width), width, input, weight)
+
+
+def _rms_norm(
+    input: Any = None,
+    normalized_shape: Any = None,
+    weight: Any = None,
+    eps: Any = None,
+    *more: Any,
+    **rest: Any,
+) -> Any:
+    if more or rest or not (is_dense(weight) and isinstance(normalized_shape, (tuple, list))):
+        return MISS
+    if tuple(normalized_shape) != tuple(weight.shape):
+        return MISS
+    return offer_rmsnorm("torch", input, weight, eps)
+
+
+def offer_rmsnorm(caller: str, x: Any, weight: Any, eps: Any) -> Any:
+    """A default `eps` is not offered: torch's releases differ on its value."""
+    if not (is_dense(x) and is_dense(weight) and isinstance(eps, float)):
+        return MISS
+    if weight.dim() != 1 or weight.dtype is not x.dtype:
+        return MISS
+    width = weight.shape[0]
+    return offer_rows(("rmsnorm", caller, x.dtype, width, eps), width, x, weight)
+
+
+PATCHES = [
+    Patch("torch", "nn.functional.linear", "gemm_", lambda own: _Twin(own, _linear)),
+    Patch("torch", "nn.functional.rms_norm", "rmsnorm_", lambda own: _Twin(own, _rms_norm)),
+]

@@ -1,0 +1,158 @@
+"""Wraps a kernel for calls of one size and calling style, with all look-ups made ahead."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from kernelgauge.building.runnable import ReturnError, returned_values
+from kernelgauge.formats import Definition
+from kernelgauge.runtime.applying.warm_up import Kernel
+from kernelgauge.runtime.arguments import Call
+from kernelgauge.runtime.switch import MISS, Args, without_adapters
+
+Run = Callable[..., Any]
+Refuse = Callable[[str], Any]
+"""Counts a miss for this reason in place of the hit, and returns MISS."""
+
+
+def bind(
+    definition: Definition, kernel: Kernel, call: Call, device: torch.device, refuse: Refuse
+) -> Run:
+    """Each wrapper costs every hit some time, so only those that this call needs are put on."""
+    in_style = functools.cache(
+        lambda function: _in_style(definition, kernel, function, call, device)
+    )
+    run = in_style(kernel.function)
+    if copies := kernel.copies:
+
+        def run(*args: Any) -> Any:
+            function = copies.function_for(args, kernel.function)
+            return in_style(function)(*args) if function else refuse("other constants")
+
+    if kernel.calls_libraries:
+        run = functools.partial(without_adapters, run)
+    if written := written_places(definition, call):
+        run = functools.partial(_writing, run, written, refuse)
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        run = functools.partial(_on_gpu, run, device.index)
+    return run
+
+
+def checking_shapes(definition: Definition, kernel: Kernel, axes: Mapping[str, int]) -> Kernel:
+    """For an untested size, where a solution may return what it was written for."""
+    if kernel.takes_destinations:
+        return kernel
+    shapes, names = definition.get_output_shapes(axes), [*definition.outputs]
+
+    def function(*inputs: Any) -> list[Any]:
+        values = returned_values(kernel.function(*inputs), names)
+        for value, shape in zip(values, shapes, strict=True):
+            if shape and [*value.shape] != shape:
+                raise ReturnError(f"returned the shape {[*value.shape]} in place of {shape}")
+        return values
+
+    return replace(kernel, function=function, is_tidy=False)
+
+
+def written_places(definition: Definition, call: Call) -> list[int]:
+    is_written = [spec.in_place for spec in definition.inputs.values()]
+    is_written += [call.with_destinations] * len(definition.outputs)
+    return [place for place, written in enumerate(is_written) if written]
+
+
+def output_makers(definition: Definition, call: Call, device: torch.device) -> list[Run]:
+    shapes, dtypes = definition.get_output_shapes(call.axes), definition.torch_output_dtypes
+    new = torch.zeros if _wants_zeros(definition) else torch.empty
+    return [
+        functools.partial(new, tuple(shape or ()), dtype=dtype, device=device)
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
+
+
+def _wants_zeros(definition: Definition) -> bool:
+    """Such solutions were checked with destinations that start at zero."""
+    return definition.dialect == "sol"
+
+
+def _in_style(
+    definition: Definition, kernel: Kernel, function: Run, call: Call, device: torch.device
+) -> Run:
+    """The function in the calling style of the call, whichever it has itself."""
+    names, inputs = [*definition.outputs], len(definition.inputs)
+    makers, wants_zeros = output_makers(definition, call, device), _wants_zeros(definition)
+
+    def passing_on(*args: Any) -> None:
+        for destination in args[inputs:] if wants_zeros else ():
+            destination.zero_()
+        function(*args)
+
+    def copying_in(*args: Any) -> None:
+        values = returned_values(function(*args[:inputs]), names)
+        for destination, value in zip(args[inputs:], values, strict=True):
+            destination.copy_(value)
+
+    def allocating_one(*args: Any) -> Any:
+        output = makers[0]()
+        function(*args, output)
+        return output
+
+    def allocating(*args: Any) -> Any:
+        outputs = [make() for make in makers]
+        function(*args, *outputs)
+        return tuple(outputs) or None
+
+    def tidying(*args: Any) -> Any:
+        values = [
+            _dense_and_own(v, kernel.shares_results)
+            for v in returned_values(function(*args), names)
+        ]
+        return values[0] if len(values) == 1 else tuple(values) or None
+
+    if call.with_destinations:
+        return passing_on if kernel.takes_destinations else copying_in
+    if kernel.takes_destinations:
+        return allocating_one if len(names) == 1 else allocating
+    return function if kernel.is_tidy and not kernel.shares_results else tidying
+
+
+def _dense_and_own(value: Any, is_shared: bool) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    return value.clone(memory_format=torch.contiguous_format) if is_shared else value.contiguous()
+
+
+def overlaps(args: Args, written: list[int]) -> bool:
+    """Whether a written tensor shares memory with another argument. No checked call's did."""
+    spans = [
+        (start := value.data_ptr(), start + value.nbytes)
+        if isinstance(value, torch.Tensor)
+        else (0, -math.inf)
+        for value in args
+    ]
+    return any(
+        other != place and start < spans[place][1] and spans[place][0] < end
+        for place in written
+        for other, (start, end) in enumerate(spans)
+    )
+
+
+def _writing(run: Run, written: list[int], refuse: Refuse, *args: Any) -> Any:
+    if overlaps(args, written):
+        return refuse("overlapping arguments")
+    result = run(*args)
+    if result is not MISS:
+        increment_version([args[place] for place in written])
+    return result
+
+
+def _on_gpu(run: Run, gpu: int, *args: Any) -> Any:
+    """A kernel launches on the current GPU, wherever its tensors are."""
+    if torch._C._cuda_getDevice() == gpu:
+        return run(*args)
+    with torch.cuda.device(gpu):
+        return run(*args)

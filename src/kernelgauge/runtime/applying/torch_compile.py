@@ -1,0 +1,171 @@
+"""Calls within torch.compile. The choice is made once, while tracing, and a kernel enters the
+graph as one opaque operator. A call that gets none is compiled as if `apply` were not there.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from kernelgauge.building.runnable import returned_values
+from kernelgauge.formats.base import digest
+from kernelgauge.formats.definition import definition_hash
+from kernelgauge.runtime.applying.call_wrappers import Run, output_makers, overlaps, written_places
+from kernelgauge.runtime.applying.refusals import ALIGNMENT
+from kernelgauge.runtime.applying.ways import Way
+from kernelgauge.runtime.arguments import Shown, is_plain, read_call
+from kernelgauge.runtime.switch import MISS, Args, constant_when_compiled, switch
+from kernelgauge.runtime.torch_modes import has_tangents, is_autocast
+
+if TYPE_CHECKING:
+    from kernelgauge.runtime.applying.applier import Applier
+
+
+@dataclass(frozen=True)
+class Plan:
+    way: Way
+    shown: tuple[Shown, ...]
+    written: list[int]
+    makers: list[Run]
+
+
+plans: dict[str, Plan] = {}
+"""By handle. Two runtimes may use one handle, so the active one puts its own back."""
+
+
+def call(key: Hashable, args: Args) -> Any:
+    """Dynamo traces this."""
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    if not (tensors and _can_be_matched(key, args, tensors)):
+        return MISS
+    shown = tuple(
+        (v.dtype, tuple(int(size) for size in v.shape)) if isinstance(v, torch.Tensor) else v
+        for v in args
+    )
+    device, is_tracked = tensors[0].device, any(tensor.requires_grad for tensor in tensors)
+    planned = _plan(switch.name, key, shown, device, is_tracked)
+    if planned is None:
+        return MISS
+    handle, written, to_allocate = planned
+    read = [v for at, v in enumerate(args) if isinstance(v, torch.Tensor) and at not in written]
+    if written:  # an operator that writes to its arguments can't also return tensors
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in to_allocate]
+        torch.ops.kernelgauge.run_(handle, read, [(*args, *outputs)[at] for at in written])
+    else:
+        outputs = torch.ops.kernelgauge.run(handle, read)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) if outputs else None
+
+
+def _can_be_matched(key: Hashable, args: Args, tensors: list[torch.Tensor]) -> bool:
+    """Asks nothing of a symbolic size, since a guard on one would compile again for each value."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # sympy is slow to import
+
+    if not all(is_plain(value) for value in args):
+        return False
+    parts = [*args, *(key if isinstance(key, tuple) else ())]
+    numbers = [part for part in parts if isinstance(part, (int, float))]
+    numbers += [size for tensor in tensors for size in tensor.shape]
+    if not all(has_static_value(number) for number in numbers):
+        _warn_of_symbols()
+        return False
+    return all(
+        t.device == tensors[0].device and t.layout == torch.strided and t.is_contiguous()
+        for t in tensors
+    )
+
+
+@constant_when_compiled
+def _warn_of_symbols() -> None:
+    if switch.router:
+        words = "calls with symbolic sizes get no kernel; give torch.compile dynamic=False"
+        switch.router.warn_once("symbols", words)
+
+
+@constant_when_compiled
+def _plan(
+    router: str, key: Any, shown: tuple[Shown, ...], device: torch.device, is_tracked: bool
+) -> tuple[str, tuple[int, ...], tuple[Any, ...]] | None:
+    """The plan's handle, the places that it writes, and the outputs to allocate for it.
+
+    This runs for real. `router` is only read, so that another runtime gets other code.
+    """
+    applier = cast("Applier", switch.router)
+    name, caller, reason = applier.subject_of(key)
+    read = _refusal(device, is_tracked) or reason or read_call(applier.definitions[name], shown)
+    if isinstance(read, str):
+        applier.refuse(name, read)
+        return None
+    definition = applier.definitions[name]
+    shapes = [tuple(shape or ()) for shape in definition.get_output_shapes(read.axes)]
+    outputs = tuple(zip(definition.torch_output_dtypes, shapes, strict=True))
+    to_allocate = outputs if written_places(definition, read) and not read.with_destinations else ()
+    if to_allocate:
+        shown, read = (*shown, *to_allocate), replace(read, with_destinations=True)
+    way = applier.way(name, caller, shown, device, "graph" if device.type == "cuda" else "eager")
+    if not (way.is_hit and way.is_certain):
+        applier.refuse(name, "may have to fall back" if way.is_hit else way.outcome)
+        return None
+    # Inductor's cache on the disk knows the operator by this text alone.
+    handle = digest([definition_hash(definition), way.outcome, repr((shown, device))])
+    written = written_places(definition, read)
+    makers = output_makers(definition, read, device)
+    plans[handle] = applier.plans[handle] = Plan(way, shown, written, makers)
+    return handle, tuple(written), to_allocate
+
+
+def _refusal(device: torch.device, is_tracked: bool) -> str | None:
+    if torch.compiler.is_exporting():  # the operator would mean nothing in another process
+        return "being exported"
+    if is_autocast(device) or torch._C._are_functorch_transforms_active():
+        return "under autocast or a transform"
+    return "needs gradients" if (is_tracked and torch.is_grad_enabled()) or has_tangents() else None
+
+
+def _call(plan: Plan, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> Any:
+    """The graph can't fall back any more, so tensors that don't suit the kernel are copied."""
+    sources = (iter(read), iter(written))
+    given: list[Any] = [
+        next(sources[place in plan.written]) if isinstance(shown, tuple) else shown
+        for place, shown in enumerate(plan.shown)
+    ]
+    is_tangled = bool(written) and overlaps(tuple(given), plan.written)
+    args: list[Any] = [_suitable(v, is_tangled) if torch.is_tensor(v) else v for v in given]
+    plan.way.calls += 1
+    result = plan.way.run(*args)
+    for place, tensor in zip(plan.written, written, strict=True):
+        if args[place] is not tensor:
+            tensor.copy_(args[place])
+    return result
+
+
+def _suitable(tensor: torch.Tensor, must_copy: bool = False) -> torch.Tensor:
+    if must_copy or tensor.data_ptr() % ALIGNMENT or not tensor.is_contiguous():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
+def _returning(handle: str, read: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    plan = plans[handle]
+    values = returned_values(_call(plan, read, ()), ["output"] * len(plan.makers))
+    return [
+        _suitable(value) if torch.is_tensor(value) else make().fill_(value)
+        for value, make in zip(values, plan.makers, strict=True)
+    ]
+
+
+def _writing(handle: str, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
+    _call(plans[handle], read, written)
+
+
+_library = torch.library.Library("kernelgauge", "DEF")
+_library.define("run(str handle, Tensor[] read) -> Tensor[]")
+_library.define("run_(str handle, Tensor[] read, Tensor(a!)[] written) -> ()")
+_library.impl("run", _returning, "CompositeExplicitAutograd")
+_library.impl("run_", _writing, "CompositeExplicitAutograd")
+torch.library.register_fake("kernelgauge::run_", lambda handle, read, written: None, lib=_library)
+torch.library.register_fake(
+    "kernelgauge::run",
+    lambda handle, read: [make() for make in plans[handle].makers],
+    lib=_library,
+)

@@ -1,0 +1,139 @@
+"""Builds a solution and calls it on its workload, so that a model's call compiles nothing."""
+
+import contextlib
+import random
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from kernelgauge.building import needs
+from kernelgauge.building.builder import build, build_reference
+from kernelgauge.building.runnable import ReturnError, Runnable, resolve, returned_values
+from kernelgauge.checking.inputs import Inputs
+from kernelgauge.checking.layout import lay_out
+from kernelgauge.errors import BuildError
+from kernelgauge.formats import Definition, Solution, Workload
+from kernelgauge.runtime.applying.constant_inputs import PrivateCopies, private_copy
+from kernelgauge.runtime.applying.graph_capture import replays
+from kernelgauge.runtime.switch import thread
+
+_PATCHED = re.compile(r"\b([Ll]inear|rms_norm|nn\.RMSNorm|flashinfer|transformers)\b")
+"""Shielding every kernel from the adapters would slow each call."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A solution that has run on one workload and device, and what that showed."""
+
+    function: Callable[..., Any]
+    takes_destinations: bool
+    is_tidy: bool = False
+    """It returns one dense tensor, or a tuple of them, as a caller expects."""
+    shares_results: bool = True
+    """What it returns lies in its inputs, or in memory that it keeps and may use again."""
+    is_capturable: bool = False
+    calls_libraries: bool = False
+    """It may reach an adapter, which must leave its calls as they were when it was checked."""
+    copies: PrivateCopies | None = None
+    """For a solution that keeps constant inputs: these are called in place of `function`."""
+
+
+def warm_up(
+    definition: Definition,
+    solution: Solution,
+    constants: Sequence[str],
+    workload: Workload,
+    root: Path | None,
+    device: torch.device,
+) -> Kernel:
+    """Raises whatever the build or the solution does."""
+    needs.check_device(solution, on_gpu=device.type == "cuda")
+    with _undisturbed(device):
+        runnable = build(definition, solution)
+        copies = PrivateCopies(definition, solution, constants) if constants else None
+        if copies and needs.is_compiled(solution):  # a call would give it our values for good
+            return Kernel(*resolve(runnable, (), fill_inputs=_refuse_trial), copies=copies)
+        if copies:
+            runnable = private_copy(definition, solution)
+        inputs = _inputs(definition, workload, root, device)
+        reaches = any(_PATCHED.search(source.content) for source in solution.sources)
+        kernel = Kernel(*resolve(runnable, inputs), calls_libraries=reaches, copies=copies)
+        if kernel.takes_destinations:
+            runnable.call_value_returning(*inputs)
+        else:
+            kernel = _observe(definition, kernel, inputs)
+        if device.type != "cuda":
+            return kernel
+        is_capturable = replays(lambda: _written(definition, runnable, inputs), device)
+        return replace(kernel, is_capturable=is_capturable)
+
+
+def _refuse_trial() -> None:
+    raise BuildError("it keeps constants, so set its spec.destination_passing_style")
+
+
+@contextlib.contextmanager
+def _undisturbed(device: torch.device) -> Iterator[None]:
+    """The model's modes don't reach the solution, and its random numbers stay as they were."""
+    gpus = [device.index] if device.type == "cuda" else []
+    was_busy, states = thread.busy, (random.getstate(), numpy.random.get_state())
+    thread.busy = True
+    try:
+        with (
+            torch.cuda.device(gpus[0] if gpus else -1),
+            torch.random.fork_rng(gpus),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+        ):
+            yield
+    finally:
+        thread.busy = was_busy
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+
+
+def _inputs(
+    definition: Definition, workload: Workload, root: Path | None, device: torch.device
+) -> list[Any]:
+    layout, own = lay_out(definition, workload.axes, ()), definition.custom_inputs_entrypoint
+    make = build_reference(definition, own) if own else None
+    source = Inputs(definition, workload, layout, root, 0, device, make)
+    heads = torch.empty((1, layout.head), dtype=torch.uint8, device=device)
+    source.fill(heads)
+    return [*source.arguments(heads[0]).values()]
+
+
+def _check_dtypes(definition: Definition, values: list[Any]) -> None:
+    """They can differ from those that passed, where the model has changed torch's default."""
+    for value, dtype in zip(values, definition.torch_output_dtypes, strict=True):
+        if torch.is_tensor(value) and value.dtype is not dtype:
+            raise ReturnError(f"returned {value.dtype} in place of {dtype}")
+
+
+def _observe(definition: Definition, kernel: Kernel, inputs: list[Any]) -> Kernel:
+    """The judge copies results away at once; a model keeps them over the next call."""
+    result = kernel.function(*inputs)
+    values = returned_values(result, [*definition.outputs])
+    _check_dtypes(definition, values)
+    form = {0: type(None), 1: torch.Tensor}.get(len(values), tuple)
+    is_tidy = type(result) is form and all(torch.is_tensor(v) and v.is_contiguous() for v in values)
+    homes = [StorageWeakRef(value.untyped_storage()) for value in values if torch.is_tensor(value)]
+    del result, values
+    is_own = len(set(homes)) == len(homes) and all(home.expired() for home in homes)
+    return replace(kernel, is_tidy=is_tidy, shares_results=not is_own)
+
+
+def _written(definition: Definition, runnable: Runnable, inputs: list[Any]) -> list[torch.Tensor]:
+    """One call on copies of the inputs that it updates: these, and its outputs."""
+    in_place = [spec.in_place for spec in definition.inputs.values()]
+    own = [x.clone() if updated else x for x, updated in zip(inputs, in_place, strict=True)]
+    values = returned_values(runnable.call_value_returning(*own), [*definition.outputs])
+    values += [value for value, updated in zip(own, in_place, strict=True) if updated]
+    return [value.contiguous() for value in values]

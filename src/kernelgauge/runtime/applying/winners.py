@@ -1,0 +1,138 @@
+"""The winners of one dataset: their rows, and each one built and warmed up for a device."""
+
+import functools
+import logging
+import math
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+
+import torch
+
+from kernelgauge.building.python import describe
+from kernelgauge.dataset.loading import open_dataset
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError
+from kernelgauge.runtime.applying.row_index import RowIndex
+from kernelgauge.runtime.applying.warm_up import Kernel, warm_up
+from kernelgauge.runtime.choosing.decisions import decide, hardware_in
+from kernelgauge.runtime.choosing.lock_file import LOCK_NAME, current_rows
+from kernelgauge.runtime.choosing.rows import Pick, Row
+from kernelgauge.runtime.config import ApplyConfig, ApplyConfigRegistry
+from kernelgauge.runtime.sizes_and_scalars import call_key
+from kernelgauge.runtime.warn_once import WarnOnce
+from kernelgauge.timing.driver import hardware_name
+
+_log = logging.getLogger(__name__)
+_CPU = torch.device("cpu")
+
+
+@functools.cache
+def hardware_of(device: torch.device) -> str:
+    """As results name it."""
+    return hardware_name(device.index) if device.type in ("cpu", "cuda") else device.type
+
+
+class Winners:
+    def __init__(self, root: Path, configs: ApplyConfigRegistry, lock: Path | None) -> None:
+        """Without `lock` it goes by the dataset's own, and without that by the results."""
+        if lock is None and (root / LOCK_NAME).exists():
+            lock = root / LOCK_NAME
+        dataset, self.rows = _pinned(root, configs, lock) if lock else _chosen(root, configs)
+        self.configs, self.definitions = configs, dataset.definitions
+        self.won = {row.definition for row in self.rows if row.picks()}
+        self.building = threading.RLock()
+        self._root, self._warn_once = dataset.root, WarnOnce()
+        self._solutions = {s.name: s for own in dataset.solutions.values() for s in own}
+        self._indexes: dict[tuple[str, str, str | None], RowIndex] = {}
+        for row in self.rows:
+            group = (row.definition, row.hardware, row.caller)
+            self._indexes.setdefault(group, RowIndex(self.definitions[row.definition])).add(row)
+        self._prepared: set[torch.device] = set()
+        self._kernels: dict[Hashable, Kernel | None] = {}
+        self._broken: set[tuple[str, torch.device]] = set()
+
+    def index_for(self, name: str, caller: str | None, device: torch.device) -> RowIndex | None:
+        hardware = hardware_of(device)
+        common = self._indexes.get((name, hardware, None))
+        return self._indexes.get((name, hardware, caller), common)
+
+    def prepare_current(self) -> None:
+        """For the CPU and the current GPU. CUDA is started only if something wins on a GPU."""
+        self.prepare(_CPU)
+        winning = {row.hardware for row in self.rows if row.picks()}
+        if winning - {hardware_of(_CPU)} and torch.cuda.is_available():
+            self.prepare(torch.empty(0, device="cuda").device)
+
+    def prepare(self, device: torch.device) -> None:
+        """Build and warm up the winners for this device, the first time that it is named."""
+        with self.building:
+            if device not in self._prepared:
+                self._prepared.add(device)
+                for row, pick in self._built_ahead(hardware_of(device)):
+                    self.kernel(row, pick, device)
+
+    def _built_ahead(self, hardware: str) -> Iterator[tuple[Row, Pick]]:
+        """The picks of each definition's most winning solutions, as far as `aot_ratio` goes."""
+        by_definition: dict[str, list[tuple[Row, Pick]]] = {}
+        for row in self.rows:
+            for pick in row.picks() if row.hardware == hardware else ():
+                by_definition.setdefault(row.definition, []).append((row, pick))
+        for name, picks in by_definition.items():
+            wins = Counter(pick.solution for _, pick in picks)
+            share = (self.configs.get(name) or ApplyConfig()).aot_ratio
+            ahead = dict(wins.most_common(math.ceil(share * len(wins))))
+            yield from ((row, pick) for row, pick in picks if pick.solution in ahead)
+
+    def is_ready(self, row: Row, pick: Pick, device: torch.device) -> bool:
+        return self._key(row, pick, device) in self._kernels
+
+    def kernel(self, row: Row, pick: Pick, device: torch.device) -> Kernel | None:
+        """None, with one warning for the solution, if it does not build or run."""
+        key, definition = self._key(row, pick, device), self.definitions[row.definition]
+        with self.building:
+            if key not in self._kernels and (pick.solution, device) not in self._broken:
+                self._kernels[key] = None  # also for a solution that calls `apply` itself
+                solution = self._solutions[pick.solution]
+                try:
+                    self._kernels[key] = warm_up(
+                        definition, solution, pick.constants, row.workload, self._root, device
+                    )
+                except (Exception, SystemExit) as error:  # noqa: BLE001 - the solution's own
+                    if not isinstance(error, InputError | torch.OutOfMemoryError):
+                        self._broken.add((pick.solution, device))
+                    self._warn_once(
+                        pick.solution,
+                        f'solution "{pick.solution}" does not build or run on {device}, so its '
+                        f"calls fall back: {describe(error)}",
+                    )
+            return self._kernels.get(key)
+
+    def _key(self, row: Row, pick: Pick, device: torch.device) -> Hashable:
+        call = call_key(self.definitions[row.definition], row.workload)
+        return pick.solution, pick.constants, call, device
+
+
+def _pinned(root: Path, configs: ApplyConfigRegistry, lock: Path) -> tuple[TraceSet, list[Row]]:
+    """It reads no results."""
+    top, contents = open_dataset(root, results=False)
+    dataset = TraceSet(top, **vars(contents))
+    if _sets_any(configs, "max_atol", "max_rtol", "other_hardware"):
+        _log.warning("%s pins the choices; give tolerances and other_hardware to lock", lock)
+    return dataset, [row for row in current_rows(lock, dataset) if configs.get(row.definition)]
+
+
+def _chosen(root: Path, configs: ApplyConfigRegistry) -> tuple[TraceSet, list[Row]]:
+    """For each hardware that has results. To ask for a GPU's name would start CUDA."""
+    dataset = TraceSet.from_path(root)
+    hardware = set(hardware_in(dataset))
+    if _sets_any(configs, "other_hardware"):
+        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        hardware |= set(map(hardware_of, [_CPU, *gpus]))
+    return dataset, [decision.row for decision in decide(dataset, sorted(hardware), configs)]
+
+
+def _sets_any(configs: ApplyConfigRegistry, *fields: str) -> bool:
+    given = filter(None, [configs.default, *configs.per_definition.values()])
+    return any(getattr(config, field) for config in given for field in fields)

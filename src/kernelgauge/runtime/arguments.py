@@ -1,0 +1,74 @@
+"""Reads a call's arguments against its definition, without reading a tensor's values."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy
+import torch
+
+from kernelgauge.errors import InputError
+from kernelgauge.formats import Definition
+from kernelgauge.formats.dtypes import torch_dtype
+from kernelgauge.runtime.adapters.offers import PLAIN_TENSORS
+from kernelgauge.runtime.sizes_and_scalars import Scalar, rounded
+from kernelgauge.runtime.switch import Args
+
+Shown = tuple[torch.dtype, tuple[int, ...]] | Scalar
+"""A tensor's dtype and shape, or a scalar."""
+_PLAIN = (*PLAIN_TENSORS, bool, int, float)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call that fits its definition."""
+
+    axes: dict[str, int]
+    scalars: dict[str, Scalar]
+    with_destinations: bool
+
+
+def is_plain(value: object) -> bool:
+    return type(value) in _PLAIN
+
+
+def normalized(args: Args) -> Args:
+    """The same call with Python's numbers for numpy's, and an alias for a tensor's second use,
+    which no guard lets pass. If that changes nothing, it is the same tuple.
+    """
+    values, seen = list(args), set[int]()
+    for place, value in enumerate(args):
+        if isinstance(value, numpy.bool_ | numpy.integer | numpy.floating):
+            values[place] = float(value) if isinstance(value, numpy.floating) else value.item()
+        elif type(value) in PLAIN_TENSORS and id(value) in seen:
+            values[place] = value.detach()
+        seen.add(id(value))
+    return args if all(map(operator.is_, values, args)) else tuple(values)
+
+
+def shown_by(args: Args) -> list[Shown]:
+    return [(v.dtype, tuple(v.shape)) if isinstance(v, torch.Tensor) else v for v in args]
+
+
+def read_call(definition: Definition, shown: Sequence[Shown]) -> Call | str:
+    """The call, or how it differs from every call of this definition."""
+    inputs = len(definition.inputs)
+    if len(shown) not in (inputs, inputs + len(definition.outputs)):
+        return "another number of arguments"
+    shapes = [value[1] if isinstance(value, tuple) else None for value in shown]
+    try:
+        axes = definition.get_axes_values(shapes[:inputs])
+        wanted = definition.get_input_shapes(axes)
+        wanted += [shape or [] for shape in definition.get_output_shapes(axes)]
+    except InputError:
+        return "another shape"
+    scalars = {}
+    specs = (definition.inputs | definition.outputs).items()
+    for (name, spec), value, shape in zip(specs, shown, wanted, strict=False):
+        if not isinstance(value, tuple) and shape is None:
+            scalars[name] = rounded(value, spec.dtype)
+        elif not isinstance(value, tuple) or shape is None or list(value[1]) != shape:
+            return "another shape"
+        elif value[0] is not torch_dtype(spec.dtype):
+            return "another dtype"
+    return Call(axes, scalars, len(shown) > inputs)

@@ -1,0 +1,1 @@
+"""Which kernel each tested call gets, from a dataset's results. It needs no GPU."""

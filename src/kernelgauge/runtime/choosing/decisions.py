@@ -1,0 +1,191 @@
+"""Which kernel each tested call gets, and why each other one does not."""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from kernelgauge.dataset.scores import BASELINE, solutions_by
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.errors import InputError
+from kernelgauge.formats import Definition, Evaluation, Measurement, Solution, Workload
+from kernelgauge.formats.workload import check_fit
+from kernelgauge.runtime.adapters.operators import library_solution
+from kernelgauge.runtime.choosing import costs
+from kernelgauge.runtime.choosing.evidence import Evidence, constants_of, workloads_of
+from kernelgauge.runtime.choosing.rows import Mode, Pick, Row, modes_on
+from kernelgauge.runtime.config import ApplyConfig, ApplyConfigRegistry
+from kernelgauge.runtime.sizes_and_scalars import CallKey, call_key
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Decision:
+    row: Row
+    measured_on: str
+    has_gpu_times: bool
+    by_name: bool = False
+    """A pick rests on results that have no content hash."""
+    reasons: dict[str, dict[Mode, str]] = field(default_factory=dict)
+    """For each solution, why it is not picked."""
+
+
+def hardware_in(dataset: TraceSet) -> list[str]:
+    results = (trace.evaluation for traces in dataset.traces.values() for trace in traces)
+    return sorted({result.environment.hardware for result in results if result})
+
+
+def decide(
+    dataset: TraceSet, hardware: Collection[str], configs: ApplyConfigRegistry
+) -> list[Decision]:
+    decisions: list[Decision] = []
+    others = hardware_in(dataset)
+    for name, definition in sorted(dataset.definitions.items()):
+        if config := configs.get(name):
+            workloads = workloads_of(dataset, definition)
+            for own in hardware:
+                borrowed = [other for other in others if other != own and config.other_hardware]
+                evidence = [Evidence(dataset, definition, each) for each in (own, *borrowed)]
+                decisions += _for_definition(evidence, workloads, config)
+    if count := sum(decision.by_name for decision in decisions):
+        _log.warning(
+            "%d choices rest on results that FlashInfer-Bench wrote, which have no content hash "
+            'or samples and count by name; "kernelgauge run" replaces them',
+            count,
+        )
+    return decisions
+
+
+def _for_definition(
+    evidence: Sequence[Evidence], workloads: Sequence[Workload], config: ApplyConfig
+) -> Iterator[Decision]:
+    """`evidence` begins with the hardware to choose for."""
+    own, definition = evidence[0], evidence[0].definition
+    by_key = {call_key(definition, workload): (own, workload) for workload in workloads}
+    for source in reversed(evidence):
+        by_key |= {key: (source, workload) for key, workload in source.workloads.items()}
+    for caller, replaced in _baselines_by_caller(definition, own.solutions).items():
+        for key, (source, workload) in sorted(by_key.items(), key=lambda item: item[0]):
+            try:
+                check_fit(definition, workload)
+            except InputError:  # a result from before the definition had its present axes
+                continue
+            yield _Contest(own, source, key, replaced, config).decide(caller, workload)
+
+
+def _baselines_by_caller(
+    definition: Definition, solutions: Sequence[Solution]
+) -> dict[str | None, list[Solution]]:
+    """What a kernel has to beat; an empty list is the reference. None is any other caller."""
+    common = solutions_by(solutions, BASELINE)
+    found: dict[str | None, list[Solution]] = {None: common}
+    prefix = library_solution(definition.name, "")
+    for solution in solutions:
+        if solution.name.startswith(prefix) and [s.name for s in common] != [solution.name]:
+            found[solution.name.removeprefix(prefix)] = [solution]
+    return found
+
+
+@dataclass
+class _Contest:
+    """All solutions against what they would replace, for one size and set of scalars."""
+
+    own: Evidence
+    source: Evidence
+    """Where the times come from: `own`, unless other hardware's results are allowed."""
+    key: CallKey
+    replaced: list[Solution]
+    config: ApplyConfig
+
+    def decide(self, caller: str | None, workload: Workload) -> Decision:
+        names = [solution.name for solution in self.replaced]
+        row = Row(
+            definition=self.own.definition.name,
+            definition_hash=self.own.definition_hash,
+            hardware=self.own.hardware,
+            caller=caller,
+            workload=workload,
+            replaces=", ".join(names) or "the reference",
+        )
+        decision = Decision(row, self.source.hardware, self.source.has_gpu_times)
+        candidates = {s.name: s for s in self.own.solutions if s.name not in names}
+        for mode in modes_on(decision.has_gpu_times):
+            outcomes = {name: self._judge(solution, mode) for name, solution in candidates.items()}
+            picks = [outcome for outcome in outcomes.values() if isinstance(outcome, Pick)]
+            best = min(picks, key=lambda p: (p.time_ms / p.replaced_ms, p.solution), default=None)
+            setattr(row, mode, best)
+            for name, outcome in outcomes.items():
+                if isinstance(outcome, str):
+                    decision.reasons.setdefault(name, {})[mode] = outcome
+                elif best and outcome is not best:
+                    decision.reasons.setdefault(name, {})[mode] = f"is behind {best.solution}"
+                else:
+                    passes = self.source.passes(candidates[name], self.key).values()
+                    decision.by_name |= not all(result.kernelgauge for result in passes)
+        return decision
+
+    def _judge(self, solution: Solution, mode: Mode) -> Pick | str:
+        passes = self.source.passes(solution, self.key)
+        constants = tuple(sorted({name for e in passes.values() for name in constants_of(e)}))
+        if fault := self._fault(solution, constants, [*passes.values()], mode):
+            return fault
+        rivals = {uuid: self._replaced_cost(uuid, result, mode) for uuid, result in passes.items()}
+        shared = {uuid: cost for uuid, cost in rivals.items() if cost}
+        if not shared:
+            return "can't be compared, as what it replaces has no pass for this size"
+        own = costs.mean_cost(
+            [costs.cost_of(costs.own_time(passes[u]), mode, costs.DISPATCH_MS) for u in shared]
+        )
+        replaced = costs.mean_cost([*shared.values()])
+        return costs.objection(own, replaced) or Pick(
+            solution=solution.name,
+            solution_hash=self.own.hashes[solution.name],
+            constants=constants,
+            time_ms=float(f"{own.median_ms:.4g}"),
+            replaced_ms=float(f"{replaced.median_ms:.4g}"),
+        )
+
+    def _fault(
+        self, solution: Solution, constants: tuple[str, ...], passes: list[Evaluation], mode: Mode
+    ) -> str | None:
+        """What rules a solution out, however fast it is."""
+        definition = self.own.definition
+        if hidden := definition.var_axes - definition.var_axes_bindings.keys():
+            return f'can\'t be matched to a call, as no input shows the axis "{min(hidden)}"'
+        for evidence in (self.own, self.source):
+            if failure := evidence.failure(solution, constants):
+                return failure
+        for evaluation in passes:
+            if excess := _beyond_tolerance(evaluation, self.config):
+                return excess
+            if evaluation.kernelgauge and (omitted := evaluation.kernelgauge.omitted_outputs):
+                return f'leaves out the output "{omitted[0]}", which a caller may read'
+            timed = costs.own_time(evaluation)
+            waits = isinstance(timed, Measurement) and timed.device and not timed.gated
+            if waits and mode == "graph":
+                return "waits for the GPU, so it can't be captured"
+        return None if passes else self.source.absence(solution)
+
+    def _replaced_cost(self, uuid: str, candidate: Evaluation, mode: Mode) -> costs.Cost | None:
+        if not self.replaced:
+            return costs.cost_of(costs.reference_time(candidate), mode)
+        planned = library_solution(self.own.definition.name, "flashinfer")
+        found = []
+        for solution in self.replaced:
+            if result := self.source.passes(solution, self.key).get(uuid):
+                timed = costs.own_time(result)
+                timed = costs.kernels_alone(timed) if solution.name == planned else timed
+                found.append(costs.cost_of(timed, mode))
+        return min(found, key=lambda cost: cost.median_ms, default=None)
+
+
+def _beyond_tolerance(evaluation: Evaluation, config: ApplyConfig) -> str | None:
+    errors = evaluation.correctness
+    assert errors is not None, "a pass has them"
+    for name, limit, error in (
+        ("max_atol", config.max_atol, errors.max_absolute_error),
+        ("max_rtol", config.max_rtol, errors.max_relative_error),
+    ):
+        if limit is not None and not error <= limit:
+            return f"has an error of {error:.3g}, above {name}"
+    return None

@@ -1,0 +1,99 @@
+"""What `kernelgauge explain` prints: the choices, and the time that they would have saved."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from rich.text import Text
+
+from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.formats.measurement import format_time
+from kernelgauge.report.plain_text import plain
+from kernelgauge.runtime.choosing.decisions import Decision
+from kernelgauge.runtime.choosing.evidence import workloads_of
+from kernelgauge.runtime.choosing.rows import MODES, Pick, Row, modes_on
+from kernelgauge.runtime.sizes_and_scalars import call_key, label
+from kernelgauge.runtime.tracing.call_counts import read_counts
+
+_VERSION = 1
+
+
+def calls_seen(dataset: TraceSet, rows: Sequence[Row]) -> list[int]:
+    """How many traced calls each row would have decided."""
+    keys = [
+        (row.definition, row.caller, call_key(dataset.definitions[row.definition], row.workload))
+        for row in rows
+    ]
+    callers, seen = {key[:2] for key in keys}, Counter[Any]()
+    assert dataset.root is not None, "counts are kept in a folder"
+    for name in {row.definition for row in rows}:
+        definition = dataset.definitions[name]
+        workloads = {own.uuid: own for own in workloads_of(dataset, definition)}
+        for (caller, uuid), count in read_counts(dataset.root, definition).items():
+            if uuid in workloads:
+                own = caller if (name, caller) in callers else None
+                seen[name, own, call_key(definition, workloads[uuid])] += count
+    return [seen[key] for key in keys]
+
+
+def _saved_ms(pick: Pick | None, calls: int) -> float:
+    return calls * (pick.replaced_ms - pick.time_ms) if pick else 0.0
+
+
+def as_data(decision: Decision, calls: int) -> dict[str, Any]:
+    return {
+        "version": _VERSION,
+        **decision.row.model_dump(mode="json"),
+        "measured_on": decision.measured_on,
+        "by_name": decision.by_name,
+        "reasons": decision.reasons,
+        "calls": calls,
+        "saved_ms": {mode: _saved_ms(decision.row.pick(mode), calls) for mode in MODES},
+    }
+
+
+def render(
+    dataset: TraceSet, decisions: Sequence[Decision], calls: Sequence[int]
+) -> Iterator[Text]:
+    pairs = list(zip(decisions, calls, strict=True))
+    for title, group in groupby(pairs, key=lambda pair: _title(pair[0].row)):
+        yield plain(title, "bold")
+        for decision, count in group:
+            size = label(dataset.definitions[decision.row.definition], decision.row.workload)
+            yield from _lines(decision, size, count)
+        yield Text()
+    for hardware in sorted({decision.row.hardware for decision in decisions}):
+        yield _total(hardware, [(d.row, count) for d, count in pairs if d.row.hardware == hardware])
+
+
+def _title(row: Row) -> str:
+    caller = f" for calls through {row.caller}" if row.caller else ""
+    return f"{row.definition} on {row.hardware}{caller}, against {row.replaces}"
+
+
+def _lines(decision: Decision, size: str, calls: int) -> Iterator[Text]:
+    row = decision.row
+    notes = [f"{calls} traced calls"] * bool(calls) + ["results count by name"] * decision.by_name
+    notes += [f"measured on {decision.measured_on}"] * (decision.measured_on != row.hardware)
+    yield plain(f"  {size}" + f" ({'; '.join(notes)})" * bool(notes))
+    for mode in modes_on(decision.has_gpu_times):
+        if pick := row.pick(mode):
+            times = f"{format_time(pick.time_ms)} against {format_time(pick.replaced_ms)}"
+            words = [pick.solution, times, f"{pick.replaced_ms / pick.time_ms:.2f}x"]
+            words += [f"saves {format_time(_saved_ms(pick, calls))}"] * bool(calls)
+            words += [f"keeps {', '.join(pick.constants)} constant"] * bool(pick.constants)
+            yield plain(f"    {mode}: {', '.join(words)}", "green")
+        else:
+            yield plain(f"    {mode}: falls back" + ("" if decision.reasons else "; no candidates"))
+        for name, reasons in sorted(decision.reasons.items()):
+            if mode in reasons:
+                yield plain(f"      {name} {reasons[mode]}", "dim")
+
+
+def _total(hardware: str, counted: Sequence[tuple[Row, int]]) -> Text:
+    words = f"{sum(bool(row.eager) for row, _ in counted)} of {len(counted)} sizes get a kernel"
+    if any(count for _, count in counted):
+        total_ms = sum(_saved_ms(row.eager, count) for row, count in counted)
+        words += f", which would have saved about {format_time(total_ms)} in the traced calls"
+    return plain(f"{hardware}: in eager code, {words}", "bold")

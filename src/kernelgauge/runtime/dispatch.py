@@ -1,0 +1,110 @@
+"""`apply`: sends a call to the active runtime, and else to its fallback. It imports no torch."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar, overload
+
+from kernelgauge.errors import UnavailableError
+from kernelgauge.runtime.switch import MISS, Args, constant_when_compiled, read_environment, switch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _dispatch(
+    resolver: str | Callable[..., str],
+    args: Args,
+    kwargs: Mapping[str, Any],
+    parameters: tuple[str, ...] = (),
+) -> Any:
+    """The kernel's result, or MISS. `parameters` are the fallback's names for its arguments."""
+    if switch.unread:
+        read_environment()
+    if switch.off:
+        return MISS
+    name = resolver if isinstance(resolver, str) else resolver(*args, **kwargs)
+    if kwargs:
+        given = tuple(key for key, value in kwargs.items() if value is not None)
+        read = () if isinstance(resolver, str) else given
+        settings = tuple(key for key in read if not hasattr(kwargs[key], "data_ptr"))
+        keys = _keywords_in_order(name, len(args), tuple(kwargs), given, settings, parameters)
+        if isinstance(keys, str):
+            raise TypeError(f'"{name}" got "{keys}" twice; pass it by position or by keyword')
+        if keys is None:
+            return MISS
+        args = (*args, *[kwargs[key] for key in keys])
+    if switch.is_compiling():
+        return switch.in_compiled_code(name, args)
+    return switch.routes[name](args)
+
+
+@constant_when_compiled
+def _keywords_in_order(name: str, *call: Any) -> tuple[str, ...] | str | None:
+    return switch.router.keywords_in_order(name, *call) if switch.router else None
+
+
+@overload
+def apply(
+    def_name_or_resolver: str | Callable[..., str],
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+
+
+@overload
+def apply(
+    def_name_or_resolver: str | Callable[..., str],
+    args: Args | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    fallback: Callable[..., Any] | None = None,
+    *,
+    runtime_kwargs: Mapping[str, Any] | None = None,
+) -> Any: ...
+
+
+def apply(
+    def_name_or_resolver: str | Callable[..., str],
+    args: Args | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    fallback: Callable[..., Any] | None = None,
+    *,
+    runtime_kwargs: Mapping[str, Any] | None = None,
+) -> Any:
+    """Run the winning kernel for these arguments, else the fallback.
+
+    Without `args` and `kwargs` it is a decorator, and the decorated function is the fallback.
+    """
+    kwargs = runtime_kwargs if kwargs is None else kwargs
+    if args is None and kwargs is None:
+        return functools.partial(_decorate, def_name_or_resolver)
+    args, kwargs = tuple(args or ()), kwargs or {}
+    result = MISS if switch.off else _dispatch(def_name_or_resolver, args, kwargs)
+    if result is not MISS:
+        return result
+    if fallback is None:
+        state = "apply is not enabled" if switch.off else "no kernel fits this call"
+        raise UnavailableError(f"{state}, and it has no fallback; pass one")
+    return fallback(*args, **kwargs)
+
+
+def _decorate(resolver: str | Callable[..., str], fallback: Callable[..., Any]) -> Any:
+    if not callable(fallback):
+        raise TypeError('apply needs a definition\'s name; write @apply("name")')
+    try:
+        listed = inspect.signature(fallback).parameters.values()
+        parameters = tuple(p.name for p in listed if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    except (TypeError, ValueError):  # a builtin
+        parameters = ()
+    is_named = isinstance(resolver, str)
+
+    @functools.wraps(fallback)
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        if not switch.off:
+            if kwargs or switch.is_compiling():
+                result = _dispatch(resolver, args, kwargs, parameters)
+            else:  # what `_dispatch` would come to, a call sooner
+                result = switch.routes[resolver if is_named else resolver(*args)](args)  # type: ignore[operator]
+            if result is not MISS:
+                return result
+        return fallback(*args, **kwargs) if kwargs else fallback(*args)
+
+    return routed

@@ -1,0 +1,91 @@
+"""What every call reads to find the active runtime. It imports no torch."""
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+if TYPE_CHECKING:
+    from kernelgauge.runtime.router import Router
+
+Args = tuple[Any, ...]
+Route = Callable[[Args], Any]
+"""Takes a call's arguments in the definition's order, and returns the result or MISS."""
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Miss:
+    """No kernel ran, and nothing was touched."""
+
+
+MISS = _Miss()
+
+
+class Routes(dict[Hashable, Route]):
+    """By a definition's name, or by an adapter's operator. Each is made on first use."""
+
+    def __init__(self, make: Callable[[Any], Route]) -> None:
+        super().__init__()
+        self._make = make
+
+    def __missing__(self, key: Hashable) -> Route:
+        return self.setdefault(key, self._make(key))
+
+
+class Switch:
+    """Every call reads this, so it holds the active runtime's parts ready for use."""
+
+    def __init__(self) -> None:
+        self.off = False
+        self.unread = True
+        """The environment has not been looked at yet."""
+        self.router: Router | None = None
+        self.routes = Routes(lambda key: lambda args: MISS)
+        self.name = ""
+        """Differs between runtimes, so that torch.compile keeps their code apart."""
+        self.is_compiling: Callable[[], bool] = lambda: True
+        """Until a runtime starts, this sends each call the long way, by the environment."""
+        self.in_compiled_code: Callable[[Hashable, Args], Any] = lambda key, args: MISS
+
+
+class _Thread(threading.local):
+    busy = False
+    """This thread is within an adapter, a warm-up or the tracer; its calls are not the model's."""
+
+
+switch = Switch()
+thread = _Thread()
+switching = threading.RLock()
+
+
+def without_adapters(function: Callable[..., R], *args: Any) -> R:
+    """Call it, and have the adapters leave its library calls alone."""
+    was_busy, thread.busy = thread.busy, True
+    try:
+        return function(*args)
+    finally:
+        thread.busy = was_busy
+
+
+def constant_when_compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.assume_constant_result`, without the seconds that its import takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_when_compiled
+def read_environment() -> None:
+    """Start what FIB_ENABLE_APPLY or FIB_ENABLE_TRACING asks for, once."""
+    with switching:
+        if not switch.unread or thread.busy:
+            return
+        thread.busy = True
+        try:
+            for variable in ("FIB_ENABLE_APPLY", "FIB_ENABLE_TRACING"):
+                if os.environ.get(variable) == "1":
+                    import_module("kernelgauge.runtime.autostart").start_for(variable)
+        finally:
+            thread.busy, switch.unread = False, False
+            switch.off = switch.router is None

@@ -1,0 +1,1 @@
+"""Records a model's calls as a dataset's workloads."""

@@ -1,0 +1,16 @@
+"""A model makes the same call many times, and should hear of a fault in it once."""
+
+import logging
+from collections.abc import Hashable
+
+_log = logging.getLogger(__name__)
+
+
+class WarnOnce:
+    def __init__(self) -> None:
+        self._subjects: set[Hashable] = set()
+
+    def __call__(self, subject: Hashable, message: str) -> None:
+        if subject not in self._subjects:
+            self._subjects.add(subject)
+            _log.warning("%s", message)
