@@ -20,6 +20,7 @@ from kernelgauge.checking.allocations import GuardedAllocations
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import BuildError, UnavailableError
 from kernelgauge.evaluating.arena import ArenaView
+from kernelgauge.evaluating.autotuning import Autotuning
 from kernelgauge.evaluating.calling import Caller
 from kernelgauge.evaluating.devices import claim_device, is_broken, is_out_of_memory
 from kernelgauge.evaluating.messages import Build, Open, Order, Ready, Reply, Run, Share
@@ -50,6 +51,7 @@ class _Candidate:
         self._caller: Caller | None = None
         if device.type == "cuda":
             _warm_up(device)
+        self._autotuning = Autotuning(device.index)
 
     def obey(self, order: Order) -> Reply:
         try:
@@ -58,7 +60,10 @@ class _Candidate:
                     self._build(order.build)
                 elif order.open:
                     self._open(order.open)
-                return self._run(order.run) if order.run else Reply()
+                elif order.run:
+                    with self._autotuning.by_our_timer(order.run.is_first):
+                        return self._run(order.run)
+                return Reply()
             except (UnavailableError, Rejection):
                 raise
             except BaseException as error:  # noqa: BLE001 - whatever the solution raises

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
+from kernelgauge.evaluating.ahead.orders import uses_triton
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.executing.executor import Executor
 from kernelgauge.evaluating.executing.local import LocalSite
@@ -15,7 +16,7 @@ from kernelgauge.evaluating.executing.stations import Site
 from kernelgauge.evaluating.extras import requiring
 from kernelgauge.evaluating.messages import Derive, Hello, Job
 from kernelgauge.evaluating.plan import Skip, select, unfinished
-from kernelgauge.formats import Definition, SupportedLanguages, Trace
+from kernelgauge.formats import Definition, Trace
 
 
 class Coordinator:
@@ -100,7 +101,8 @@ class Coordinator:
     def _using(self, jobs: Sequence[Job] = ()) -> Iterator[Executor]:
         """Started if need be. Work that is cut short leaves it in no known state, so it ends."""
         executor = None
-        has_triton = any(job.solution.spec.language is SupportedLanguages.TRITON for job in jobs)
+        solutions = {job.solution_hash: job.solution for job in jobs}
+        has_triton = any(map(uses_triton, solutions.values()))
         try:
             with self._opening:
                 if (executor := self._executor) is None:

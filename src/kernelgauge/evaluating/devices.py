@@ -29,6 +29,14 @@ def environment_of(device: torch.device) -> Environment:
     return Environment(hardware=hardware_name(device.index), libs=libs)
 
 
+def properties_of(device: torch.device) -> dict[str, int | str]:
+    if device.type != "cuda":
+        return {}
+    properties = torch.cuda.get_device_properties(device)
+    values = {name: getattr(properties, name) for name in dir(properties) if name[0] != "_"}
+    return {name: value for name, value in values.items() if isinstance(value, int | str)}
+
+
 def torch_switches() -> list[object]:
     """The global settings by which one reference could change what the next one computes."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn

@@ -26,10 +26,18 @@ class Census(Message):
     gpus: int
 
 
+class Rehearsal(Message):
+    definition: Definition
+    workloads: list[Workload]
+    gpu: dict[str, int | str]
+
+
 class Compile(Message):
     solution: Solution
-    targets: list[str]
+    target: str
     limit_s: float
+    rehearsal: Rehearsal | None = None
+    """For a Python solution, which compiles as it runs."""
 
 
 class Compiled(Message):
@@ -88,6 +96,8 @@ class Hello(Message):
     environment: Environment
     architecture: str | None
     """The GPU's, or None on the CPU."""
+    gpu: dict[str, int | str] = {}
+    """Its properties, as torch names them."""
     budget_bytes: int
     """How much of the device's memory the judge spends on inputs and expected outputs."""
 
@@ -104,6 +114,8 @@ class Report(Message):
     """The judge can't go on, and must be replaced."""
     resend: bool = False
     """The job was not begun; the next judge gets it."""
+    seconds: dict[str, float] = {}
+    """The job's time in the judge, by stage."""
 
 
 class Share(Message):
@@ -128,6 +140,8 @@ class Run(Message):
 
     calls: int
     timed: bool
+    is_first: bool = False
+    """The workload's first call, which is neither gated nor timed."""
     move: bool = False
     is_lean: bool = False
     """There is no memory for a second frame."""

@@ -9,8 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelgauge.building.architecture import WITHOUT_GPU
-from kernelgauge.evaluating.ahead.compiler import needs_building
+from kernelgauge.evaluating.ahead.orders import needs_building, order_for
 from kernelgauge.evaluating.executing.dispatch import Dispatcher
 from kernelgauge.evaluating.executing.stations import Station
 from kernelgauge.evaluating.messages import Compile, Compiled, Hello, Job
@@ -43,15 +42,22 @@ class Run:
         """By solution hash, the stations that were lost while they worked on it."""
         self.builds: dict[str, dict[Place, Compiled | None]] = {}
         """By solution hash. None while the build is under way."""
-        self._solutions = {job.solution_hash: job for job in jobs}
-        self._compiled: dict[bool, dict[str, Job]] = {}
+        self.jobs: dict[str, list[Job]] = {}
+        """By solution hash."""
+        for job in jobs:
+            self.jobs.setdefault(job.solution_hash, []).append(job)
+        self._has_one_job = len(jobs) == 1
+        self._compiled: dict[bool, set[str]] = {}
 
-    def to_build(self, seat: Seat) -> dict[str, Job]:
-        """By hash, the solutions that need a build before this seat can take them."""
+    def to_build(self, seat: Seat) -> set[str]:
+        """The hashes of the solutions that need a build before this seat can take them."""
         on_gpu = seat.hello.architecture is not None
         if on_gpu not in self._compiled:
-            jobs = self._solutions.items()
-            self._compiled[on_gpu] = {key: job for key, job in jobs if needs_building(job, on_gpu)}
+            self._compiled[on_gpu] = {
+                key
+                for key, jobs in self.jobs.items()
+                if needs_building(jobs[0], on_gpu, self._has_one_job)
+            }
         return self._compiled[on_gpu]
 
     def outcome(self, seat: Seat, job: Job) -> Compiled | None:
@@ -177,9 +183,5 @@ class Board:
     def _build(self, seat: Seat, run: Run, job: Job) -> Building:
         self._building[seat.station.host] += 1
         run.builds.setdefault(job.solution_hash, {})[seat.place] = None
-        order = Compile(
-            solution=job.solution,
-            targets=[seat.hello.architecture or WITHOUT_GPU],
-            limit_s=job.settings.timeout_seconds,
-        )
+        order = order_for(run.jobs[job.solution_hash], seat.hello)
         return Building(seat, run, job.solution_hash, order)

@@ -208,6 +208,8 @@ class Executor:
 
 def _result(job: Job, report: Report) -> Trace | Skip:
     name, workload, solution = job.definition.name, job.workload, job.solution.name
+    stages = ", ".join(f"{stage} {1e3 * spent:.1f} ms" for stage, spent in report.seconds.items())
+    _log.debug("%s on %s took: %s", solution, workload.uuid, stages)
     if report.evaluation is None:
         return Skip(name, workload, solution, report.skipped or "")
     return Trace(

@@ -3,10 +3,11 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+
+import psutil
 
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.ahead import compiler
 from kernelgauge.evaluating.messages import (
     Census,
     Compile,
@@ -21,6 +22,7 @@ from kernelgauge.evaluating.processes.children import STOPPED, Child, Ended, For
 
 _START_S = 600  # importing torch from a cold network disk takes minutes
 _JUDGING_S = 600
+_BYTES_PER_BUILD = 3 << 30  # torch's headers take a compiler about two
 
 
 class LocalSite:
@@ -90,7 +92,7 @@ class LocalStation:
     def __init__(self, server: ForkServer, name: str, visible: str) -> None:
         """`visible` is the CUDA_VISIBLE_DEVICES that leaves only this device."""
         self._server, self.name, self._visible = server, name, visible
-        self.host, self.build_slots, self.has_worked = "local", compiler.build_slots(), False
+        self.host, self.build_slots, self.has_worked = "local", _build_slots(), False
         self._fatal: dict[tuple[str | None, object], str] = {}
         """By run and case, why a reference ended its judge. With no run, it holds for all."""
         self._hello: Hello | None = None
@@ -116,7 +118,14 @@ class LocalStation:
 
     def compile(self, order: Compile) -> Compiled:
         with self._minding_the_server():
-            return compiler.compile_in_child(self._server.requests, order)
+            if order.rehearsal:  # it runs the solution's code, so nothing that it says counts
+                with suppress(Ended, OSError, ValueError):
+                    self._compile(order, {"CUDA_VISIBLE_DEVICES": ""}, order.limit_s)
+                return Compiled()
+            try:
+                return self._compile(order, {}, None)
+            except (Ended, OSError) as error:
+                return Compiled(unavailable=f"the build's process failed: {error}")
 
     def evaluate(self, job: Job) -> Report:
         if self._hello and self._process.has_ended():  # while idle, so this job has no part in it
@@ -153,6 +162,13 @@ class LocalStation:
             self._server.close()  # so that the site sees that it has ended
             raise
 
+    def _compile(
+        self, order: Compile, variables: dict[str, str], limit_s: float | None
+    ) -> Compiled:
+        with closing(Child(self._server.requests, "compiler", variables)) as child:
+            child.send(order)
+            return child.receive(Compiled, limit_s)
+
     def _start(self) -> None:
         requests, visible = self._server.requests, {"CUDA_VISIBLE_DEVICES": self._visible}
         self._process = Child(requests, "judge", visible, [requests.fileno()])
@@ -178,3 +194,8 @@ class LocalStation:
             self._fatal[job.run if isinstance(error, Ended) else None, job.case_key] = reason
         self._process.take_output()
         return report
+
+
+def _build_slots() -> int:
+    room = psutil.virtual_memory().available // _BYTES_PER_BUILD
+    return max(1, min(len(os.sched_getaffinity(0)), room))

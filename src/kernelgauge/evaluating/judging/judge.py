@@ -5,6 +5,7 @@ It never imports a solution's code, and expected outputs never leave it.
 
 import socket
 import traceback
+from contextlib import ExitStack
 
 from kernelgauge.building.architecture import local_architecture
 from kernelgauge.building.needs import check_device
@@ -18,6 +19,7 @@ from kernelgauge.evaluating.devices import (
     free_bytes,
     is_broken,
     is_out_of_memory,
+    properties_of,
     torch_switches,
 )
 from kernelgauge.evaluating.judging.candidate_handle import CandidateHandle
@@ -25,6 +27,7 @@ from kernelgauge.evaluating.judging.case import Case
 from kernelgauge.evaluating.judging.case_cache import CaseCache
 from kernelgauge.evaluating.judging.results import evaluation_of
 from kernelgauge.evaluating.judging.roster import Roster
+from kernelgauge.evaluating.judging.stopwatch import stopwatch
 from kernelgauge.evaluating.judging.trial import Trial
 from kernelgauge.evaluating.messages import Build, Hello, Job, Order, Report
 from kernelgauge.evaluating.processes.channel import Channel
@@ -51,7 +54,10 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     channel.send(Report(hello=judge.hello))
     while True:
         job = channel.receive(Job)
-        channel.send(judge.report_on(job))
+        stopwatch.restart()
+        report = judge.report_on(job)
+        report.seconds = stopwatch.restart()
+        channel.send(report)
         if job.expect_more:
             judge.stand_by()
 
@@ -67,6 +73,7 @@ class _Judge:
         self.hello = Hello(
             environment=environment_of(device),
             architecture=local_architecture() if device.type == "cuda" else None,
+            gpu=properties_of(device),
             budget_bytes=usable // _CASES_SHARE,
         )
         self._cases = CaseCache(device, self.hello.budget_bytes)
@@ -96,7 +103,9 @@ class _Judge:
                     f"{'it compiles, but ' * bool(job.compiled)}{error}"
                 ) from None
             self._cases.find(job)  # a workload known to be faulty needs no lock and no build
-            with device_lock(self._device.index):
+            with ExitStack() as held:
+                with stopwatch.stage("waiting for the device"):
+                    held.enter_context(device_lock(self._device.index))
                 self._channel.send(Report(stage="solution"))
                 try:
                     return Report(evaluation=self._evaluate(job))
@@ -180,7 +189,9 @@ class _Judge:
     def _make_case(self, job: Job, frame_bytes: int, is_lean: bool) -> Case:
         self._channel.send(Report(stage="reference"))
         try:
-            return self._cases.make(job, frame_bytes, self._arena.capacity(frame_bytes), is_lean)
+            with stopwatch.stage("reference"):
+                slots = self._arena.capacity(frame_bytes)
+                return self._cases.make(job, frame_bytes, slots, is_lean)
         finally:
             self._channel.send(Report(stage="solution"))
 
@@ -204,5 +215,6 @@ class _Judge:
         candidate.allow(job.settings.timeout_seconds)
         if not is_built:
             build = Build(definition=job.definition, solution=job.solution, settings=job.settings)
-            candidate.ask(Order(build=build))
+            with stopwatch.stage("loading"):
+                candidate.ask(Order(build=build))
         return candidate

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from kernelgauge.evaluating.judging.stopwatch import stopwatch
 from kernelgauge.evaluating.judging.trial import Trial
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.evaluating.rejection import Rejection
@@ -44,7 +45,8 @@ def evaluation_of(
         reference = trial.case.reference if trial else None
         record.measurement, record.reference = outcome, reference
         if trial and not record.omitted_outputs:  # else it does less than the reference
-            record.limit = trial.case.limit_of(outcome)
+            with stopwatch.stage("speed of light"):
+                record.limit = trial.case.limit_of(outcome)
         reference_ms = reference.latency_ms if reference else 0.0
         performance = Performance(
             latency_ms=outcome.latency_ms,

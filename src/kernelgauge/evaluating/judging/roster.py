@@ -8,6 +8,7 @@ import socket
 
 from kernelgauge.evaluating.arena import Arena
 from kernelgauge.evaluating.judging.candidate_handle import CandidateHandle
+from kernelgauge.evaluating.judging.stopwatch import stopwatch
 
 
 class Roster:
@@ -18,6 +19,7 @@ class Roster:
         self._ending: list[CandidateHandle] = []
         self.current: CandidateHandle | None = None
 
+    @stopwatch.stage("processes")
     def hire(self) -> CandidateHandle:
         """A process that has run no solution's code."""
         self.settle()
@@ -44,6 +46,7 @@ class Roster:
         self._kill_finished()
         self.settle()
 
+    @stopwatch.stage("processes")
     def work_ahead(self, needed: int) -> None:
         """Spares start together, which is quicker than one by one."""
         if not self._spares:
@@ -51,6 +54,7 @@ class Roster:
             self._spares = [self._start() for _ in range(count)]
         self._kill_finished()
 
+    @stopwatch.stage("processes")
     def settle(self) -> None:
         """Wait until no context is being made or ended."""
         while self._ending:

@@ -10,6 +10,7 @@ from kernelgauge.evaluating.judging import schedule
 from kernelgauge.evaluating.judging.case import Case
 from kernelgauge.evaluating.judging.inspection import Inspector, check_clock
 from kernelgauge.evaluating.judging.roster import Roster
+from kernelgauge.evaluating.judging.stopwatch import stopwatch
 from kernelgauge.evaluating.messages import Job, Open, Order, Reply, Run
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Measurement, Phase
@@ -143,24 +144,28 @@ class Trial:
     def _next_sets(self, count: int) -> list[int]:
         return schedule.order(count, self.case.sets, self._history, self._shuffler)
 
+    @stopwatch.stage("checking")
     def _call(self, sets: Sequence[int], timed: bool = True, final: bool = False) -> list[Sample]:
         case, size = self.case, self.case.layout.size
         step, samples = 1 if case.is_lean else self._arena.capacity(size), []
         for start in range(0, len(sets), step):
             batch = sets[start : start + step]
             frames = self._arena.frames(len(batch), size)
+            is_first = not self._history
             sent = case.stock(frames, batch, len(self._history))
             self._history += batch
             synchronize(case.device)
             run = Run(
                 calls=len(batch),
                 timed=timed,
+                is_first=is_first,
                 is_lean=case.is_lean,
                 move=final and not start,
                 guard_allocations=final and start + step >= len(sets),
             )
             ordered_ns = time.perf_counter_ns()
-            self._reply = self._candidate.ask(Order(run=run))
+            with stopwatch.stage("first call" if is_first else "calls"):
+                self._reply = self._candidate.ask(Order(run=run))
             check_clock(self._reply.samples, len(batch), ordered_ns, time.perf_counter_ns())
             samples += self._reply.samples
             self._unjoined += sum(sample.unjoined for sample in self._reply.samples)

@@ -1,0 +1,56 @@
+"""Which solutions are compiled ahead of their turn, and the orders for that."""
+
+import os
+from collections.abc import Sequence
+
+from kernelgauge.building import needs
+from kernelgauge.building.architecture import WITHOUT_GPU
+from kernelgauge.errors import UnavailableError
+from kernelgauge.evaluating.messages import Compile, Hello, Job, Rehearsal
+from kernelgauge.formats import Solution
+
+
+def uses_triton(solution: Solution) -> bool:
+    return _mentions(solution, "triton")
+
+
+def builds_extension(solution: Solution) -> bool:
+    return _mentions(solution, "cpp_extension")
+
+
+def needs_building(job: Job, on_gpu: bool, is_only_job: bool) -> bool:
+    solution = job.solution
+    if not (needs.is_compiled(solution) or (on_gpu and _gains_by_rehearsal(solution, is_only_job))):
+        return False
+    try:
+        needs.check_device(solution, on_gpu)
+    except UnavailableError:  # the judge says so
+        return job.compile_anyway and needs.is_compiled(solution)
+    return True
+
+
+def order_for(jobs: Sequence[Job], hello: Hello) -> Compile:
+    """`jobs` are all those of one solution."""
+    first, rehearsal = jobs[0], None
+    if not needs.is_compiled(first.solution):
+        workloads = list({job.workload.uuid: job.workload for job in jobs}.values())
+        rehearsal = Rehearsal(definition=first.definition, workloads=workloads, gpu=hello.gpu)
+    return Compile(
+        solution=first.solution,
+        target=hello.architecture or WITHOUT_GPU,
+        limit_s=first.settings.timeout_seconds,
+        rehearsal=rehearsal,
+    )
+
+
+def _gains_by_rehearsal(solution: Solution, is_only_job: bool) -> bool:
+    """A single kernel for a single workload compiles soonest in its turn."""
+    if is_only_job and not _mentions(solution, "autotune"):
+        return False
+    compiles_kernels = uses_triton(solution) and os.environ.get("TRITON_INTERPRET") != "1"
+    return compiles_kernels or builds_extension(solution)
+
+
+def _mentions(solution: Solution, word: str) -> bool:
+    """Only a hint at what is worth doing early. No verdict depends on a solution's text."""
+    return not needs.is_compiled(solution) and any(word in s.content for s in solution.sources)

@@ -1,0 +1,61 @@
+"""Rehearses a Python solution without the GPU, so that what it compiles is cached before its turn.
+
+This only ever saves time. It has no outcome: whatever goes wrong here shows again in the real run.
+"""
+
+import contextlib
+import importlib.util
+import os
+import signal
+from typing import Any
+
+import torch
+
+from kernelgauge.building.builder import build
+from kernelgauge.building.cache import own_extensions
+from kernelgauge.evaluating.ahead import imaginary_gpu
+from kernelgauge.evaluating.ahead.orders import builds_extension, uses_triton
+from kernelgauge.evaluating.messages import Compile, Rehearsal
+from kernelgauge.formats import Definition, ScalarInput, Workload
+from kernelgauge.formats.definition import shape_of
+from kernelgauge.formats.dtypes import torch_dtype
+from kernelgauge.formats.solution import solution_hash
+
+_PATIENCE_S = 20.0  # for one step, so that a solution that hangs does not wait out its limit twice
+
+
+def rehearse(order: Compile, rehearsal: Rehearsal) -> None:
+    """Changes torch and Triton for the rest of the process."""
+    solution, definition, gpu = order.solution, rehearsal.definition, rehearsal.gpu
+
+    def allow(seconds: float = _PATIENCE_S) -> None:
+        signal.setitimer(signal.ITIMER_REAL, min(seconds, order.limit_s))
+
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # it would compile for tensors without values
+    imaginary_gpu.answer_for(gpu)
+    with contextlib.ExitStack() as stack:
+        if uses_triton(solution) and importlib.util.find_spec("triton"):
+            from kernelgauge.evaluating.ahead.triton_kernels import compiling_only
+
+            stack.enter_context(compiling_only(10 * int(gpu["major"]) + int(gpu["minor"]), allow))
+        stack.enter_context(imaginary_gpu.ImaginaryTensors())
+        stack.enter_context(contextlib.suppress(Exception))
+        with own_extensions(solution_hash(solution)[:32]):
+            allow(order.limit_s if builds_extension(solution) else _PATIENCE_S)
+            runnable = build(definition, solution)
+            for workload in rehearsal.workloads:
+                with contextlib.suppress(Exception):  # most often it has read a value
+                    runnable(*_arguments(definition, workload))
+
+
+def _arguments(definition: Definition, workload: Workload) -> list[Any]:
+    arguments: list[Any] = []
+    for name, spec in definition.inputs.items():
+        shape, dtype = shape_of(definition, spec, workload.axes), torch_dtype(spec.dtype)
+        if shape is not None:
+            arguments.append(torch.empty(shape, dtype=dtype, device=imaginary_gpu.GPU))
+        elif isinstance(source := workload.inputs.get(name), ScalarInput):
+            arguments.append(source.value)
+        else:
+            arguments.append(torch.tensor(2).to(dtype).item())
+    return arguments
