@@ -1,4 +1,10 @@
-"""How a benchmark ends."""
+"""How a benchmark prints its figures and ends."""
+
+
+def table(header, rows):
+    """As Markdown, for docs/figures.md."""
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
 def report(targets):

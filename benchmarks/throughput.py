@@ -1,81 +1,156 @@
-"""Evaluations per second beside whichever FlashInfer-Bench can be imported, on one dataset.
+"""Evaluations per second beside FlashInfer-Bench, and where Kernelgauge's time goes.
 
-    python benchmarks/throughput.py DATASET [--definitions NAME ...]
+    python benchmarks/throughput.py rmsnorm SWEEP --peer FOLDER --caches warm
+    python benchmarks/throughput.py sweep SWEEP --peer FOLDER --caches cold --sample 0.25
+    python benchmarks/throughput.py fifty --peer FOLDER
 
-Each tool's own `run` command evaluates a copy of the dataset, at its defaults, with Triton's
-cache warm. Exits 1 if Kernelgauge is less than 10 times as fast after start-up.
+`rmsnorm` and `sweep` have one solution for each definition, on many workloads; `fifty` has 50
+solutions of one. Each --peer is a folder that holds a version of flashinfer_bench. Every tool's own
+`run` command evaluates a copy of the dataset at its defaults. Exits 1 if a target is missed.
 """
 
 import argparse
-import importlib.util
-import json
-import shutil
+import itertools
 import subprocess
 import sys
 import tempfile
-import time
-from datetime import datetime
 from pathlib import Path
 
-from kernelgauge import TraceSet
+from sweeping import copy, environment_for, sweep
+from targets import report, table
 
-TARGET = 10
+import kernelgauge as kg
+from kernelgauge.dataset.writing import write_definition, write_solution
+
+TARGETS = {("rmsnorm", "warm"): 20, ("sweep", "cold"): 5}
+FIFTY_ROWS = (1, 64, 1024, 4096)
+REFERENCE = """import torch
+def run(x, weight):
+    f = x.float()
+    return (f * torch.rsqrt(f.pow(2).mean(-1, keepdim=True) + 1e-6) * weight.float()).to(x.dtype)
+"""
+KERNEL = """import triton
+import triton.language as tl
+
+@triton.jit
+def norm(x, weight, y, BLOCK: tl.constexpr):
+    row = tl.program_id(0) * 4096
+    squares = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, 4096, BLOCK):
+        part = tl.load(x + row + start + tl.arange(0, BLOCK), cache_modifier="{cache}")
+        squares += part.to(tl.float32) * part.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(squares) / 4096 + 1e-6)
+    for start in range(0, 4096, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(y + row + at, tl.load(x + row + at) * scale * tl.load(weight + at))
+
+def run(x, weight, y):
+    norm[(len(x),)](x, weight, y, BLOCK={block}, num_warps={warps})
+"""
 
 
-def copy(dataset, folder, for_peer):
-    shutil.copytree(dataset, folder, ignore=shutil.ignore_patterns("traces", ".git"))
-    for path in folder.glob("solutions/**/*.json") if for_peer else ():
-        solution = json.loads(path.read_text())
-        # The peer takes a missing flag for true. The public solutions without it return values.
-        solution["spec"].setdefault("destination_passing_style", False)
-        path.write_text(json.dumps(solution))
-    return folder
-
-
-def run(tool, folder, flags):
-    """Evaluations per second: for the whole command, and from its first result to its last."""
-    started = time.perf_counter()
-    command = [sys.executable, "-m", tool, "run", "--local", folder, *flags]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    whole_s = time.perf_counter() - started
-    traces = [trace for own in TraceSet.from_path(folder).traces.values() for trace in own]
-    if done.returncode or len(traces) < 2:
-        sys.exit(f"{tool} gave {len(traces)} results:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    times = [datetime.fromisoformat(trace.evaluation.timestamp) for trace in traces]
-    steady_s = (max(times) - min(times)).total_seconds()
-    print(
-        f"{tool}: {len(traces)} evaluations, {sum(t.is_successful() for t in traces)} passed, on "
-        f"{traces[0].evaluation.environment.hardware}; {whole_s:.1f} s in all, "
-        f"{steady_s:.1f} s from the first result to the last"
+def write_fifty(root):
+    rows = {"shape": ["rows", "width"], "dtype": "bfloat16"}
+    definition = kg.Definition(
+        name="norm",
+        op_type="rmsnorm",
+        axes={"rows": kg.AxisVar(), "width": kg.AxisConst(value=4096)},
+        inputs={"x": rows, "weight": {"shape": ["width"], "dtype": "bfloat16"}},
+        outputs={"y": rows},
+        reference=REFERENCE,
     )
-    return len(traces) / whole_s, (len(traces) - 1) / steady_s
+    write_definition(root, definition)
+    spec = {"language": "triton", "target_hardware": ["cuda"], "entry_point": "main.py::run"}
+    choices = itertools.product(("", ".cg"), (256, 512, 1024, 2048, 4096), (1, 2, 4, 8, 16))
+    for number, (cache, block, warps) in enumerate(choices):
+        source = KERNEL.format(cache=cache, block=block, warps=warps)
+        solution = kg.Solution(
+            name=f"norm{number}",
+            definition="norm",
+            author="benchmark",
+            spec=spec | {"destination_passing_style": True},
+            sources=[{"path": "main.py", "content": source}],
+        )
+        write_solution(root, definition, solution)
+    inputs = dict.fromkeys(definition.inputs, kg.RandomInput())
+    workloads = [kg.Workload(uuid=str(n), axes={"rows": n}, inputs=inputs) for n in FIFTY_ROWS]
+    kg.TraceSet(root, {"norm": definition}).add_workload_traces(
+        [kg.Trace(definition="norm", workload=workload) for workload in workloads]
+    )
+    return root
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("section", choices=("rmsnorm", "sweep", "fifty"))
+    parser.add_argument("dataset", type=Path, nargs="?")
+    parser.add_argument("--peer", type=Path, action="append", default=[])
+    parser.add_argument("--caches", nargs="+", choices=("cold", "warm"), default=["cold", "warm"])
+    parser.add_argument("--sample", type=float, default=1.0, help="the share of the workloads")
+    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the copies")
+    arguments = parser.parse_args()
+    if arguments.section != "fifty" and arguments.dataset is None:
+        parser.error("name the folder of the public sweep")
+    return arguments
+
+
+def measure(arguments, work):
+    """By the state of the caches, each tool's sweep. Kernelgauge's comes first."""
+    dataset, flags = arguments.dataset or write_fifty(work / "fifty"), []
+    if arguments.section == "rmsnorm":
+        definitions = kg.TraceSet.from_path(dataset).definitions.values()
+        flags = ["--definitions", *(own.name for own in definitions if own.op_type == "rmsnorm")]
+    found, tools = {"cold": {}, "warm": {}}, [None, *arguments.peer]
+    for peer in arguments.peer:  # Python's own files are no cache of a tool's
+        command = [sys.executable, "-c", "import flashinfer_bench"]
+        subprocess.run(command, check=True, env=environment_for(peer, work / "unused"))
+    # Where no peer runs cold, Kernelgauge's cold run warms Triton's cache for all.
+    for state in ("cold", "warm") if "warm" in arguments.caches else ("cold",):
+        for number, peer in enumerate(tools if state in arguments.caches else [None]):
+            folder = copy(dataset, work / f"{state}{number}", arguments.sample)
+            caches = work / f"caches{number if state == 'cold' else 0}"
+            found[state][peer] = own = sweep(peer, folder, caches, flags)
+            print(f"{state}, {peer or 'Kernelgauge'}: {own.whole_s:.1f} s", flush=True)
+    return found
+
+
+def show(state, sweeps):
+    ours = sweeps[None]
+    print(f"\n{state} caches, on {ours.traces[0].evaluation.environment.hardware}")
+    table(
+        ["Tool", "Passed", "Whole command", "Per second", "Ratio", "First result to last", "Ratio"],
+        [
+            [
+                peer or "Kernelgauge",
+                f"{sum(trace.is_successful() for trace in own.traces)} of {len(own.traces)}",
+                f"{own.whole_s:.1f} s",
+                f"{len(own.traces) / own.whole_s:.2f}",
+                f"{own.whole_s / ours.whole_s:.1f}",
+                f"{own.steady_s:.1f} s",
+                f"{own.steady_s / ours.steady_s:.1f}",
+            ]
+            for peer, own in sweeps.items()
+        ],
+    )
+    outside_s = ours.whole_s - ours.stages_s.total()
+    stages = [*ours.stages_s.most_common(), ("start-up, waiting for compilers, exit", outside_s)]
+    print(", ".join(f"{stage} {spent_s:.1f} s" for stage, spent_s in stages))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("dataset", type=Path)
-    parser.add_argument("--definitions", nargs="+")
-    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the copies")
-    arguments = parser.parse_args()
-    peer = importlib.util.find_spec("flashinfer_bench")
-    if peer is None:
-        sys.exit("flashinfer_bench can't be imported; install it, or put it on PYTHONPATH")
-    flags = ["--definitions", *arguments.definitions] if arguments.definitions else []
+    arguments, targets = parse(), {}
     with tempfile.TemporaryDirectory() as scratch:
-        work = arguments.keep or Path(scratch)
-        print(f"the peer is {Path(peer.origin).parent}; warming the caches")
-        subprocess.run([sys.executable, "-c", "import flashinfer_bench"], check=True)
-        run("kernelgauge", copy(arguments.dataset, work / "warming", for_peer=False), flags)
-        print("measuring")
-        ours = run("kernelgauge", copy(arguments.dataset, work / "ours", for_peer=False), flags)
-        theirs = run(
-            "flashinfer_bench", copy(arguments.dataset, work / "peer", for_peer=True), flags
-        )
-    whole, steady = (own / other for own, other in zip(ours, theirs, strict=True))
-    print(
-        f"evaluations per second: {steady:.1f} times the peer's; with start-up, {whole:.1f} times"
-    )
-    return 0 if steady >= TARGET else 1
+        found = measure(arguments, arguments.keep or Path(scratch))
+    for state, sweeps in found.items():
+        if not sweeps:
+            continue
+        show(state, sweeps)
+        ours, target = sweeps.pop(None), TARGETS.get((arguments.section, state))
+        targets[f"{state}: all pass"] = all(trace.is_successful() for trace in ours.traces)
+        for peer, own in sweeps.items() if target else ():
+            is_met = own.whole_s >= target * ours.whole_s and len(own.traces) == len(ours.traces)
+            targets[f"{state}: the whole command is {target} times as fast as {peer}"] = is_met
+    return report(targets)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,53 @@
-"""The timer against GPU work of known length, beside Triton's do_bench.
+"""The timer against GPU work of known length, beside Triton's, CuPy's and FlashInfer's.
 
     python benchmarks/timer.py
 
-Exits 1 if a target is missed.
+Needs CuPy, flashinfer-python and cupti-python. Each timer has a process of its own, since CUPTI
+serves one at a time. Exits 1 if a target is missed.
 """
 
+import functools
 import statistics
 import sys
 import time
 
 import torch
+from fresh import in_fresh_processes
 from spinning import busy, spin
-from targets import report
-from triton.testing import do_bench
+from targets import report, table
 
 import kernelgauge
 
-REPEATS = 9
+REPEATS = 5
+SPINS_US = (2, 10, 100, 1000)
+TWO_KERNELS = "5 µs spin, 200 µs on the host, 5 µs spin"
+
+
+def with_cupti(fn):
+    return kernelgauge.measure(fn, clock="cupti").latency_ms
+
+
+def with_events(fn):
+    return kernelgauge.measure(fn, clock="events").latency_ms
+
+
+def triton_do_bench(fn):
+    from triton.testing import do_bench
+
+    return do_bench(fn, return_mode="median")
+
+
+def cupyx_benchmark(fn):
+    from cupyx.profiler import benchmark
+
+    return 1e3 * statistics.median(benchmark(fn, n_repeat=200).gpu_times[0])
+
+
+def flashinfer_cupti(fn):
+    from cupti import cupti  # noqa: F401 - without it, FlashInfer would use events
+    from flashinfer.testing import bench_gpu_time_with_cupti
+
+    return statistics.median(bench_gpu_time_with_cupti(fn))
 
 
 def two_kernels():
@@ -32,6 +63,7 @@ def eager_rmsnorm(x, weight):
 
 def read(timer, fn):
     """The median reading in us, and the median cost of one measurement in ms."""
+    fn()
     timer(fn)
     readings, costs = [], []
     for _ in range(REPEATS):
@@ -41,35 +73,37 @@ def read(timer, fn):
     return statistics.median(readings), statistics.median(costs)
 
 
-def main():
+def read_all(timer):
     x = torch.randn(16, 4096, device="cuda", dtype=torch.bfloat16)
     large = torch.randn(2 << 20, device="cuda")
     negated = torch.empty_like(large)
-    cases = {
-        "10 us spin": lambda: spin(10),
-        "5 us, 200 us on the host, 5 us": two_kernels,
-        "eager RMSNorm, 16 rows": lambda: eager_rmsnorm(x, x[0]),
-        "negate 8 MB": lambda: torch.neg(large, out=negated),
+    calls = {f"{us} µs spin": functools.partial(spin, us) for us in SPINS_US} | {
+        TWO_KERNELS: two_kernels,
+        "Eager RMSNorm, 16 rows": lambda: eager_rmsnorm(x, x[0]),
+        "Negate 8 MB": lambda: torch.neg(large, out=negated),
     }
-    timers = {
-        "cupti": lambda fn: kernelgauge.measure(fn, clock="cupti").latency_ms,
-        "events": lambda fn: kernelgauge.measure(fn, clock="events").latency_ms,
-        "do_bench": lambda fn: do_bench(fn, return_mode="median"),
-    }
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: reading (cost)")
-    found = {}
-    for case, fn in cases.items():
-        found[case] = {name: read(timer, fn) for name, timer in timers.items()}
-        cells = [f"{name} {us:.2f} us ({ms:.1f} ms)" for name, (us, ms) in found[case].items()]
-        share = found[case]["cupti"][1] / found[case]["do_bench"][1]
-        print(f"{case}: {', '.join(cells)}; cupti costs {share:.2f} of do_bench")
-    (one_us, one_ms), (two_us, two_ms) = (found[case]["cupti"] for case in list(cases)[:2])
-    targets = {
-        "the spin reads within 1 us": abs(one_us - 10) < 1,
-        "the two kernels read under 14 us": two_us < 14,
-        "a measurement of either costs under 25 ms": max(one_ms, two_ms) < 25,
-    }
-    return report(targets)
+    return {name: read(timer, fn) for name, fn in calls.items()}
+
+
+def main():
+    timers = [with_cupti, with_events, triton_do_bench, cupyx_benchmark, flashinfer_cupti]
+    ours, *_ = found = in_fresh_processes(read_all, timers)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: µs read (cost)")
+    table(
+        ["Call", *(timer.__name__ for timer in timers)],
+        [[call, *("{:.2f} ({:.3g} ms)".format(*own[call]) for own in found)] for call in ours],
+    )
+    return report(
+        {
+            "each spin reads within 1 us": all(
+                abs(ours[f"{us} µs spin"][0] - us) < 1 for us in SPINS_US
+            ),
+            "the two kernels read under 14 us": ours[TWO_KERNELS][0] < 14,
+            "measuring them, or the 10 us spin, costs under 25 ms": all(
+                ours[call][1] < 25 for call in (TWO_KERNELS, "10 µs spin")
+            ),
+        }
+    )
 
 
 if __name__ == "__main__":

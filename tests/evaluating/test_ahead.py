@@ -1,0 +1,124 @@
+"""Python solutions are rehearsed without the GPU, and autotuned with our timer."""
+
+import json
+from contextlib import closing
+
+import pytest
+from making import dataset, evaluate, solution, workload
+
+import kernelgauge as kg
+from kernelgauge.evaluating.ahead.orders import needs_building, order_for
+from kernelgauge.evaluating.executing.local import LocalSite
+from kernelgauge.evaluating.messages import Compiled, Hello
+from kernelgauge.evaluating.plan import select
+
+pytest.importorskip("triton")
+
+HOPPER = Hello(
+    environment={"hardware": "Chip"},
+    architecture="sm_90a",
+    budget_bytes=0,
+    gpu={"major": 9, "minor": 0, "multi_processor_count": 132},
+)
+TUNED = """
+import triton, triton.language as tl
+
+@triton.autotune([triton.Config({"SPIN": 3000}), triton.Config({"SPIN": 0})], ["count"], OPTIONS)
+@triton.jit
+def double(x, y, count, SPIN: tl.constexpr):
+    end = tl.extra.cuda.globaltimer() + SPIN
+    while tl.extra.cuda.globaltimer() < end:
+        pass
+    at = tl.arange(0, 2048)
+    tl.store(y + at, 2 * tl.load(x + at, at < 64 * count), at < 64 * count)
+
+def run(x):
+    assert torch.cuda.is_available() and x.is_cuda and x.device.type == "cuda"
+    assert torch.cuda.get_device_properties(x.device).multi_processor_count
+    with torch.cuda.device(x.device):
+        y = torch.empty(x.shape, device=x.device).to("cuda:0").cuda()
+        double[(1,)](x.contiguous(), y, len(x))
+    return y
+"""
+WORKLOADS = [workload(rows=rows) for rows in (3, 5, 16)]  # a multiple of 16 is compiled apart
+
+
+def tuned(name="tuned", options="", before=""):
+    return solution(before + TUNED.replace("OPTIONS", options), name, language="triton")
+
+
+def jobs_of(folder, own, **config):
+    return select(dataset(folder, own, *WORKLOADS), kg.BenchmarkConfig(**config), seed=1)
+
+
+@pytest.fixture(scope="module")
+def triton_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TRITON_INTERPRET", raising=False)
+        patch.setenv("TRITON_CACHE_DIR", str(folder := tmp_path_factory.mktemp("triton")))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def station(triton_cache):
+    with closing(LocalSite(["cpu"])) as site:
+        site.expect_triton()
+        yield site.new_stations()[0]
+
+
+def test_a_rehearsal_caches_every_kernel_and_no_timing(station, triton_cache, tmp_path):
+    order = order_for(jobs_of(tmp_path, tuned(options="cache_results=True")), HOPPER)
+    assert station.compile(order) == Compiled()
+    targets = [json.loads(p.read_text())["target"] for p in triton_cache.glob("*/double.json")]
+    assert [target["arch"] for target in targets] == [90] * 4
+    assert len([*triton_cache.glob("*/double.cubin")]) == 4
+    assert not [*triton_cache.glob("*/*autotune*")]
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        "raise ValueError",
+        "import os; os._exit(1)",
+        "import ctypes; ctypes.string_at(0)",
+        "import time; time.sleep(600)",
+        "import os; [os.system(f'echo nonsense, and more >/proc/{os.getpid()}/fd/{n}') for n in range(3, 30)]",
+    ],
+)
+def test_nothing_in_a_rehearsal_counts_against_a_solution(station, tmp_path, act):
+    mark = tmp_path / "ran"
+    own = solution(f"open({str(mark)!r}, 'w')\n{act}", language="triton", files={"a.txt": "triton"})
+    order = order_for(jobs_of(tmp_path / "data", own, timeout_seconds=3), HOPPER)
+    assert station.compile(order) == Compiled()
+    assert mark.exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "on_gpu", "is_only_job", "expected"),
+    [
+        ("import triton", True, False, True),
+        ("import triton", False, False, False),
+        ("import triton", True, True, False),
+        ("from triton import autotune", True, True, True),
+        ("from torch.utils.cpp_extension import load_inline", True, False, True),
+        ("def run(x): return x + x", True, False, False),
+    ],
+)
+def test_only_what_gains_is_rehearsed(
+    triton_cache, tmp_path, source, on_gpu, is_only_job, expected
+):
+    job = jobs_of(tmp_path, solution(source))[0]
+    assert needs_building(job, on_gpu, is_only_job) is expected
+
+
+@pytest.mark.gpu
+def test_the_real_run_compiles_nothing_and_autotunes_well(triton_cache, tmp_path):
+    telling = "import triton\ntriton.knobs.compilation.listener = lambda **k: print('hit', k['cache_hit'])"
+    own_timer = "do_bench=lambda call, quantiles: [len(calls.append(call()) or calls)] * 3"
+    solutions = [tuned(before=telling), tuned("own_timer", own_timer, before="calls = []")]
+    found = evaluate(dataset(tmp_path, *solutions, *WORKLOADS), "cuda")
+    log = "".join(evaluation.log for evaluation in found["tuned"])
+    assert (log.count("hit True"), log.count("hit False")) == (4, 0)
+    # The other's timer takes the first configuration, which spins for 3 us, to be the faster.
+    for ours, theirs in zip(found["tuned"], found["own_timer"], strict=True):
+        assert theirs.performance.latency_ms - ours.performance.latency_ms > 0.002
