@@ -21,14 +21,17 @@ from hypothesis import strategies as st
 
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import Estimate, Measurement
-from kernelgauge.gauging import baseline, effects
-from kernelgauge.gauging.behavior import fingerprint, observe, sameness
-from kernelgauge.gauging.concluding import failures
+from kernelgauge.gauging.comparing.behavior import sameness
+from kernelgauge.gauging.comparing.speed import pace
+from kernelgauge.gauging.diverting.targets import instrument, parse_target
 from kernelgauge.gauging.records import GaugedCall, Timing, Verdict
-from kernelgauge.gauging.snapshots import Snapshot
-from kernelgauge.gauging.speed import pace
-from kernelgauge.gauging.surroundings import Surroundings
-from kernelgauge.gauging.targets import instrument, parse_target
+from kernelgauge.gauging.repeating.muting import muted
+from kernelgauge.gauging.repeating.side_effects import Refused, on_trial
+from kernelgauge.gauging.results import baseline
+from kernelgauge.gauging.results.conclusion import failures
+from kernelgauge.gauging.state.observation import fingerprint, observe
+from kernelgauge.gauging.state.snapshots import Snapshot
+from kernelgauge.gauging.state.surroundings import Surroundings
 
 STORED = Path(__file__).with_name("baseline_v1")
 
@@ -185,7 +188,7 @@ def test_what_is_written_to_a_file_in_memory_is_a_change():
 def test_a_repeat_that_would_wait_for_ever_is_stopped():
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread gets signals")
-    with pytest.raises(effects.Refused, match="waits"), effects.unnoticed(), effects.on_trial(0.01):
+    with pytest.raises(Refused, match="waits"), muted(), on_trial(0.01):
         threading.Event().wait(60)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -217,3 +218,8 @@ def test_mistakes_are_named(project, saved, flags, status, words):
     ran = project.pytest("-k", "nap", *flags.split(), here=True)
     assert (ran.status, words in ran.output) == (status, True), ran.output
     assert not (project.root / "unused/baseline.json").exists()
+
+
+def test_comparing_without_targets_is_refused_before_any_test_runs(project):
+    ran = project.pytest(f"--gauge-compare={Path(__file__).with_name('baseline_v1')}", here=True)
+    assert (ran.status, ran.outcomes, "add --gauge lib:fill" in ran.output) == (4, {}, True)

@@ -8,8 +8,8 @@ import pytest
 
 from kernelgauge.errors import InputError
 from kernelgauge.formats.record import Precision
+from kernelgauge.gauging.diverting.targets import Target, parse_target
 from kernelgauge.gauging.records import Mode
-from kernelgauge.gauging.targets import Target, parse_target
 from kernelgauge.timing.measuring import Method
 
 _SECONDS_PER_ROUND = 0.05

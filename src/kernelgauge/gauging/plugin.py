@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
 if TYPE_CHECKING:
-    from kernelgauge.gauging.seeding import Seeds
-    from kernelgauge.gauging.session import Gauge, Session
+    from kernelgauge.gauging.fixture import Gauge
+    from kernelgauge.gauging.seeds import Seeds
+    from kernelgauge.gauging.session import Session
     from kernelgauge.import_watch import ImportWatch
 
 _NAME = "kernelgauge-standby"
@@ -71,7 +72,7 @@ class _Standby:
         self._session: Session | None = None
 
     def watch_imports(self, flags: Any) -> ImportWatch:
-        from kernelgauge.gauging.seeding import Seeds
+        from kernelgauge.gauging.seeds import Seeds
         from kernelgauge.import_watch import ImportWatch
 
         if self._imports is None:
@@ -100,8 +101,7 @@ class _Standby:
 def _standby(config: pytest.Config) -> _Standby:
     if not config.pluginmanager.has_plugin(_NAME):
         config.pluginmanager.register(_Standby(config), _NAME)
-    found: Any = config.pluginmanager.get_plugin(_NAME)
-    return found  # type: ignore[no-any-return]
+    return cast(_Standby, config.pluginmanager.get_plugin(_NAME))
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
@@ -143,6 +143,6 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def gauge(request: pytest.FixtureRequest) -> Gauge:
     """`gauge(function, *args, **kwargs)` records and times a call, and returns its result."""
-    from kernelgauge.gauging.session import Gauge
+    from kernelgauge.gauging.fixture import Gauge
 
-    return Gauge(_standby(request.config).session(), request.node)
+    return Gauge(_standby(request.config).session().hooks, request.node)

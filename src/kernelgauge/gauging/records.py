@@ -9,6 +9,8 @@ from kernelgauge.formats.base import Model, versioned
 from kernelgauge.timing.rivals import Verdict as Speed
 
 VERSION = 1
+BEHAVIOR_MODE = "behavior mode"
+"""A call's `once` where none is repeated."""
 
 Mode = Literal["performance", "behavior"]
 Sameness = Literal["same", "changed", "can't tell"]

@@ -231,6 +231,8 @@ def test_fixture(gauge):
     assert gauge(np.multiply, x, 3, out=x) is x
     assert x.tolist() == [3] * 4
     assert gauge.measurement.host_ms > 0
+    with pytest.raises(ValueError, match=r"as in gauge\(fn, x\)"):
+        gauge(x)
 
 
 def test_closure_in_the_gauge(gauge):

@@ -7,8 +7,8 @@ from contextlib import suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from kernelgauge.gauging.kinds import is_plain
-from kernelgauge.gauging.trampolines import Diversion, Handler
+from kernelgauge.gauging.diverting.trampolines import Diversion, Handler
+from kernelgauge.gauging.state.object_kinds import has_plain_state
 
 __tracebackhide__ = True
 
@@ -96,5 +96,5 @@ def _rebind(old: Any, new: Any) -> None:
             each.cell_contents = new
         elif type(each) is functools.partial and each.func is old:
             each.__setstate__((new, each.args, each.keywords, vars(each)))  # type: ignore[attr-defined]
-        elif is_plain(each) and hasattr(each, "__dict__"):
+        elif has_plain_state(each) and hasattr(each, "__dict__"):
             vars(each).update(dict.fromkeys(names_in(vars(each)), new))

@@ -33,7 +33,7 @@ def pace(old: Timing, new: Timing) -> Pace:
     """The host's own change of pace can explain a difference, but never makes one."""
     found = plain_pace(old, new)
     excused = plain_pace(old, new, drift(old, new) ** _DRIFT_EXPONENT)
-    if excused.speed == "can't tell" != found.speed:
+    if excused.speed == "can't tell" and found.speed != "can't tell":
         reason = f"the host itself ran {abs(drift(old, new) - 1):.0%} {found.speed}"
         return found._replace(speed="can't tell", reason=reason)
     return excused
@@ -60,7 +60,9 @@ def plain_pace(old: Timing, new: Timing, excuse: float = 1) -> Pace:
         found = _judged(was.device, now.device, _DEVICE, 1)
     else:  # launch gaps make it as noisy as the host
         found = _judged(was.device, now.device, margin, excuse)
-    overrules = eager.speed == "slower" != found.speed or eager.speed != found.speed == "can't tell"
+    overrules = eager.speed != found.speed and (
+        eager.speed == "slower" or found.speed == "can't tell"
+    )
     if overrules and "host" in (was.limited_by, now.limited_by):
         return eager._replace(reason="on the host")
     return found

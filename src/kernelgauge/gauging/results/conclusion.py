@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kernelgauge.errors import StorageError
-from kernelgauge.gauging import baseline
 from kernelgauge.gauging.options import Options
 from kernelgauge.gauging.records import VERSION, Batch, GaugedCall, Identity, Run
+from kernelgauge.gauging.results import baseline
 
 
 @dataclass
@@ -50,15 +50,15 @@ def failures(calls: Sequence[GaugedCall], fail_slower: float | None) -> list[str
         return ["no call is in both this run and the baseline; give the same --gauge and tests"]
     found = []
     if changed := sum(verdict.behavior == "changed" for verdict in verdicts):
-        found.append(f"behavior changed in {count_of(changed)}")
+        found.append(f"behavior changed in {calls_in_words(changed)}")
     if fail_slower is not None:
         ratios = [verdict.ratio or 1 for verdict in verdicts if verdict.speed == "slower"]
         if slower := sum(ratio > 1 + fail_slower / 100 for ratio in ratios):
-            found.append(f"{count_of(slower)} got more than {fail_slower:g}% slower")
+            found.append(f"{calls_in_words(slower)} got more than {fail_slower:g}% slower")
     return found
 
 
-def count_of(calls: int) -> str:
+def calls_in_words(calls: int) -> str:
     return f"{calls} call{'' if calls == 1 else 's'}"
 
 
@@ -73,7 +73,7 @@ def _account_for_targets(
     called = {call.target for call in conclusion.run.calls}
     passed_over = Counter(each for batch in batches for each in batch.passed_over)
     for (name, why), count in passed_over.items():
-        conclusion.notes.append(f"{name}: {count_of(count)} left alone, {why}")
+        conclusion.notes.append(f"{name}: {calls_in_words(count)} left alone, {why}")
         called.add(name)
     for target in options.targets:
         if str(target) not in found and not _exists(target.module):
@@ -92,15 +92,18 @@ def _exists(module: str) -> bool:
         return False
 
 
+def _why_not_saved(conclusion: Conclusion, is_whole: bool) -> str | None:
+    if conclusion.errors:
+        return "see the errors"
+    if not is_whole:
+        return "the run did not finish"
+    return None if conclusion.run.calls else "no call was recorded; name a function with --gauge"
+
+
 def _save(conclusion: Conclusion, options: Options, old: Run | None, is_whole: bool) -> None:
     run, folder = conclusion.run, options.save
     assert folder is not None
-    hindrances = {
-        "see the errors": conclusion.errors,
-        "the run did not finish": not is_whole,
-        "no call was recorded": not run.calls,
-    }
-    if why := next(filter(hindrances.get, hindrances), None):
+    if why := _why_not_saved(conclusion, is_whole):
         conclusion.notes.append(f"no baseline was saved in {folder}: {why}")
     elif old is not None and run.failures and folder == options.compare:
         baseline.drop_unused_arrays(folder, old)
@@ -110,4 +113,4 @@ def _save(conclusion: Conclusion, options: Options, old: Run | None, is_whole: b
     else:
         calls = [call.model_copy(update={"verdict": None}) for call in run.calls]
         baseline.write_baseline(folder, Run(version=VERSION, mode=run.mode, calls=calls))
-        conclusion.notes.append(f"saved a baseline of {count_of(len(calls))} in {folder}")
+        conclusion.notes.append(f"saved a baseline of {calls_in_words(len(calls))} in {folder}")

@@ -11,15 +11,15 @@ from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats.reading import parse
 from kernelgauge.gauging.records import Run
 
-INDEX = "baseline.json"
+_INDEX = "baseline.json"
 
 
 def read_baseline(folder: Path) -> Run:
     try:
-        return parse(Run, (folder / INDEX).read_bytes(), str(folder / INDEX))
+        return parse(Run, (folder / _INDEX).read_bytes(), str(folder / _INDEX))
     except OSError as error:
         raise InputError(
-            f"{folder / INDEX}: can't be read ({error.strerror}); "
+            f"{folder / _INDEX}: can't be read ({error.strerror}); "
             f"make a baseline first, with --gauge-save={folder}"
         ) from None
 
@@ -42,7 +42,7 @@ def write_array(folder: Path, digest: str, data: memoryview) -> None:
 
 
 def write_baseline(folder: Path, run: Run) -> None:
-    write_whole(folder / INDEX, run.model_dump_json(exclude_defaults=True).encode())
+    write_whole(folder / _INDEX, run.model_dump_json(exclude_defaults=True).encode())
     drop_unused_arrays(folder, run)
 
 

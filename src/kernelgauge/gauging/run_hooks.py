@@ -12,16 +12,16 @@ from typing import Any
 import pytest
 
 from kernelgauge.errors import InputError
+from kernelgauge.gauging.diverting.targets import Target, instrument
 from kernelgauge.gauging.options import Options
-from kernelgauge.gauging.recorder import Owner, Recorder
+from kernelgauge.gauging.project_files import project_path
+from kernelgauge.gauging.recording.recorder import Owner, Recorder
 from kernelgauge.gauging.records import Batch, Run
-from kernelgauge.gauging.seeding import Seeds
-from kernelgauge.gauging.sites import project_path
-from kernelgauge.gauging.targets import Target, instrument
+from kernelgauge.gauging.seeds import Seeds
 from kernelgauge.import_watch import ImportWatch
 
 
-class Watcher:
+class RunHooks:
     def __init__(
         self,
         config: pytest.Config,
@@ -61,7 +61,7 @@ class Watcher:
         drawn = getattr(getattr(item, "obj", None), "is_hypothesis_test", False)
         no_repeats = "Hypothesis holds each example to a deadline" if drawn else None
         if drawn and self._compares:  # and importing torch would miss it
-            import_module("kernelgauge.gauging.numerics")
+            import_module("kernelgauge.gauging.comparing.numerics")
         self.recorder.owner = Owner(self.name_of(item), str(item.path), no_repeats)
 
     @contextmanager

@@ -31,8 +31,10 @@ class Contents:
         return f"{self.dtype}{list(self.shape)} on {self.device}"
 
     def equals(self, other: "Contents") -> bool:
-        if self is other or str(self) != str(other):
-            return self is other
+        if self is other:
+            return True
+        if str(self) != str(other):
+            return False
         return not _compare(self.data.ctypes.data, other.data.ctypes.data, self.data.size)
 
     def differences(self, other: "Contents") -> NDArray[np.bool_]:
@@ -144,12 +146,7 @@ def array_of(thing: Any) -> Array | None:
     if is_a(thing, "cupy", "ndarray"):
         return _CupyArray(thing)
     jax = sys.modules.get("jax")
-    if (
-        jax is not None
-        and type(thing).__module__.startswith("jax")
-        and isinstance(thing, jax.Array)
-    ):
-        return (
-            None if isinstance(thing, jax.core.Tracer) or thing.is_deleted() else _JaxArray(thing)
-        )
+    if jax and type(thing).__module__.startswith("jax") and isinstance(thing, jax.Array):
+        is_readable = not (isinstance(thing, jax.core.Tracer) or thing.is_deleted())
+        return _JaxArray(thing) if is_readable else None
     return None

@@ -1,24 +1,16 @@
-"""Whose code is whose, and where a call came from."""
+"""Where a call came from."""
 
 import functools
 import linecache
-import site
-import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
-from kernelgauge.gauging.trampolines import Args, Kwargs
+from kernelgauge.gauging.diverting.trampolines import Args, Kwargs
+from kernelgauge.gauging.project_files import is_installed, project_path
 
 __tracebackhide__ = True
-_PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg", "pytest.ini", "tox.ini", ".git")
-_INSTALLED = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    str(Path(__file__).parents[1]),
-)
 
 
 class Site(NamedTuple):
@@ -26,21 +18,6 @@ class Site(NamedTuple):
     """The file, the function and the line's text, which outlive edits elsewhere in the file."""
     place: str
     """`file:line`."""
-
-
-@functools.cache
-def is_installed(file: str) -> bool:
-    """Whether code is the standard library's or an installed package's, or has no file."""
-    return file.startswith(("<frozen", *(f"{folder}/" for folder in _INSTALLED))) or not file
-
-
-@functools.cache
-def project_path(file: Path, start: Path) -> str:
-    """A path from its project's root. pytest's rootdir would do, but it moves with the flags."""
-    roots = [Path(folder) for folder in reversed(_INSTALLED)]
-    roots += [at for at in file.parents if any((at / mark).exists() for mark in _PROJECT_MARKS)]
-    root = next((root for root in [*roots, start] if file.is_relative_to(root)), file.parent)
-    return file.relative_to(root).as_posix()
 
 
 def caller_of(frame: FrameType | None) -> FrameType | None:

@@ -1,27 +1,30 @@
 """One gauged call, from the copy of its arguments to its verdict."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any
 
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import Estimate, Measurement
-from kernelgauge.gauging import baseline, contexts, effects, kinds
-from kernelgauge.gauging.arrays import Contents
-from kernelgauge.gauging.behavior import Observed, fingerprint, observe, sameness
-from kernelgauge.gauging.cells import Cell, global_generators
+from kernelgauge.gauging.comparing.behavior import sameness
+from kernelgauge.gauging.comparing.speed import Pace, pace
 from kernelgauge.gauging.options import Options
+from kernelgauge.gauging.recording.circumstances import clocks_are_patched
+from kernelgauge.gauging.recording.invocation import Invocation
 from kernelgauge.gauging.records import GaugedCall, Sameness, Verdict
-from kernelgauge.gauging.repeating import Made, Unrepeatable, repeat
-from kernelgauge.gauging.rounds import timing_of
-from kernelgauge.gauging.snapshots import Snapshot
-from kernelgauge.gauging.speed import Pace, pace
-from kernelgauge.gauging.targets import Target
-from kernelgauge.gauging.trampolines import Args, Kwargs
+from kernelgauge.gauging.repeating.repeats import REMEMBERED, Made, Unrepeatable, repeat
+from kernelgauge.gauging.repeating.rounds import timing_of
+from kernelgauge.gauging.repeating.side_effects import Refused
+from kernelgauge.gauging.results import baseline
+from kernelgauge.gauging.state.arrays import Contents
+from kernelgauge.gauging.state.cells import Cell
+from kernelgauge.gauging.state.leaf_values import exact_value
+from kernelgauge.gauging.state.object_kinds import CACHED_FUNCTION
+from kernelgauge.gauging.state.observation import Observed, fingerprint, observe
+from kernelgauge.gauging.state.random_state import global_generators
+from kernelgauge.gauging.state.snapshots import Snapshot
 from kernelgauge.timing.driver import active_gpu
 from kernelgauge.timing.frameworks import finish, gpu_of
 from kernelgauge.timing.once import Once, measure_once
@@ -29,33 +32,24 @@ from kernelgauge.timing.once import Once, measure_once
 __tracebackhide__ = True
 
 
-class Gauging:
+class CallRecording:
     """No fault of the plugin's reaches the test: it ends in the record's `fault`."""
 
     def __init__(
-        self,
-        record: GaugedCall,
-        target: Target,
-        function: Callable[..., Any],
-        args: Args,
-        kwargs: Kwargs,
-        options: Options,
-        is_alone: bool,
+        self, record: GaugedCall, call: Invocation, options: Options, is_alone: bool
     ) -> None:
-        self.record, self.target = record, target
+        self.record, self.target = record, call.target
         self.measurement: Measurement | None = None
         self.error: str | None = None
         """Why a baseline could not be read or written."""
         self.overhead_ns = 0
         """What gauging the calls inside this one took."""
-        self._function, self._options = function, options
-        self._again = functools.partial(function, *args, **kwargs)
-        self._arguments, self._defaulted = _named(function, args, kwargs)
-        if not target.path:
-            self._arguments = _bound_to(function) | self._arguments
+        self._function, self._options = call.function, options
+        self._again = functools.partial(call.function, *call.args, **call.kwargs)
+        self._arguments, self._defaulted = call.named_arguments()
         self._before = self._generators = Snapshot()
         self._gpu: int | None = None
-        self._hits = _cache_hits(function)
+        self._hits = _cache_hits(call.function)
         with self._contained():
             finish()
             self._before = Snapshot(self._arguments)
@@ -72,8 +66,9 @@ class Gauging:
         )
 
     def make(self, run: Callable[[], Any]) -> Once:
+        """The test's own call, timed if that can be done."""
         self._once = once = Once(run)
-        if contexts.clocks_are_patched():
+        if clocks_are_patched():
             self.record.once = "the test has replaced the clock"
         else:
             with self._contained():
@@ -87,6 +82,7 @@ class Gauging:
         return self._once.returned_ns - self._once.called_ns - self.overhead_ns
 
     def conclude(self, old: GaugedCall | None) -> None:
+        """Complete the record. `old` is the same call in the baseline."""
         record, folder, observed = self.record, self._options.save, None
         with self._contained():
             if self.measurement and self.overhead_ns:
@@ -127,8 +123,8 @@ class Gauging:
         drawn_from = [cell for cell in self._generators.cells if cell.has_changed()]
         if once.error is not None:
             record.once = f"it raised {type(once.error).__name__}"
-        elif _cache_hits(self._function) == self._hits is not None:
-            record.once = record.once or "a repeat returns the remembered result"
+        elif self._hits is not None and _cache_hits(self._function) == self._hits:
+            record.once = record.once or REMEMBERED
         if record.once is None:
             made = Made(
                 function=self._function,
@@ -147,7 +143,7 @@ class Gauging:
                     made, self.target.package, self._options.method, old.timing if old else None
                 )
             except Unrepeatable as reason:
-                record.once = kinds.exact(str(reason).partition("\n")[0]).text
+                record.once = exact_value(str(reason).partition("\n")[0]).text
         if self._options.save or self._options.compare:
             self._note_inputs(observed, drawn_from)
         return observed
@@ -169,22 +165,11 @@ class Gauging:
             yield
         except (InputError, StorageError) as error:
             self.record.fault = self.error = str(error)
-        except effects.Refused:
+        except Refused:
             self.record.fault = self.record.fault or "the test has mocked what recording needs"
         except Exception as error:  # noqa: BLE001  # reading the user's objects runs their code
             fault = f"{type(error).__name__}: {error}".partition("\n")[0]
             self.record.fault = self.record.fault or fault
-
-
-def _named(function: Any, args: Args, kwargs: Kwargs) -> tuple[dict[str, Any], set[str]]:
-    """The arguments by name, and which of them have their default."""
-    try:
-        signature = inspect.signature(function)
-        bound = signature.bind(*args, **kwargs).arguments
-    except (TypeError, ValueError):  # it has no signature, or refuses these arguments
-        return {f"args[{index}]": value for index, value in enumerate(args)} | kwargs, set()
-    defaulted = {name for name in bound if bound[name] is signature.parameters[name].default}
-    return dict(bound), defaulted
 
 
 def _outcome(once: Once) -> dict[str, Any]:
@@ -193,18 +178,9 @@ def _outcome(once: Once) -> dict[str, Any]:
     return {f"the exception's {name}": value for name, value in vars(once.error).items()}
 
 
-def _bound_to(function: Any) -> dict[str, Any]:
-    """What a closure, a partial, a method or a callable object brings along to its call."""
-    if isinstance(function, functools.partial):
-        return _bound_to(function.func) | {"bound": (function.args, function.keywords)}
-    if isinstance(function, FunctionType):
-        return dict(inspect.getclosurevars(function).nonlocals)
-    return {"self": getattr(function, "__self__", function)}
-
-
 def _cache_hits(function: Any) -> int | None:
     """A call that `functools.cache` did not know would be timed as a look-up from then on."""
-    return function.cache_info().hits if type(function) is kinds.CACHED else None
+    return function.cache_info().hits if type(function) is CACHED_FUNCTION else None
 
 
 def _on_host(measurement: Measurement, time_ns: int) -> Measurement:

@@ -1,17 +1,13 @@
-"""Keeps repeats from showing outside the process: output is dropped and side effects refused."""
+"""Stops a repeat ahead of a side effect, which could not be undone."""
 
 import atexit
-import ctypes
 import functools
-import io
-import logging
 import os
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -34,7 +30,6 @@ _UNAUDITED = (
     (atexit, "register", "leaves work for the exit"),
     *((os, name, "uses a file descriptor") for name in ("read", "write", "close")),
 )
-_C_LIBRARY = ctypes.CDLL(None)
 _guarded: set[int] = set()
 _sparing_mocks: set[int] = set()
 
@@ -43,13 +38,13 @@ class Refused(BaseException):
     """Stops a repeat ahead of a side effect. No Exception, which the function might catch."""
 
 
-def guard() -> None:
-    """Refuse this thread's side effects until `release`."""
+def refuse_effects() -> None:
+    """Refuse this thread's side effects until `allow_effects`."""
     _install()
     _guarded.add(threading.get_ident())
 
 
-def release() -> None:
+def allow_effects() -> None:
     _guarded.discard(threading.get_ident())
 
 
@@ -94,7 +89,7 @@ def on_trial(seconds: float) -> Iterator[None]:
             stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, give_up))
             stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
             signal.setitimer(signal.ITIMER_REAL, seconds)
-        stack.callback(release)
+        stack.callback(allow_effects)
         yield
 
 
@@ -127,45 +122,3 @@ def no_backward_through(tensors: Iterable[Any]) -> Iterator[None]:
             if tensor.grad_fn is not None:
                 stack.callback(tensor.grad_fn.register_prehook(refuse).remove)
         yield
-
-
-@contextmanager
-def unnoticed() -> Iterator[None]:
-    """Drop prints, logs and warnings, and stop the alarm by which tests are timed out."""
-    with ExitStack() as stack:
-        stack.callback(release)
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(sys.maxsize)
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.callback(
-            signal.setitimer, signal.ITIMER_REAL, *signal.setitimer(signal.ITIMER_REAL, 0)
-        )
-        sink = stack.enter_context(io.FileIO(os.devnull, "w"))
-        for descriptor in (1, 2):
-            stack.enter_context(_diverted(descriptor, sink.fileno()))
-        text = io.TextIOWrapper(sink, errors="ignore")
-        stack.enter_context(redirect_stdout(text))
-        stack.enter_context(redirect_stderr(text))
-        yield
-
-
-@contextmanager
-def _diverted(descriptor: int, sink: int) -> Iterator[None]:
-    """For what compiled code prints."""
-    _flush()
-    kept = os.dup(descriptor)
-    os.dup2(sink, descriptor)
-    try:
-        yield
-    finally:
-        _flush()
-        os.dup2(kept, descriptor)
-        os.close(kept)
-
-
-def _flush() -> None:
-    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
-        with suppress(ValueError):  # closed
-            stream.flush()
-    _C_LIBRARY.fflush(None)

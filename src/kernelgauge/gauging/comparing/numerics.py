@@ -10,8 +10,8 @@ from kernelgauge.checking.explaining import explain
 from kernelgauge.checking.rules import default_rule, roundoff_of
 from kernelgauge.formats import DType
 from kernelgauge.formats.record import Precision
-from kernelgauge.gauging.arrays import Contents
 from kernelgauge.gauging.records import Value
+from kernelgauge.gauging.state.arrays import Contents
 
 _PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _NEAREST = {"float8_e4m3fnuz": "float8_e4m3fn", "float8_e5m2fnuz": "float8_e5m2"}

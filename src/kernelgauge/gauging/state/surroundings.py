@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from kernelgauge.gauging import cells, kinds
-from kernelgauge.gauging.arrays import is_a
-from kernelgauge.gauging.proxies import stood_for
-from kernelgauge.gauging.sites import is_installed
-from kernelgauge.gauging.snapshots import Snapshot
-from kernelgauge.gauging.trampolines import Diversion
+from kernelgauge.gauging.diverting.proxies import stood_for
+from kernelgauge.gauging.diverting.trampolines import Diversion
+from kernelgauge.gauging.project_files import is_installed
+from kernelgauge.gauging.state import cells
+from kernelgauge.gauging.state.arrays import is_a
+from kernelgauge.gauging.state.object_kinds import CACHED_FUNCTION, FRAMEWORKS, is_atom, package_of
+from kernelgauge.gauging.state.snapshots import Snapshot
 
 
 class Surroundings(Snapshot):
@@ -31,12 +32,12 @@ class Surroundings(Snapshot):
             self._follow(*self.code.pop())
 
     def add(self, path: str, thing: Any) -> None:
-        if id(thing) not in self.seen and not kinds.is_atom(thing):
+        if id(thing) not in self.seen and not is_atom(thing):
             super().add(path, thing)
 
     def enters(self, thing: object) -> bool:
         return (
-            kinds.package_of(thing) not in kinds.FRAMEWORKS
+            package_of(thing) not in FRAMEWORKS
             or is_a(thing, "torch.nn", "Module")
             or is_a(thing, "torch.optim", "Optimizer")
         )
@@ -58,7 +59,7 @@ class Surroundings(Snapshot):
             self.add(path, (thing.func, thing.args, thing.keywords))
         elif is_a(thing, "torch.library", "CustomOpDef"):
             self.add(path, thing._init_fn)
-        elif kind is kinds.CACHED:
+        elif kind is CACHED_FUNCTION:
             self.statistics.append(cells.statistics_cell(thing))
             self.add(path, thing.__wrapped__)
 
@@ -105,7 +106,7 @@ class Surroundings(Snapshot):
                     found = found.__func__
                 elif isinstance(found, property):
                     found = found.fget
-                if type(stood_for(found)) in (FunctionType, kinds.CACHED):
+                if type(stood_for(found)) in (FunctionType, CACHED_FUNCTION):
                     self.add(name, found)
                 elif not name.startswith(("__", "_abc_")) and self._is_data(base, name, found):
                     self._hold(cells.attribute_cell(f"{base.__name__}.{name}", base, name))
@@ -125,7 +126,7 @@ class Surroundings(Snapshot):
 
     def _is_own(self, namespace: dict[str, Any]) -> bool:
         package = str(namespace.get("__name__")).partition(".")[0]
-        if package in kinds.FRAMEWORKS:
+        if package in FRAMEWORKS:
             return False
         return package == self._package or not is_installed(namespace.get("__file__") or "")
 

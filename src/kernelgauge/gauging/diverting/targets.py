@@ -9,10 +9,11 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from kernelgauge.errors import InputError
-from kernelgauge.gauging.proxies import stand_in
-from kernelgauge.gauging.trampolines import Args, Handler, Kwargs, divert
+from kernelgauge.gauging.diverting.proxies import stand_in
+from kernelgauge.gauging.diverting.trampolines import Args, Handler, Kwargs, divert
 
 __tracebackhide__ = True
+FIXTURE_TARGET = "gauge()"
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -23,7 +24,7 @@ class Target:
     """Empty for whatever the `gauge` fixture is given, so that a baseline outlives a renaming."""
 
     def __str__(self) -> str:
-        return f"{self.module}:{self.path}" if self.path else "gauge()"
+        return f"{self.module}:{self.path}" if self.path else FIXTURE_TARGET
 
     @property
     def package(self) -> str:
@@ -32,9 +33,7 @@ class Target:
 
 def parse_target(text: str) -> Target:
     module, _, path = text.partition(":")
-    if not all(part.isidentifier() for part in f"{module}.{path}".split(".")) or (
-        module.endswith(".py")
-    ):
+    if module.endswith(".py") or not all(map(str.isidentifier, f"{module}.{path}".split("."))):
         raise InputError(
             f"--gauge {text}: write package.module:function or package.module:Class.method, "
             "with the module as it is imported"
@@ -44,21 +43,7 @@ def parse_target(text: str) -> Target:
 
 def instrument(target: Target, module: ModuleType, handler: Handler) -> Callable[[], None]:
     """Send the target's calls to the handler. Returns what undoes that."""
-    *outer, name = target.path.split(".")
-    holder = functools.reduce(functools.partial(_attribute, target), outer, module)
-    found = _attribute(target, holder, name)
-    if isinstance(found, type):
-        raise InputError(
-            f"--gauge {target}: that is a class; name one of its methods, as in {target}.__call__"
-        )
-    if not callable(found):
-        raise InputError(
-            f"--gauge {target}: that is a {type(found).__name__}; name a function or a method"
-        )
-    if isinstance(found, FunctionType) and found is not getattr(holder, name):
-        raise InputError(
-            f"--gauge {target}: it is made anew for each use; name a function that it calls"
-        )
+    holder, name, found = _look_up(target, module)
     function, is_own_call = _python_code_of(holder, name, found)
     if function is None:
         try:
@@ -81,6 +66,26 @@ def instrument(target: Target, module: ModuleType, handler: Handler) -> Callable
         return original(*args, **kwargs)
 
     return divert(function, filtered)
+
+
+def _look_up(target: Target, module: ModuleType) -> tuple[object, str, Any]:
+    """The callable's holder, its name there, and the callable."""
+    *outer, name = target.path.split(".")
+    holder = functools.reduce(functools.partial(_attribute, target), outer, module)
+    found = _attribute(target, holder, name)
+    if isinstance(found, type):
+        raise InputError(
+            f"--gauge {target}: that is a class; name one of its methods, as in {target}.__call__"
+        )
+    if not callable(found):
+        raise InputError(
+            f"--gauge {target}: that is a {type(found).__name__}; name a function or a method"
+        )
+    if isinstance(found, FunctionType) and found is not getattr(holder, name):
+        raise InputError(
+            f"--gauge {target}: it is made anew for each use; name a function that it calls"
+        )
+    return holder, name, found
 
 
 def _attribute(target: Target, holder: Any, name: str) -> Any:

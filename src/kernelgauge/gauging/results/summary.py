@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernelgauge.formats.measurement import format_time
-from kernelgauge.gauging.concluding import Conclusion, count_of
-from kernelgauge.gauging.records import GaugedCall, Identity
+from kernelgauge.gauging.records import BEHAVIOR_MODE, GaugedCall, Identity
+from kernelgauge.gauging.results.conclusion import Conclusion, calls_in_words
 
 _MOST_LISTED = 25
 
@@ -31,7 +31,7 @@ def summary(conclusion: Conclusion, in_full: bool) -> Iterator[Line]:
         yield from _rest(calls, most)
     for title, absent in (("not in this run", run.missing), ("not in the baseline", run.new)):
         if absent:
-            yield Line(f"{title}: {count_of(len(absent))}", "yellow")
+            yield Line(f"{title}: {calls_in_words(len(absent))}", "yellow")
             yield from (Line(f"  {call.target} in {call}") for call in absent[:most])
             yield from _rest(absent, most)
     yield from map(Line, _methods(run.calls))
@@ -46,7 +46,7 @@ def _rest(calls: Sequence[Identity], most: int | None) -> Iterator[Line]:
 
 
 def _tally(calls: Sequence[GaugedCall]) -> str:
-    parts = [count_of(len(calls))]
+    parts = [calls_in_words(len(calls))]
     if once := sum(call.once is not None for call in calls):
         parts[0] += f", {once} timed once"
     verdicts = [call.verdict for call in calls if call.verdict]
@@ -79,7 +79,7 @@ def _call_lines(call: GaugedCall, is_new: bool) -> Iterator[Line]:
         details = [verdict.behavior_reason, None if call.once else verdict.speed_reason]
     elif call.behavior and call.behavior.changes:
         details = [f"changes {', '.join(list(call.behavior.changes)[:5])}"]
-    if call.once not in (None, "behavior mode"):
+    if call.once not in (None, BEHAVIOR_MODE):
         details.append(f"timed once: {call.once}")
     details.append(call.fault and f"not recorded in full: {call.fault}")
     yield Line(f"  {device:>9}  {host:>9}  {call}  {words}".rstrip(), color)
@@ -97,4 +97,4 @@ def _methods(calls: Sequence[GaugedCall]) -> list[str]:
             method = "host clock, with the framework's own synchronisation; no GPU time"
         lines.append(f"timed {'once ' if call.once else ''}on {call.timing.hardware}: {method}")
         lines += [f"warning: {warning}" for warning in measurement.warnings]
-    return [f"{line} [{count_of(count)}]" for line, count in Counter(lines).items()]
+    return [f"{line} [{calls_in_words(count)}]" for line, count in Counter(lines).items()]

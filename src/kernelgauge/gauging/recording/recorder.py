@@ -8,16 +8,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from os import getpid
+from types import FrameType
 from typing import Any
 
 from kernelgauge.formats import Measurement
-from kernelgauge.gauging import contexts, effects
-from kernelgauge.gauging.gauged import Gauging
+from kernelgauge.gauging.diverting.targets import Target
+from kernelgauge.gauging.diverting.trampolines import Args, Kwargs, recursing
 from kernelgauge.gauging.options import Options
-from kernelgauge.gauging.records import Batch, GaugedCall, Run
-from kernelgauge.gauging.sites import as_if_from, caller_of, site_of
-from kernelgauge.gauging.targets import Target
-from kernelgauge.gauging.trampolines import Args, Kwargs, recursing
+from kernelgauge.gauging.recording.call_recording import CallRecording
+from kernelgauge.gauging.recording.call_sites import as_if_from, caller_of, site_of
+from kernelgauge.gauging.recording.circumstances import (
+    is_being_traced,
+    is_in_backward,
+    reason_not_to_repeat,
+)
+from kernelgauge.gauging.recording.invocation import Invocation
+from kernelgauge.gauging.records import BEHAVIOR_MODE, Batch, GaugedCall, Run
+from kernelgauge.gauging.repeating.side_effects import Refused, sparing_mocks
 from kernelgauge.timing.measuring import repeating
 
 __tracebackhide__ = True
@@ -40,7 +47,7 @@ class Owner:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.running: list[Gauging] = []
+        self.running: list[CallRecording] = []
         """The gauged calls that this thread is inside of."""
         self.is_ours = False
         """The running code is the plugin's, or a repeat."""
@@ -60,8 +67,10 @@ class Recorder:
             taken, self.batch = self.batch, Batch()
         return taken
 
-    def handle(self, target: Target, function: Callable[..., Any], a: Args, k: Kwargs) -> Any:
-        return self.gauge(target, function, a, k)[0]
+    def handle(
+        self, target: Target, function: Callable[..., Any], args: Args, kwargs: Kwargs
+    ) -> Any:
+        return self.gauge(target, function, args, kwargs)[0]
 
     def gauge(
         self, target: Target, function: Callable[..., Any], args: Args, kwargs: Kwargs
@@ -76,20 +85,20 @@ class Recorder:
                 return function(*args, **kwargs), None
         caller = caller_of(sys._getframe())
         run = as_if_from(caller, function, args, kwargs)
-        gauging = self._begin_or_pass_over(target, function, args, kwargs, caller)
-        if gauging is None:
+        recording = self._begin_or_pass_over(Invocation(target, function, args, kwargs), caller)
+        if recording is None:
             return run(), None
-        running.append(gauging)
+        running.append(recording)
         try:
-            once = gauging.make(run)
+            once = recording.make(run)
         finally:
             running.pop()
         if not isinstance(once.error, KeyboardInterrupt):
-            self._conclude(gauging)
+            self._conclude(recording)
         if running:
-            running[-1].overhead_ns += _now_ns() - entered_ns - gauging.own_ns
+            running[-1].overhead_ns += _now_ns() - entered_ns - recording.own_ns
         if once.error is None:
-            return once.result, gauging.measurement
+            return once.result, recording.measurement
         context = once.error.__context__
         try:
             raise once.error
@@ -97,54 +106,55 @@ class Recorder:
             once.error.__context__ = context
             once.error = context = None  # or their tracebacks would keep the arguments alive
 
-    def _conclude(self, gauging: Gauging) -> None:
-        with self._as_ours(exclusively=gauging.record.once is None):
-            gauging.conclude(self._baseline.get(gauging.record.key))
+    def _conclude(self, recording: CallRecording) -> None:
+        with self._as_ours(exclusively=recording.record.once is None):
+            recording.conclude(self._baseline.get(recording.record.key))
         with self._lock:
-            self.batch.calls.append(gauging.record)
-            self.batch.errors += [gauging.error] if gauging.error else []
+            self.batch.calls.append(recording.record)
+            self.batch.errors += [recording.error] if recording.error else []
 
     def _begin_or_pass_over(
-        self, target: Target, function: Callable[..., Any], args: Args, kwargs: Kwargs, caller: Any
-    ) -> Gauging | None:
+        self, call: Invocation, caller: FrameType | None
+    ) -> CallRecording | None:
         why = "being traced, captured or profiled"
         try:
             with self._as_ours():
-                if not contexts.is_being_traced((*args, *kwargs.values())):
-                    return self._begin(target, function, args, kwargs, caller)
-        except effects.Refused:
+                if not is_being_traced((*call.args, *call.kwargs.values())):
+                    return self._begin(call, caller)
+        except Refused:
             why = "since the test has mocked what recording needs"
         except Exception as error:  # noqa: BLE001  # a test may have patched anything that we use
             why = f"after {type(error).__name__}: {error}"
         with self._lock:
-            self.batch.passed_over.append((str(target), why))
+            self.batch.passed_over.append((str(call.target), why))
         return None
 
-    def _begin(
-        self, target: Target, function: Callable[..., Any], args: Args, kwargs: Kwargs, caller: Any
-    ) -> Gauging:
-        owner = self.owner
-        site = site_of(caller, owner.file, target.package, self._options.start)
+    def _begin(self, call: Invocation, caller: FrameType | None) -> CallRecording:
+        owner, target = self.owner, str(call.target)
+        site = site_of(caller, owner.file, call.target.package, self._options.start)
+        order = self._count(target, site.key)
         record = GaugedCall(
-            target=str(target),
-            test=owner.name,
-            site=site.key,
-            order=self._count(str(target), site.key),
-            place=site.place,
+            target=target, test=owner.name, site=site.key, order=order, place=site.place
         )
-        is_alone = threading.get_ident() == owner.thread or contexts.is_in_backward()
-        gauging = Gauging(record, target, function, args, kwargs, self._options, is_alone)
+        is_alone = threading.get_ident() == owner.thread or is_in_backward()
+        recording = CallRecording(record, call, self._options, is_alone)
+        record.once = self._why_once(recording, is_alone)
+        return recording
+
+    def _why_once(self, recording: CallRecording, is_alone: bool) -> str | None:
+        """What is known before the call against repeating it."""
+        line = recording.record.target, recording.record.site
         if self._options.mode == "behavior":
-            record.once = "behavior mode"
-        elif not is_alone:
-            record.once = "it runs on a thread of the test's own"
-        elif reason := owner.no_repeats or contexts.reason_not_to_repeat():
-            record.once = reason
-        elif self._count(str(target), site.key, gauging.signature()) > _MOST_ALIKE:
-            record.once = f"this line's first {_MOST_ALIKE} calls like it stand for the rest"
-        elif self._count(str(target), site.key, "repeated") > _MOST_PER_LINE:
-            record.once = f"{_MOST_PER_LINE} calls from this line have been repeated"
-        return gauging
+            return BEHAVIOR_MODE
+        if not is_alone:
+            return "it runs on a thread of the test's own"
+        if reason := self.owner.no_repeats or reason_not_to_repeat():
+            return reason
+        if self._count(*line, recording.signature()) > _MOST_ALIKE:
+            return f"this line's first {_MOST_ALIKE} calls like it stand for the rest"
+        if self._count(*line, "repeated") > _MOST_PER_LINE:
+            return f"{_MOST_PER_LINE} calls from this line have been repeated"
+        return None
 
     def _count(self, *key: str) -> int:
         with self._lock:
@@ -157,7 +167,7 @@ class Recorder:
         self._thread.is_ours = True
         self._is_repeating |= exclusively
         try:
-            with effects.sparing_mocks():
+            with sparing_mocks():
                 yield
         finally:
             self._thread.is_ours = False

@@ -3,7 +3,6 @@
 import datetime
 import enum
 import functools
-import hashlib
 import numbers
 import pathlib
 import queue
@@ -16,11 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelgauge.gauging.arrays import is_a
-from kernelgauge.gauging.records import Value
+from kernelgauge.gauging.state.arrays import is_a
 
 FRAMEWORKS = frozenset({"numpy", "torch", "triton", "cupy", "cupy_backends", "jax", "jaxlib"})
-CACHED = type(functools.cache(int))
+CACHED_FUNCTION = type(functools.cache(int))
 
 _ATOMS = (
     *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum, re.Pattern),
@@ -36,7 +34,6 @@ _STATELESS = (object, UnionType, GenericAlias)
 _LOCK, _REENTRANT_LOCK = type(threading.Lock()), type(threading.RLock())
 _NATIVE = ("builtin_function_or_method", "wrapper_descriptor")
 _IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
-_LONGEST_TEXT = 200
 
 
 def package_of(thing: object) -> str:
@@ -72,7 +69,7 @@ def _is_held(lock: Any) -> bool:
     return bool(lock.locked() if kind is _LOCK else kind is _REENTRANT_LOCK and lock._is_owned())
 
 
-def is_plain(thing: object) -> bool:
+def has_plain_state(thing: object) -> bool:
     """Whether all of an object's state is in its attributes."""
     *classes, _ = type(thing).__mro__
     return isinstance(thing, SimpleNamespace) or all(map(_is_written_in_python, classes))
@@ -87,41 +84,3 @@ def _is_written_in_python(kind: type) -> bool:
 def slots_of(thing: object) -> list[str]:
     classes = [kind for kind in type(thing).__mro__ if "__slots__" in vars(kind)]
     return [n for c in classes for n, v in vars(c).items() if type(v) is MemberDescriptorType]
-
-
-def label(key: object) -> str | None:
-    """A key as text, if that text is the same in every run."""
-    if isinstance(key, tuple | frozenset):
-        parts = [label(part) or "" for part in key]
-        ordered = parts if isinstance(key, tuple) else sorted(parts)
-        return f"({', '.join(ordered)})" if all(parts) else None
-    return atom_value(key).text if is_atom(key) else None
-
-
-def rank(member: object) -> str:
-    """Orders a set's members alike in every run, which their hashes don't."""
-    if isinstance(member, tuple):
-        return str([rank(part) for part in member])
-    slots = [getattr(member, name, None) for name in slots_of(member)]
-    parts = (member, *slots, *getattr(member, "__dict__", {}).values())
-    return label(member) or str([type(member).__name__, *map(label, parts)])
-
-
-def atom_value(atom: Any) -> Value:
-    if isinstance(atom, float | np.floating):
-        return Value(kind="float", text=repr(float(atom)), dtype=np.asarray(atom).dtype.name)
-    if type(atom) is int and atom.bit_length() > 4096:  # too long for repr
-        return exact(hex(atom))
-    return exact(repr(atom.item() if isinstance(atom, np.integer | np.bool_) else atom))
-
-
-def exact(text: str) -> Value:
-    data = text.encode(errors="backslashreplace")
-    if len(text) <= _LONGEST_TEXT:
-        return Value(kind="exact", text=data.decode())
-    short = data.decode()[: _LONGEST_TEXT - 3]
-    return Value(kind="exact", text=f"{short}...", digest=hashlib.sha256(data).hexdigest())
-
-
-def without_addresses(text: str) -> str:
-    return re.sub(r"0x[0-9a-f]{6,}", "0x...", text)

@@ -10,19 +10,30 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from kernelgauge.gauging import effects, kinds
-from kernelgauge.gauging.arrays import is_a
-from kernelgauge.gauging.behavior import Observed, observe, sameness
-from kernelgauge.gauging.cells import Cell, global_generators
+from kernelgauge.gauging.comparing.behavior import sameness
+from kernelgauge.gauging.diverting.trampolines import undiverted
 from kernelgauge.gauging.records import Timing
-from kernelgauge.gauging.rounds import Round, best_round
-from kernelgauge.gauging.snapshots import Snapshot
-from kernelgauge.gauging.surroundings import Surroundings
-from kernelgauge.gauging.trampolines import undiverted
+from kernelgauge.gauging.repeating.muting import muted
+from kernelgauge.gauging.repeating.rounds import Round, best_round
+from kernelgauge.gauging.repeating.side_effects import (
+    Refused,
+    allow_effects,
+    no_backward_through,
+    on_trial,
+    refuse_effects,
+)
+from kernelgauge.gauging.state.arrays import is_a
+from kernelgauge.gauging.state.cells import Cell
+from kernelgauge.gauging.state.object_kinds import is_atom
+from kernelgauge.gauging.state.observation import Observed, observe
+from kernelgauge.gauging.state.random_state import global_generators
+from kernelgauge.gauging.state.snapshots import Snapshot
+from kernelgauge.gauging.state.surroundings import Surroundings
 from kernelgauge.timing.frameworks import finish, gpu_of
 from kernelgauge.timing.measuring import Method
 from kernelgauge.timing.sampling import Call, Gating
 
+REMEMBERED = "a repeat returns the remembered result"
 _PATIENCE_S, _PATIENCE_FACTOR = 5, 20
 
 
@@ -48,6 +59,34 @@ class Made:
 
 
 def repeat(made: Made, package: str, method: Method, baseline: Timing | None) -> Round:
+    around, changed = _restorable_state(made, package)
+
+    def reset() -> None:
+        for cell in (*changed, *made.drawn_from):
+            cell.restore()
+        refuse_effects()
+
+    call = Call(made.run, Gating(), reset=reset, after=lambda _: allow_effects())
+    tensors = [thing for thing in made.before.seen.values() if is_a(thing, "torch", "Tensor")]
+    generators = Snapshot(dict(global_generators()))
+    kept = [*made.after.cells, *made.returned.cells, *around.cells, *generators.cells]
+    with (
+        _put_back(kept + around.statistics),
+        muted(),
+        no_backward_through(tensors),
+        _failing_as_unrepeatable(),
+        undiverted(),
+        _spare_cupy_generators() as cupy_generators,
+    ):
+        is_remembered = _try_once(made, reset, around, cupy_generators)
+        found = best_round(call, gpu_of(made.before.seen.values()), method, baseline)
+    if is_remembered and found.measurement.device is None:
+        raise Unrepeatable(REMEMBERED)
+    return found
+
+
+def _restorable_state(made: Made, package: str) -> tuple[Surroundings, list[Cell]]:
+    """What the function reaches without its arguments, and what it changed in them."""
     if issubclass(type(made.result), Iterator | Awaitable):
         raise Unrepeatable("its result does the work later, untimed")
     if made.before.obstacle:
@@ -60,38 +99,28 @@ def repeat(made: Made, package: str, method: Method, baseline: Timing | None) ->
         raise Unrepeatable(f"it changes more of {lasting.name} than its values")
     if made.after.obstacle:
         raise Unrepeatable(made.after.obstacle)
+    return around, changed
 
-    def reset() -> None:
-        for cell in (*changed, *made.drawn_from):
-            cell.restore()
-        effects.guard()
 
-    call = Call(made.run, Gating(), reset=reset, after=lambda _: effects.release())
-    tensors = [thing for thing in made.before.seen.values() if is_a(thing, "torch", "Tensor")]
-    generators = Snapshot(dict(global_generators()))
-    kept = [*made.after.cells, *made.returned.cells, *around.cells, *generators.cells]
-    kept += around.statistics
-    with _put_back(kept), effects.unnoticed(), effects.no_backward_through(tensors):
-        try:
-            with undiverted(), _spare_cupy_generators() as cupy_generators:
-                is_remembered = _try_once(made, reset, around, cupy_generators)
-                found = best_round(call, gpu_of(made.before.seen.values()), method, baseline)
-        except effects.Refused as refusal:
-            raise Unrepeatable(f"it {refusal}") from None
-        except (Unrepeatable, KeyboardInterrupt):
-            raise
-        except BaseException as error:  # noqa: BLE001  # the user's code may skip or exit too
-            raise Unrepeatable(f"a repeat raised {type(error).__name__}: {error}") from None
-    if is_remembered and found.measurement.device is None:
-        raise Unrepeatable("a repeat returns the remembered result")
-    return found
+@contextmanager
+def _failing_as_unrepeatable() -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        raise Unrepeatable(f"it {refusal}") from None
+    except (Unrepeatable, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # noqa: BLE001  # the user's code may skip or exit too
+        raise Unrepeatable(f"a repeat raised {type(error).__name__}: {error}") from None
+    finally:
+        allow_effects()
 
 
 def _try_once(
     made: Made, reset: Callable[[], None], around: Snapshot, cupy_generators: Mapping[int, Any]
 ) -> bool:
     """Check that a repeat does what the call did. Returns whether it only looked that up."""
-    with effects.on_trial(_PATIENCE_S + _PATIENCE_FACTOR * made.seconds):
+    with on_trial(_PATIENCE_S + _PATIENCE_FACTOR * made.seconds):
         reset()
         result = made.run()
     finish(result)
@@ -114,7 +143,7 @@ def _is_remembered(result: Any, arguments: Snapshot, around: Snapshot) -> bool:
         held = (part for cell in around.cells for part in cell.saved)
         return not is_shared and any(part is result for part in held)
     parts = result if type(result) is tuple else [result]
-    return not all(map(kinds.is_atom, parts)) and id(result) not in arguments.seen
+    return not all(map(is_atom, parts)) and id(result) not in arguments.seen
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from types import BuiltinFunctionType
 
-from kernelgauge.gauging.arrays import is_a
+from kernelgauge.gauging.state.arrays import is_a
 from kernelgauge.timing.driver import active_gpu
 
 

@@ -8,8 +8,8 @@ from statistics import median
 from typing import NamedTuple
 
 from kernelgauge.formats import Measurement
+from kernelgauge.gauging.comparing.speed import drift, plain_pace
 from kernelgauge.gauging.records import Timing
-from kernelgauge.gauging.speed import drift, plain_pace
 from kernelgauge.timing.driver import hardware_name
 from kernelgauge.timing.measuring import Method, measure_call
 from kernelgauge.timing.sampling import Call

@@ -14,11 +14,22 @@ from typing import Any
 
 import numpy as np
 
-from kernelgauge.gauging import cells, kinds
-from kernelgauge.gauging.arrays import Array, Contents, array_of, contents_of, is_a
-from kernelgauge.gauging.cells import ArrayCell, Cell
-from kernelgauge.gauging.proxies import stood_for
+from kernelgauge.gauging.diverting.proxies import stood_for
 from kernelgauge.gauging.records import Value
+from kernelgauge.gauging.state import cells
+from kernelgauge.gauging.state.arrays import Array, Contents, array_of, contents_of, is_a
+from kernelgauge.gauging.state.cells import ArrayCell, Cell
+from kernelgauge.gauging.state.leaf_values import atom_value, exact_value, key_text, set_order
+from kernelgauge.gauging.state.object_kinds import (
+    FRAMEWORKS,
+    has_plain_state,
+    is_atom,
+    is_harmless,
+    is_used_up,
+    package_of,
+    slots_of,
+)
+from kernelgauge.gauging.state.random_state import generator_cell
 
 _MOST_OBJECTS = 50_000
 _DEEPEST = 60
@@ -56,12 +67,12 @@ class Snapshot:
     def add(self, path: str, thing: Any) -> None:
         if issubclass(type(thing), complex | np.complexfloating):
             self.leaves[path] = contents_of(thing)
-        elif kinds.is_atom(thing):
-            self.leaves[path] = kinds.atom_value(thing)
+        elif is_atom(thing):
+            self.leaves[path] = atom_value(thing)
             if type(thing) is int and thing in _ADDRESSES:
                 self._obstruct(f"{path} may be an address in memory")
         elif id(thing) in self._open:
-            self.leaves[path] = kinds.exact("a reference to what holds it")
+            self.leaves[path] = exact_value("a reference to what holds it")
         elif len(self.leaves) > _MOST_OBJECTS or len(self._open) > _DEEPEST:
             self._give_up(path, "part of too many objects to follow")
         else:
@@ -74,10 +85,9 @@ class Snapshot:
         """Those that have changed. `now` is a later snapshot, which spares reading arrays again."""
 
         def has_changed(cell: Cell) -> bool:
-            later = now._arrays.get(id(cell.array.live)) if isinstance(cell, ArrayCell) else None
-            if later is None or not isinstance(cell, ArrayCell):
-                return cell.has_changed()
-            return not (cell.can_be_restored() and later.contents.equals(cell.contents))
+            if isinstance(cell, ArrayCell) and (later := now._arrays.get(id(cell.array.live))):
+                return not (cell.can_be_restored() and later.contents.equals(cell.contents))
+            return cell.has_changed()
 
         return list(filter(has_changed, self.cells))
 
@@ -87,7 +97,7 @@ class Snapshot:
 
     def enters(self, thing: object) -> bool:
         """Whether to look at the attributes of a plain object. A framework's operators are code."""
-        is_operator = callable(thing) and kinds.package_of(thing) in kinds.FRAMEWORKS
+        is_operator = callable(thing) and package_of(thing) in FRAMEWORKS
         return not is_operator or is_a(thing, "torch.nn", "Module")
 
     def _add_object(self, path: str, thing: Any) -> None:
@@ -95,7 +105,7 @@ class Snapshot:
         kind, name = type(thing), type(thing).__qualname__
         if array := array_of(thing):
             self._add_array(path, array)
-        elif generator := cells.generator_cell(path, thing):
+        elif generator := generator_cell(path, thing):
             self.keep(thing, generator)
             digest = hashlib.sha256(generator.saved[0].encode()).hexdigest()
             self.leaves[path] = Value(kind="exact", text=f"a {name}", digest=digest)
@@ -112,27 +122,33 @@ class Snapshot:
             self.add(path, cell.saved[0])
         elif issubclass(kind, threading.local):
             self.add(path, vars(thing))
-        elif kind in (io.StringIO, io.BytesIO) and not thing.closed:
+        else:
+            self._add_other(path, thing)
+
+    def _add_other(self, path: str, thing: Any) -> None:
+        """What is neither an array, a generator nor a container."""
+        kind, name = type(thing), type(thing).__qualname__
+        if kind in (io.StringIO, io.BytesIO) and not thing.closed:
             self._give_up(path, f"a {name}", is_read=True)
             self.add(path, thing.getvalue())
         elif is_a(thing, "torch.autograd.function", "FunctionCtx"):
             self._give_up(path, f"a {name}", is_read=True)
-        elif kinds.is_used_up(thing):
+        elif is_used_up(thing):
             is_array = is_a(thing, "torch", "Tensor") or is_a(thing, "numpy", "ndarray")
             self._give_up(path, f"a {name}{' of an unusual kind' * is_array}")
         elif issubclass(kind, type | ModuleType):
             self._add_code(path, thing)
-        elif kinds.is_harmless(thing):
-            self.leaves[path] = kinds.exact(f"a {name}")
+        elif is_harmless(thing):
+            self.leaves[path] = exact_value(f"a {name}")
             if is_a(thing, "logging", "Logger"):  # tests put spies on it, or on its class
                 self.code += [(name, kind), *((f"{path}.{n}", v) for n, v in vars(thing).items())]
-        elif kinds.is_plain(thing) and self.enters(thing):
-            self.leaves[path] = kinds.exact(f"a {name}")
+        elif has_plain_state(thing) and self.enters(thing):
+            self.leaves[path] = exact_value(f"a {name}")
             self.code.append((name, kind))
             self._add_attributes(path, thing)
         elif callable(thing):
             self._add_code(path, thing)
-        elif kinds.package_of(thing) in kinds.FRAMEWORKS:
+        elif package_of(thing) in FRAMEWORKS:
             self.leaves[path] = Value(kind="opaque", text=f"a {name}")
         else:
             self._give_up(path, f"a {name}")
@@ -141,7 +157,8 @@ class Snapshot:
         live = array.live
         if id(live) not in self._arrays:
             if array.size_bytes > self._bytes_left:
-                return self._give_up(path, "an array too large to copy")
+                self._give_up(path, "an array too large to copy")
+                return
             self._bytes_left -= array.size_bytes
             cell = self._arrays[id(live)] = ArrayCell(path, array)
             self.cells.append(cell)
@@ -149,25 +166,27 @@ class Snapshot:
                 cell.contents = earlier if earlier.equals(cell.contents) else cell.contents
         self.leaves[path] = self._arrays[id(live)].contents
         if is_a(live, "torch", "Tensor"):
-            if not live.is_inference():
-                self.keep(live, cells.version_cell(path, live))
-            if live.requires_grad:
-                self.add(f"{path}.requires_grad", True)
-            if live.is_leaf and live.requires_grad:
-                self.keep(live, cells.attribute_cell(f"{path}.grad", live, "grad"))
-                if live.grad is not None:
-                    self.add(f"{path}.grad", live.grad)
-        if not kinds.package_of(live).startswith("jax"):
+            self._add_autograd_state(path, live)
+        if not package_of(live).startswith("jax"):
             self._add_attributes(path, live)
-        return None
+
+    def _add_autograd_state(self, path: str, tensor: Any) -> None:
+        if not tensor.is_inference():
+            self.keep(tensor, cells.version_cell(path, tensor))
+        if tensor.requires_grad:
+            self.add(f"{path}.requires_grad", True)
+        if tensor.is_leaf and tensor.requires_grad:
+            self.keep(tensor, cells.attribute_cell(f"{path}.grad", tensor, "grad"))
+            if tensor.grad is not None:
+                self.add(f"{path}.grad", tensor.grad)
 
     def _add_mapping(self, path: str, mapping: Any) -> None:
         if isinstance(mapping, dict):
             self.keep(mapping, cells.container_cell(path, mapping))
         items = cells.items_of(mapping)
-        self.leaves[path] = kinds.exact(f"a mapping of {len(items)}")
+        self.leaves[path] = exact_value(f"a mapping of {len(items)}")
         for index, (key, value) in enumerate(items):
-            if (label := kinds.label(key)) is None:
+            if (label := key_text(key)) is None:
                 self.add(f"{path}.keys()[{index}]", key)
             self.add(f"{path}[{label or f'key {index}'}]", value)
 
@@ -176,14 +195,14 @@ class Snapshot:
             self.keep(collection, cells.container_cell(path, collection))
         items = list(collection)
         if isinstance(collection, set | frozenset):
-            items.sort(key=kinds.rank)
+            items.sort(key=set_order)
         types = set(map(type, items))
         if len(items) > _LONGEST_LISTED and types == {float}:
             self.leaves[path] = contents_of(np.array(items))
         elif len(items) > _LONGEST_LISTED and types <= {int, str, bytes, bool, type(None)}:
-            self.leaves[path] = kinds.exact(f"a {type(collection).__name__} of {items}")
+            self.leaves[path] = exact_value(f"a {type(collection).__name__} of {items}")
         else:
-            self.leaves[path] = kinds.exact(f"a {type(collection).__name__} of {len(items)}")
+            self.leaves[path] = exact_value(f"a {type(collection).__name__} of {len(items)}")
             names: Iterable[str] = (f"[{index}]" for index in range(len(items)))
             if isinstance(fields := getattr(type(collection), "_fields", None), tuple):
                 names = (f".{field}" for field in fields)
@@ -199,14 +218,14 @@ class Snapshot:
             self.keep(thing, cells.container_cell(path, attributes))
             for name, value in list(attributes.items()):
                 self.add(f"{path}.{name}", value)
-        for name in kinds.slots_of(thing):
+        for name in slots_of(thing):
             self.keep(thing, cell := cells.attribute_cell(f"{path}.{name}", thing, name))
             if cell.saved[0] is not cells.ABSENT:
                 self.add(cell.name, cell.saved[0])
 
     def _add_code(self, path: str, thing: Any) -> None:
         name = getattr(thing, "__qualname__", None) or getattr(thing, "__name__", None)
-        leaf = kinds.exact(str(name or type(thing).__qualname__))
+        leaf = exact_value(str(name or type(thing).__qualname__))
         if type(thing) is functools.partial or (type(thing) is FunctionType and thing.__closure__):
             leaf = Value(kind="opaque", text=f"a {leaf.text} with values of its own")
         self.leaves[path] = leaf

@@ -1,74 +1,15 @@
-"""What a call did, and whether that is what it did another time."""
+"""Whether a call did what it did another time."""
 
-import hashlib
-import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import import_module
 
 from kernelgauge.formats.record import Precision
-from kernelgauge.gauging import kinds
-from kernelgauge.gauging.arrays import Contents, contents_of
 from kernelgauge.gauging.records import Behavior, Sameness, Value
-from kernelgauge.gauging.snapshots import Leaf, Snapshot
+from kernelgauge.gauging.state.observation import GONE, Observed, fingerprint
 
 Load = Callable[[str], bytearray]
 """Gives an array's bytes by their digest."""
-
-_GONE = kinds.exact("nothing")
-
-
-@dataclass
-class Observed:
-    """A call's behaviour, with the arrays that a record only names."""
-
-    behavior: Behavior
-    leaves: dict[str, Leaf]
-    """All of the arguments after the call, changed or not."""
-    unread: str | None
-    arrays: dict[str, Contents] = field(default_factory=dict)
-
-    def value(self, leaf: Leaf) -> Value:
-        if isinstance(leaf, Value):
-            return leaf
-        self.arrays[leaf.digest] = leaf
-        return Value(
-            kind="array", text=str(leaf), digest=leaf.digest, dtype=leaf.dtype, shape=leaf.shape
-        )
-
-    def load(self, digest: str) -> bytearray:
-        return bytearray(self.arrays[digest].data)
-
-
-def observe(
-    before: Snapshot, after: Snapshot, result: Snapshot, error: BaseException | None
-) -> Observed:
-    observed = Observed(Behavior(), after.leaves, after.unread)
-    behavior = observed.behavior
-    behavior.result = {path: observed.value(leaf) for path, leaf in result.leaves.items()}
-    if error is not None:
-        message = kinds.without_addresses(f"{type(error).__qualname__}: {error}")
-        behavior.exception = kinds.exact(message).text
-    for path in before.leaves | after.leaves:
-        was, now = before.leaves.get(path, _GONE), after.leaves.get(path, _GONE)
-        if isinstance(was, Contents) and isinstance(now, Contents) and str(was) == str(now):
-            if not was.equals(now):
-                behavior.changes[path] = value = observed.value(now)
-                if not (written := was.differences(now)).all():
-                    value.written = observed.value(contents_of(written)).digest
-        elif isinstance(now, Contents) or (now != was and not _was_donated(was, now)):
-            behavior.changes[path] = observed.value(now)
-    return observed
-
-
-def _was_donated(was: Leaf, now: Value) -> bool:
-    return isinstance(was, Contents) and now.kind == "opaque" and "jax" in sys.modules
-
-
-def fingerprint(leaf: Leaf) -> str:
-    digest = leaf.digest or ""
-    text = str(leaf) if isinstance(leaf, Contents) else leaf.text
-    return hashlib.sha256(f"{text}{digest}".encode()).hexdigest()[:16]
 
 
 def sameness(
@@ -116,9 +57,9 @@ class _Differ:
             ]
             yield "it {}; in the baseline it {}".format(*ends)
         for path in old.result | new.result:
-            yield self._of_values(path, old.result.get(path, _GONE), new.result.get(path, _GONE))
+            yield self._of_values(path, old.result.get(path, GONE), new.result.get(path, GONE))
         for path, was in old.changes.items():
-            now = new.changes.get(path) or self.new.value(self.new.leaves.get(path, _GONE))
+            now = new.changes.get(path) or self.new.value(self.new.leaves.get(path, GONE))
             yield self._of_values(f"after the call, {path}", was, now, path in new.changes)
         for path, now in new.changes.items():
             if path not in old.changes:
@@ -143,12 +84,12 @@ class _Differ:
             if was.text == now.text:
                 return f"{name} differs: {now.text}"
             return f"{name}: expected {was.text}, found {now.text}"
-        numerics = import_module("kernelgauge.gauging.numerics")  # imports torch
-        dtypes = [*self.new.behavior.result.values(), *self.new.leaves.values()]
+        numerics = import_module("kernelgauge.gauging.comparing.numerics")  # imports torch
+        leaves = [*self.new.behavior.result.values(), *self.new.leaves.values()]
         found: str | None = numerics.difference(
             numerics.Side(was, self.load, bool(was.written)),
             numerics.Side(now, self.new.load, bool(now.written) or not is_output),
-            dtypes,
+            leaves,
             self.precision,
         )
         return found and name + found

@@ -1,0 +1,1 @@
+"""Times a call by making it again, without the test noticing."""

@@ -1,0 +1,1 @@
+"""What a run leaves: its exit status, its summary and its files."""
