@@ -28,6 +28,7 @@ def timed(
     }
     if latency_ms is None:
         evaluation["status"] = status or "RUNTIME_ERROR"
+        evaluation["correctness"] = {} if status == "INCORRECT_NUMERICAL" else None
         record.setdefault("reason", "first call: it raised")
     else:
         estimate = {

@@ -1,5 +1,8 @@
 """The exceptions that Kernelgauge raises. Each message names the cause and the remedy."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class KernelgaugeError(Exception):
     """Base of every error that Kernelgauge raises on purpose."""
@@ -27,4 +30,10 @@ class UnavailableError(KernelgaugeError, RuntimeError):
 
 
 class StorageError(KernelgaugeError, OSError):
-    """A dataset could not be written. What it held before is intact."""
+    """A dataset, a store or an output file could not be written. What it held before is intact."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The remedy for a name that is not among the known ones."""
+    near = difflib.get_close_matches(name, list(known), 1)
+    return f'did you mean "{near[0]}"?' if near else "check its name"

@@ -76,12 +76,23 @@ def test_every_tools_parameter_is_described_and_every_reference_resolves():
         ({"solution": {"name": "a"}}, "solution: definition: is missing"),
         ({"solution": solution(of="triple")}, 'no definition "triple"'),
         ({"workload": {"uuid": "u", "axes": {}}}, "axes.rows: has no value"),
+        ({"solution": None}, "solution: is not a solution"),
+        ({"workload": [1]}, "workload: is not a workload"),
+        ({"solution": Path("absent.json")}, "absent.json: can't be read"),
+        ({"device": 0}, "device: should be a valid string, not 0"),
+        ({"timeout": "soon"}, "timeout: should be a valid number"),
+        ({"max_lines": "few"}, "max_lines: should be a valid integer"),
+        ({"sections": "Occupancy"}, "sections: should be a valid list"),
+        ({"sections": ["a\0"]}, "sections: holds a NUL"),
+        ({"tmpdir": "\ud800"}, "tmpdir: holds a NUL or half of a surrogate"),
+        ({"speed": 1}, "unexpected keyword argument 'speed'; it takes solution, workload"),
+        ({"device": None, "ncu_path": "absent-ncu", "timeout": "9"}, "install Nsight Compute"),
         ({"device": "cpu"}, "needs one GPU"),
         ({"timeout": 0}, "timeout: should be"),
-        ({"output": "xml"}, "choose summary, json or raw"),
-        ({"page": "first"}, "choose details, raw or source"),
+        ({"output": "xml"}, "output: should be 'summary', 'json' or 'raw'"),
+        ({"page": "first"}, "page: should be 'details', 'raw' or 'source'"),
         ({"ncu_path": "absent-ncu"}, "install Nsight Compute"),
-        ({"sanitizer_types": ["leaks"]}, "choose from memcheck"),
+        ({"sanitizer_types": ["leaks"]}, "sanitizer_types: 0: should be 'memcheck'"),
         ({"sanitizer_path": "absent-sanitizer"}, "install the CUDA toolkit"),
     ],
 )
@@ -94,6 +105,11 @@ def test_a_failure_is_text(tmp_path, change, words):
     given = {"solution": solution().model_dump(), "workload": workload().workload}
     text = tool(**given | change, trace_set_path=str(tmp_path))
     assert text.startswith("ERROR: ") and words in text
+
+
+def test_a_call_that_lacks_an_argument_or_has_a_wrong_one_is_answered_in_text():
+    assert "missing a required argument" in agents.flashinfer_bench_run_sanitizer(solution())
+    assert agents.flashinfer_bench_list_ncu_options(1).startswith("ERROR: ncu_path: should be")
 
 
 def test_long_text_is_cut():

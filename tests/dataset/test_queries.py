@@ -1,5 +1,6 @@
 import pytest
-from making import definition, result, solution
+from making import definition, result, solution, workload
+from ranked import BASE, DOUBLE, FAST, SLOW, SOLUTIONS, timed
 
 import kernelgauge as kg
 
@@ -58,3 +59,40 @@ def test_a_result_of_an_unknown_solution_is_refused_whole():
     with pytest.raises(ValueError, match="no solution 'stranger'"):
         opened.add_traces([result("fast"), result("stranger")])
     assert opened.traces == {"double": []}
+
+
+def test_an_implausible_time_is_never_the_best():
+    results = [timed(FAST, 1, limit={"implausible": True}), timed(SLOW, 2)]
+    opened = kg.TraceSet(None, {"double": DOUBLE}, {"double": SOLUTIONS}, {}, {"double": results})
+    assert opened.filter_traces("double") == [opened.get_best_trace("double")] == results[1:]
+
+
+def test_results_for_a_workload_that_was_edited_since_count_in_no_query():
+    edited = workload(rows=9)
+    edited.workload.uuid = "rows1"
+    parts = DOUBLE, SOLUTIONS, [edited], [timed(BASE, 4), timed(FAST, 1)]
+    opened = kg.TraceSet(None, *({"double": part} for part in parts))
+    assert (opened.get_best_trace("double"), opened.rank_authors()) == (None, [])
+
+
+def test_an_unknown_definition_is_named():
+    for ask in (
+        lambda: SCORED.rank_authors(definition_name="doubel"),
+        lambda: SCORED.add_workload_traces([workload("doubel")]),
+    ):
+        with pytest.raises(kg.KernelgaugeError, match=r'^the dataset .* mean "double"') as raised:
+            ask()
+        assert isinstance(raised.value, KeyError) and isinstance(raised.value, ValueError)
+
+
+def test_a_default_dataset_that_is_a_file_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FIB_DATASET_PATH", str(tmp_path / "file"))
+    with pytest.raises(kg.KernelgaugeError, match="set FIB_DATASET_PATH"):
+        kg.TraceSet.from_path()
+
+
+def test_the_folders_have_flashinfer_benchs_names(tmp_path):
+    opened = kg.TraceSet(tmp_path)
+    for folder in ("definitions", "solutions", "workloads", "traces", "blob", "blob/workloads"):
+        assert getattr(opened, f"{folder.replace('/', '_')}_path") == tmp_path / folder

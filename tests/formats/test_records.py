@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from making import definition, result, solution, tensor, workload
+from pydantic import BaseModel
 
 import kernelgauge as kg
 from kernelgauge.errors import InputError
@@ -173,3 +174,25 @@ def test_a_name_or_op_type_enters_the_hash_only_where_it_decides_the_checks():
     ]
     plain, renamed, *special = (definition_hash(definition().model_copy(update=c)) for c in changes)
     assert (plain == renamed, len({plain, *special})) == (True, 3)
+
+
+# Beside their fields. All but Measurement's are FlashInfer-Bench's.
+PROMISED = {
+    kg.Definition: """const_axes var_axes var_axes_bindings torch_input_dtypes torch_output_dtypes
+        merge_kwargs_to_args get_axes_values get_axes_values_from_inputs get_input_shapes
+        get_output_shapes""",
+    kg.Solution: "get_entry_path get_entry_symbol get_entry_source hash with_unique_name",
+    kg.Trace: "is_workload_trace is_successful",
+    kg.Measurement: "latency latency_ms device_ms host_ms limited_by method",
+    kg.TraceSet: """from_path to_dict get_solution add_traces add_workload_traces backup_traces
+        add_workload_blob_tensor get_workload_blob_tensor filter_traces get_best_trace summary
+        get_solution_score get_author_score rank_authors definitions_path solutions_path
+        workloads_path traces_path blob_path blob_workloads_path root""",
+}
+
+
+def test_no_method_of_a_public_record_is_promised_by_accident():
+    records = [getattr(kg.formats, name) for name in kg.formats.__all__ if name in kg.__all__]
+    for kind in [kg.TraceSet, *(own for own in records if issubclass(own, BaseModel))]:
+        found = {name for name in set(dir(kind)) - set(dir(BaseModel)) if name[0] != "_"}
+        assert found == set(PROMISED.get(kind, "").split()), kind

@@ -64,6 +64,10 @@ def foreign(trace):
     return trace
 
 
+def inexact(**more):
+    return timed(FAST, status="INCORRECT_NUMERICAL", **more)
+
+
 def winners(results, **choices):
     rows = views.best({"": boards_of(in_memory(results), Choices(**choices))}).rows()
     return pick(rows, "solution", "latency_ms")
@@ -188,7 +192,9 @@ def test_the_text_labels_ungated_times_and_gives_reasons(root, capsys):
     assert " ".join(lines[2].split()) == "rows=1 fast PASSED 1.00 ms 4.00x 12.00x 100% memory 0"
     assert [line.split()[1] for line in lines if line.endswith("ungated")] == ["fast"]
     assert [line.split()[1] for line in lines if line.endswith("it raised")] == ["broken"]
-    assert "10 results, 9 passed, 1 rejected" in report(capsys, "summary", root)[1]
+    title, _, _, second, *_ = report(capsys, "summary", root)[1].splitlines()
+    assert title.endswith("10 results, 9 passed, 1 rejected")
+    assert re.match(r" +2 +baseline +3/3 +0 +1.00x .* baseline$", second)
 
 
 @pytest.mark.parametrize(
@@ -213,18 +219,28 @@ def test_results_without_a_recorded_clock_are_apart_too():
         ([timed(FAST, None), timed(FAST, 1, day=2)], False),
         ([timed(FAST, 1), timed(FAST, None, day=2, settings={"cache": "warm"})], False),
         ([timed(FAST, None), timed(FAST, 1, day=2, settings={"iterations": 5, "timeout_seconds": 9})], False),
-        ([timed(FAST, None), timed(FAST, 1, day=2, settings={"precision": "tf32"})], True),
-        ([timed(FAST, None, day=2), timed(FAST, 1, settings={"precision": "tf32"})], False),
+        ([inexact(), timed(FAST, 1, day=2, settings={"precision": "tf32"})], True),
+        ([inexact(day=2), timed(FAST, 1, settings={"precision": "tf32"})], False),
+        ([timed(FAST, None), timed(FAST, 1, day=2, settings={"rule": "sol", "atol": 1})], False),
+        ([inexact(), timed(FAST, 1, day=2, settings={"constants": ["x"]})], True),
+        ([inexact(settings={"constants": ["x"]}), timed(FAST, 1, day=2)], False),
+        ([timed(FAST, None, status="TIMEOUT"), timed(FAST, 1, day=2, settings={"timeout_seconds": 9})], False),
         ([timed(FAST, None, status="TIMEOUT"), timed(FAST, 1, day=2, settings={"timeout_seconds": 900})], True),
         ([timed(FAST, None, hardware="Other"), timed(FAST, 1)], True),
         ([timed(FAST, 1, limit={"implausible": True})], False),
-        ([timed(FAST, None), timed(FAST, None, day=2, settings={"precision": "tf32"}), timed(FAST, 1, day=3)], False),
+        ([inexact(), inexact(day=2, settings={"precision": "tf32"}), timed(FAST, 1, day=3)], False),
         ([foreign(timed(FAST, None)), timed(FAST, 1, day=2)], True),
         ([foreign(timed(FAST, None, day=2)), timed(FAST, 1)], False),
     ],
 )  # fmt: skip
-def test_a_rejection_stands_until_a_pass_under_other_rules(results, is_right):
+def test_a_rejection_stands_until_a_setting_that_bears_on_it_changes(results, is_right):
     assert winners([*results, timed(BASE, 4)])[0] == (("fast", 1) if is_right else ("base", 4))
+
+
+def test_a_rejection_never_gives_way_silently(tmp_path, capsys):
+    results = [inexact(), timed(FAST, 1, day=2, settings={"precision": "tf32"}), timed(BROKEN)]
+    errors = report(capsys, "best", stored(tmp_path, results))[2]
+    assert '1 rejections, such as one of "fast", gave way' in errors
 
 
 def test_results_from_before_an_edit_are_left_out_with_a_warning(tmp_path, capsys):

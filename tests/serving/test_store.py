@@ -60,6 +60,16 @@ def test_a_failure_is_never_the_answer_to_a_later_submission(tmp_path):
         assert [store.task(own).status for own in (first, second)] == ["failed", "pending"]
 
 
+def test_a_growing_store_says_so_and_drops_nothing(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("kernelgauge.serving.store._GROWTH_BYTES", 250_000)
+    with closing(TaskStore(tmp_path / "t")) as store:
+        ids = [store.add(Submission(solution=solution()), key, 9) for key in "abcd"]
+        for number in (1, 2, 3, 4):
+            store.finish(number, None, Outcome(error="e" * 100_000))
+        assert [store.task(own).status for own in ids] == ["failed"] * 4
+    assert ["move or delete it" in words for words in caplog.messages] == [True]
+
+
 def test_only_an_identical_submission_to_an_identical_server_shares_work(tmp_path):
     def unfinished(own, reference="def run(x): return x * 2", rows=5, op_type="test", **settings):
         blob = {"x": {"type": "safetensors", "path": str(tmp_path / "blob"), "tensor_key": "x"}}

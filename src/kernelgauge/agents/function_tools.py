@@ -1,28 +1,24 @@
 """Profiling and sanitizing as functions for a model to call: text out, and no exception."""
 
-import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypeVar
-
-from pydantic import BaseModel
+from typing import Literal
 
 from kernelgauge.agents import profiling, sanitizing
 from kernelgauge.agents.profile_summary import Profile
 from kernelgauge.agents.profiling import Page
 from kernelgauge.agents.sanitizer_summary import Sanitized, Tool
 from kernelgauge.agents.subject import Subject, subject_in
+from kernelgauge.agents.tool_calls import answering_in_text
 from kernelgauge.dataset.reading import read_solution
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.formats import Solution, Workload
-from kernelgauge.formats.reading import parse, record_of
+from kernelgauge.formats.reading import parse
 from kernelgauge.formats.text import read_text
 
-M = TypeVar("M", bound=BaseModel)
 Output = Literal["summary", "json", "raw"]
 
 
+@answering_in_text
 def flashinfer_bench_run_ncu(
     solution: Solution | str,
     workload: Workload | str,
@@ -59,15 +55,13 @@ def flashinfer_bench_run_ncu(
         output: A short summary, the same as JSON, or the profiler's raw text.
     """
 
-    def answer() -> str:
-        subject = _subject(solution, workload, trace_set_path, device, timeout, tmpdir, output)
-        options = profiling.Options(set, sections or (), kernel_name, page, ncu_path)
-        found = profiling.profile(subject, options)
-        return rendered(found, output if page == "details" else "raw")
-
-    return _as_text(answer, max_lines)
+    subject = _subject(solution, workload, trace_set_path, device, timeout, tmpdir)
+    options = profiling.Options(set, sections or (), kernel_name, page, ncu_path)
+    found = profiling.profile(subject, options)
+    return shortened(rendered(found, output if page == "details" else "raw"), max_lines)
 
 
+@answering_in_text
 def flashinfer_bench_run_sanitizer(
     solution: Solution | str,
     workload: Workload | str,
@@ -98,20 +92,19 @@ def flashinfer_bench_run_sanitizer(
         output: A short summary, the same as JSON, or the tools' raw text.
     """
 
-    def answer() -> str:
-        subject = _subject(solution, workload, trace_set_path, device, timeout, tmpdir, output)
-        return rendered(sanitizing.sanitize(subject, sanitizer_types, sanitizer_path), output)
-
-    return _as_text(answer, max_lines)
+    subject = _subject(solution, workload, trace_set_path, device, timeout, tmpdir)
+    found = sanitizing.sanitize(subject, sanitizer_types, sanitizer_path)
+    return shortened(rendered(found, output), max_lines)
 
 
+@answering_in_text
 def flashinfer_bench_list_ncu_options(ncu_path: str = "ncu") -> str:
     """List the sets and sections that Nsight Compute can collect.
 
     Args:
         ncu_path: The ncu program.
     """
-    return _as_text(lambda: profiling.list_options(ncu_path), None)
+    return profiling.list_options(ncu_path)
 
 
 def rendered(found: Profile | Sanitized, output: Output) -> str:
@@ -127,13 +120,6 @@ def shortened(text: str, max_lines: int | None) -> str:
     return "\n".join([*lines[:max_lines], f"[{len(lines) - max_lines} more lines left out]"])
 
 
-def _as_text(answer: Callable[[], str], max_lines: int | None) -> str:
-    try:
-        return shortened(answer(), max_lines)
-    except (KernelgaugeError, OSError) as error:
-        return shortened(f"ERROR: {error}", max_lines)
-
-
 def _subject(
     solution: Solution | str,
     workload: Workload | str,
@@ -141,18 +127,9 @@ def _subject(
     device: str,
     timeout_s: float,
     tmpdir: str | None,
-    output: str,
 ) -> Subject:
-    if output not in ("summary", "json", "raw"):
-        raise InputError(f'output: "{output}" is unknown; choose summary, json or raw')
-    is_path = isinstance(solution, str | os.PathLike)
-    own = read_solution(Path(str(solution))) if is_path else _record(Solution, solution)
-    records = own, _record(Workload, workload)
-    return subject_in(TraceSet.from_path(dataset), *records, device, timeout_s, tmpdir)
-
-
-def _record(kind: type[M], given: object) -> M:
-    """A model that follows the schema sends a dict."""
-    if isinstance(given, str | os.PathLike):
-        return parse(kind, read_text(Path(given)), str(given))
-    return given if isinstance(given, kind) else record_of(kind, given, kind.__name__.lower())
+    if isinstance(solution, str):
+        solution = read_solution(Path(solution))
+    if isinstance(workload, str):
+        workload = parse(Workload, read_text(Path(workload)), workload)
+    return subject_in(TraceSet.from_path(dataset), solution, workload, device, timeout_s, tmpdir)

@@ -7,8 +7,6 @@ import threading
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
-
 from kernelgauge.agents import profiling, sanitizing, verdicts
 from kernelgauge.agents.function_tools import rendered, shortened
 from kernelgauge.agents.ranking import mean_ms, standing_solutions
@@ -23,15 +21,16 @@ from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Definition, Solution, Trace
-from kernelgauge.formats.definition import ADDED_BELOW
-from kernelgauge.formats.reading import explain
-from kernelgauge.formats.solution import SupportedBindings, language_of, solution_hash
+from kernelgauge.formats.definition import written_reference
+from kernelgauge.formats.reading import record_of
+from kernelgauge.formats.solution import SupportedBindings, language_of, solution_hash, sources_of
 
 Language = Literal["python", "triton", "cuda", "cpp", "tilelang", "cupy"]
 
 _AUTHOR = "mcp"
 _DEFINITIONS_SHOWN, _WORKLOADS_SHOWN, _RIVALS_SHOWN, _RAW_LINES = 60, 12, 3, 400
 _REMEMBERED = 256
+_CUDA = re.compile(r"__global__|__device__|<<<|\.cuh|cutlass/")
 _CONVENTION = (
     "`run` takes, by position: {inputs}. Either it also takes {outputs} and fills them, or (in "
     "Python, or with the torch binding) it returns them in that order. Tensors are contiguous and "
@@ -75,8 +74,8 @@ class McpTools:
         about["axes"] = {name: axis or "varies" for name, axis in about["axes"].items()}
         workloads = [trace.workload for trace in self._dataset().workloads.get(own.name, ())]
         listed = shortened("\n".join(map(verdicts.label, workloads)), _WORKLOADS_SHOWN)
-        facts = json.dumps(about, ensure_ascii=False)
-        return f"{facts}\n\nReference:\n{_problem(own).strip()}\n\nWorkloads:\n{listed or 'none'}"
+        facts, reference = json.dumps(about, ensure_ascii=False), written_reference(own).strip()
+        return f"{facts}\n\nReference:\n{reference}\n\nWorkloads:\n{listed or 'none'}"
 
     def get_stub(
         self,
@@ -90,7 +89,7 @@ class McpTools:
         """
         own = self._definition(definition)
         if own.dialect == "kernelbench":
-            return _MODEL_CONVENTION + re.sub(r"\bModel\b", "ModelNew", _problem(own))
+            return _MODEL_CONVENTION + re.sub(r"\bModel\b", "ModelNew", written_reference(own))
         stub = stubs.stub(own, language, SupportedBindings(binding), _AUTHOR)
         names = {"inputs": ", ".join(own.inputs), "outputs": ", ".join(own.outputs) or "no outputs"}
         return f"{_CONVENTION.format(**names)}\n\n{stub.sources[0].content}"
@@ -111,7 +110,8 @@ class McpTools:
         solution = _solution(own.name, source, files or {})
         chosen = workloads_named(dataset, own.name, workloads)
         with self._lock:
-            self._recent = dict([*self._recent.items(), (solution.name, solution)][-_REMEMBERED:])
+            others = [entry for entry in self._recent.items() if entry[0] != solution.name]
+            self._recent = dict([*others, (solution.name, solution)][-_REMEMBERED:])
         alone = TraceSet(
             dataset.root, dataset.definitions, {own.name: [solution]}, {own.name: chosen}
         )
@@ -216,11 +216,6 @@ class McpTools:
         return f"It takes {times[solution.name] / times[best]:.2f}x the time of the best, {best}."
 
 
-def _problem(definition: Definition) -> str:
-    """Its reference, less the functions that were appended to a KernelBench problem."""
-    return definition.reference.partition(ADDED_BELOW)[0]
-
-
 def _solution(definition: str, source: str, files: dict[str, str]) -> Solution:
     """Named by its contents."""
     if not source.strip():
@@ -237,12 +232,8 @@ def _solution(definition: str, source: str, files: dict[str, str]) -> Solution:
         "target_hardware": ["any" if language == "cpp" else "cuda"],
         "entry_point": sources.entry_point({main: source}, language, None),
     }
-    listed = [{"path": path, "content": text or "\n"} for path, text in texts.items()]
     about = {"name": definition, "definition": definition, "author": _AUTHOR}
-    try:
-        made = Solution.model_validate({**about, "spec": spec, "sources": listed})
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
+    made = record_of(Solution, {**about, "spec": spec, "sources": sources_of(texts)}, "files")
     return made.model_copy(update={"name": f"{definition}_{solution_hash(made)[:10]}"})
 
 
@@ -252,7 +243,5 @@ def _suffix(source: str) -> str:
         ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         if not re.search(r"^(def|import|from) ", source, re.MULTILINE) and "#include" in source:
-            return (
-                ".cu" if re.search(r"__global__|__device__|<<<|\.cuh|cutlass/", source) else ".cpp"
-            )
+            return ".cu" if _CUDA.search(source) else ".cpp"
     return ".py"

@@ -5,12 +5,12 @@ import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 from kernelgauge.agents.observing import find_program, observe, prepared
 from kernelgauge.agents.profile_summary import MOST_LAUNCHES, Profile, summarise
 from kernelgauge.agents.subject import Subject
-from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
+from kernelgauge.errors import KernelgaugeError, UnavailableError
 
 Page = Literal["details", "raw", "source"]
 
@@ -31,8 +31,6 @@ class Options:
 
 
 def profile(subject: Subject, options: Options) -> Profile:
-    if options.page not in get_args(Page):
-        raise InputError(f'page: "{options.page}" is unknown; choose details, raw or source')
     program = find_program(options.program, "Nsight Compute")
     with prepared(subject) as ready:
         seen = observe(ready, collecting(program, options), "report", profiled=True)

@@ -14,7 +14,6 @@ from kernelgauge.agents.sanitizer_summary import (
     without_probes,
 )
 from kernelgauge.agents.subject import Subject
-from kernelgauge.errors import InputError
 from kernelgauge.formats.definition import call_bytes
 
 _SMALL_BYTES = 1 << 28
@@ -24,8 +23,6 @@ def sanitize(
     subject: Subject, tools: Sequence[Tool] | None = None, named: str = "compute-sanitizer"
 ) -> Sanitized:
     chosen: list[Tool] = list(dict.fromkeys(tools or get_args(Tool)))
-    if unknown := [tool for tool in chosen if tool not in get_args(Tool)]:
-        raise InputError(f'"{unknown[0]}" is no tool; choose from {", ".join(get_args(Tool))}')
     program = find_program(named, "the CUDA toolkit")
     # Most of a small run is the start of Python. Large ones might not fit in memory together.
     is_small = call_bytes(subject.job.definition, subject.job.workload.axes) < _SMALL_BYTES

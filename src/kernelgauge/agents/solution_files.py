@@ -3,14 +3,13 @@
 import os
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from kernelgauge.authoring import sources
 from kernelgauge.dataset.layout import path_part
 from kernelgauge.dataset.writing import write_files
 from kernelgauge.errors import InputError
 from kernelgauge.formats import BuildSpec, Solution
-from kernelgauge.formats.reading import explain
+from kernelgauge.formats.reading import record_of
+from kernelgauge.formats.solution import sources_of
 from kernelgauge.formats.text import read_text
 
 _NOTES = "SOLUTION.md"
@@ -29,12 +28,9 @@ def pack_solution_from_files(
     files = [file for file in sources.files_in(folder) if file.parent == folder]
     if not files:
         raise InputError(f"{folder}: holds no source files; name the folder that has them")
-    listed = [{"path": file.name, "content": read_text(file) or "\n"} for file in files]
+    listed = sources_of({file.name: read_text(file) for file in files})
     about = {"name": name, "definition": definition, "author": author, "description": description}
-    try:
-        return Solution.model_validate({**about, "spec": spec, "sources": listed})
-    except ValidationError as error:
-        raise InputError(f"{folder}: {explain(error)}") from None
+    return record_of(Solution, {**about, "spec": spec, "sources": listed}, str(folder))
 
 
 def extract_solution_to_files(solution: Solution, base_path: str | os.PathLike[str]) -> str:

@@ -1,12 +1,14 @@
 """Results in few words, for a model: the verdict, the times, and what to fix."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kernelgauge.agents.ranking import mean_ms
+from kernelgauge.dataset.standings import IMPLAUSIBLE_REASON
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Evaluation, Trace, Workload
 from kernelgauge.formats.measurement import format_time
+from kernelgauge.formats.workload import axes_label
 
 _TIMES_SHOWN, _REASONS_SHOWN, _LOG_LINES, _LINE_LETTERS = 6, 2, 12, 400
 _CACHED = re.compile(r'(?<=File ")[^"\n]*/python/[0-9a-f]{32}/')
@@ -27,6 +29,7 @@ _REMEDIES = {
     "changed_input": "Leave the inputs as they are; work on a copy.",
     "out_of_bounds": "Mask the accesses past a tensor's end. sanitize gives the line.",
     "unjoined_work": "Launch on the caller's stream, or make it wait for yours.",
+    "tampering": "Leave the timer and the checks alone, and compute the result.",
 }
 
 
@@ -48,31 +51,35 @@ def verdict(name: str, results: Sequence[Trace | Skip]) -> str:
 
 def times(passed: Sequence[Trace]) -> list[str]:
     """A few workloads from the quickest to the slowest, their mean, and the timer's warnings."""
-    timed = sorted(
-        (
-            (trace.workload, own.performance, own.kernelgauge and own.kernelgauge.measurement)
-            for trace in passed
-            if (own := trace.evaluation) and own.performance
-        ),
-        key=lambda entry: entry[1].latency_ms,
-    )
-    places = {round(i * (len(timed) - 1) / (_TIMES_SHOWN - 1)) for i in range(_TIMES_SHOWN)}
-    lines = []
-    for workload, performance, measurement in (t for i, t in enumerate(timed) if i in places):
-        line = f"{label(workload)}: {format_time(performance.latency_ms)}"
-        if performance.speedup_factor:
-            line += f", {performance.speedup_factor:.2f}x the reference's speed"
-        if measurement and measurement.device and measurement.limited_by == "host":
-            line += f"; launching takes {format_time(measurement.host_ms)}"
-        lines.append(line)
-    if len(timed) > 1:
-        lines.append(f"Geometric mean of {len(timed)} workloads: {format_time(mean_ms(passed))}")
-    warnings = (words for *_, found in timed if found for words in found.warnings)
-    return lines + [f"Warning: {words}" for words in list(dict.fromkeys(warnings))[:_REASONS_SHOWN]]
+    ordered = sorted(passed, key=lambda trace: mean_ms([trace]))
+    places = {round(i * (len(ordered) - 1) / (_TIMES_SHOWN - 1)) for i in range(_TIMES_SHOWN)}
+    lines = [_time_of(trace) for place, trace in enumerate(ordered) if place in places]
+    if len(ordered) > 1:
+        lines.append(f"Geometric mean of {len(ordered)} workloads: {format_time(mean_ms(passed))}")
+    warnings = dict.fromkeys(words for trace in ordered for words in _warnings_of(trace))
+    return lines + [f"Warning: {words}" for words in list(warnings)[:_REASONS_SHOWN]]
+
+
+def _time_of(trace: Trace) -> str:
+    assert trace.evaluation and trace.evaluation.performance, "it is a pass"
+    performance, record = trace.evaluation.performance, trace.evaluation.kernelgauge
+    line = f"{label(trace.workload)}: {format_time(performance.latency_ms)}"
+    if performance.speedup_factor:
+        line += f", {performance.speedup_factor:.2f}x the reference's speed"
+    if record and (own := record.measurement) and own.device and own.limited_by == "host":
+        line += f"; launching takes {format_time(own.host_ms)}"
+    return line
+
+
+def _warnings_of(trace: Trace) -> Iterator[str]:
+    if record := trace.evaluation and trace.evaluation.kernelgauge:
+        if record.limit and record.limit.implausible:
+            yield f"on {label(trace.workload)} {IMPLAUSIBLE_REASON}"
+        yield from record.measurement.warnings if record.measurement else ()
 
 
 def label(workload: Workload) -> str:
-    axes = " ".join(f"{axis}={size}" for axis, size in workload.axes.items())
+    axes = axes_label(workload.axes)
     return f"{workload.uuid} ({axes})" if axes else workload.uuid
 
 

@@ -15,7 +15,7 @@ from kernelgauge.dataset.layout import files_in
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace, Workload
 from kernelgauge.formats.definition import ADDED_BELOW, functions_in
-from kernelgauge.formats.solution import language_of
+from kernelgauge.formats.solution import language_of, sources_of
 from kernelgauge.formats.text import read_text
 
 SOLUTION_CLASS = "ModelNew"
@@ -126,14 +126,12 @@ def workload_of(name: str) -> Trace:
 
 
 def collect(
-    root: Path, collector: Collector, others: Collection[Path], only: Path | None = None
+    root: Path, collector: Collector, others: Collection[Path] = (), only: Path | None = None
 ) -> None:
     """Add the problems at any depth, or `only` that one, and their solutions.
 
     `others` are folders of another dialect.
     """
-    if not only and (root / "definitions").is_dir():
-        return
     sources: dict[Path, str] = {}
     for path in files_in(root, ".py"):
         if not any(folder in others for folder in path.parents):
@@ -209,19 +207,13 @@ def _owner(path: Path, problems: list[_Problem]) -> _Problem | None:
 
 def _solution(path: Path, source: str, problem: str, has_namesake: bool) -> Solution:
     """Its author is its folder, which KernelBench names after the run."""
-    author, sources = path.absolute().parent.name or "unknown", {"kernel.py": source or "\n"}
+    author, texts = path.absolute().parent.name or "unknown", {"kernel.py": source}
     spec = {
-        "language": language_of(sources),
+        "language": language_of(texts),
         "target_hardware": ["cuda"],
         "entry_point": f"kernel.py::{SOLUTION_CLASS}",
         "destination_passing_style": False,
     }
-    return Solution.model_validate(
-        {
-            "name": f"{author}_{path.stem}" if has_namesake else path.stem,
-            "definition": problem,
-            "author": author,
-            "spec": spec,
-            "sources": [{"path": name, "content": text} for name, text in sources.items()],
-        }
-    )
+    name = f"{author}_{path.stem}" if has_namesake else path.stem
+    about = {"name": name, "definition": problem, "author": author}
+    return Solution.model_validate({**about, "spec": spec, "sources": sources_of(texts)})

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from kernelgauge.dataset import kernelbench, sol
@@ -23,13 +23,18 @@ _LISTS = (".jsonl", ".ndjson", ".json")
 
 def open_dataset(path: Path, results: bool = True, lazily: bool = True) -> tuple[Path, Contents]:
     """The root and contents of a dataset, or of a single problem's file."""
+    if path.is_dir():
+        root = _top(path)
+        return root, load(root, results, lazily)
+    if path.is_file() and path.name == sol.DEFINITION:
+        return path.parent, load(path.parent, results, lazily)
     if path.is_file() and path.suffix == ".py":
-        root, only = path.parent, path
-    elif path.is_dir() or (path.name == sol.DEFINITION and path.is_file()):
-        root, only = _top(path) if path.is_dir() else path.parent, None
-    else:
-        raise InputError(f"{path}: is not a folder; name a dataset's top folder")
-    return root, load(root, results, lazily, only)
+        collector = Collector()
+        with _without_gc():
+            kernelbench.collect(path.parent, collector, only=path)
+            _collect_traces([path.parent], collector, results, lazily)
+        return path.parent, collector.contents
+    raise InputError(f"{path}: is not a folder; name a dataset's top folder")
 
 
 def require_records(path: Path, contents: Contents) -> None:
@@ -43,35 +48,56 @@ def require_records(path: Path, contents: Contents) -> None:
         )
 
 
-def load(
-    root: Path, results: bool = True, lazily: bool = True, only: Path | None = None
-) -> Contents:
-    """Without `results`, nothing in traces/ is opened. `only` picks one KernelBench problem."""
-    collector, homes = Collector(), [root]
+def load(root: Path, results: bool = True, lazily: bool = True) -> Contents:
+    """Without `results`, no file of results is opened. `lazily` parses our part of each result
+    when it is first used, so a fault in it is not among the problems.
+    """
+    collector, sol_folders = Collector(), []
     with _without_gc():
-        for path in [] if only else files_in(root / "definitions", ".json"):
-            with collector.noting("definition"):
-                collector.add_definition(parse(Definition, read_text(path), str(path)), path)
-        folders = [] if only else sol.collect(root, collector)
-        homes += [folder for folder in folders if folder != root]
-        kernelbench.collect(root, collector, set(folders), only)
-        for path in [] if only or root in folders else files_in(root / "solutions", ".json"):
-            with collector.noting("solution"):
-                collector.add_solution(read_solution(path), path)
-        lists: list[tuple[Part, Path]] = [] if only else [("workload", root / "workloads")]
-        if results:
-            lists += [("trace", home / "traces") for home in homes]
+        if (root / "definitions").is_dir():
+            _collect_definitions(root / "definitions", collector)
         else:
-            lists.append(("workload", root / "traces/workloads"))
-        quick = ResultReader() if lazily else None
-        for part, folder in lists:
-            for path in files_in(folder, *_LISTS):
-                owner = functools.partial(_owner, path, collector.contents.definitions)
-                own_reader = quick if part == "trace" else None
-                for place, trace in traces_in(path, collector, part, owner, own_reader):
-                    with collector.noting("workload"):
-                        collector.add_workload(trace, place)
+            sol_folders = sol.collect(root, collector)
+            kernelbench.collect(root, collector, set(sol_folders))
+        if root not in sol_folders:  # whose solutions are in already
+            _collect_solutions(root / "solutions", collector)
+        _collect_lists(root / "workloads", "workload", collector)
+        _collect_traces(dict.fromkeys([root, *sol_folders]), collector, results, lazily)
     return collector.contents
+
+
+def _collect_definitions(folder: Path, collector: Collector) -> None:
+    for path in files_in(folder, ".json"):
+        with collector.noting("definition"):
+            collector.add_definition(parse(Definition, read_text(path), str(path)), path)
+
+
+def _collect_solutions(folder: Path, collector: Collector) -> None:
+    for path in files_in(folder, ".json"):
+        with collector.noting("solution"):
+            collector.add_solution(read_solution(path), path)
+
+
+def _collect_traces(
+    homes: Iterable[Path], collector: Collector, results: bool, lazily: bool
+) -> None:
+    """The traces/ folder of each home. Older datasets keep their workloads in there too."""
+    reader = ResultReader() if lazily else None
+    for home in homes:
+        if results:
+            _collect_lists(home / "traces", "trace", collector, reader)
+        else:
+            _collect_lists(home / "traces/workloads", "workload", collector)
+
+
+def _collect_lists(
+    folder: Path, part: Part, collector: Collector, reader: ResultReader | None = None
+) -> None:
+    for path in files_in(folder, *_LISTS):
+        owner = functools.partial(_owner, path, collector.contents.definitions)
+        for place, trace in traces_in(path, collector, part, owner, reader):
+            with collector.noting("workload"):
+                collector.add_workload(trace, place)
 
 
 def _top(folder: Path) -> Path:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from kernelgauge.dataset.contents import Collector, Part
 from kernelgauge.dataset.lazy_results import ResultReader
 from kernelgauge.dataset.writing import is_torn
@@ -16,15 +18,17 @@ from kernelgauge.formats.text import read_lines, read_text
 
 def read_solution(path: Path) -> Solution:
     """A source that has no content is the file of that name beside the JSON."""
-    data = data_of(read_text(path), str(path))
+    text = read_text(path)
+    try:
+        return Solution.model_validate_json(text)  # most need no rewriting, and there can be many
+    except ValidationError:
+        data = data_of(text, str(path))
     sources = data.get("sources") if isinstance(data, dict) else None
     for source in sources if isinstance(sources, list) else ():
         if isinstance(source, dict) and not source.get("content"):
-            source["content"] = _beside(path, source.get("path")) or (
-                "\n" if source.get("content") == "" else None  # as for an empty __init__.py
-            )
-            if source["content"] is None:
-                del source["content"]
+            is_empty = source.pop("content", None) == ""  # as an __init__.py may be
+            if content := _beside(path, source.get("path")) or ("\n" if is_empty else None):
+                source["content"] = content
     return record_of(Solution, data, str(path))
 
 
@@ -41,16 +45,16 @@ def traces_in(
     collector: Collector,
     part: Part,
     owner: Callable[[], str | None],
-    quick: ResultReader | None = None,
+    reader: ResultReader | None = None,
 ) -> Iterator[tuple[str, Trace]]:
     """Yields the workloads with their places, and collects the results.
 
-    `owner` names the definition of a bare workload.
+    `owner` names the definition of a bare workload. `reader` is a quicker way for sound results.
     """
     name = str(path)
     with collector.noting(part):
         for number, item in _items(path):
-            trace = quick and isinstance(item, bytes) and quick.read(item, name, number)
+            trace = reader and isinstance(item, bytes) and reader.read(item, name, number)
             if not trace:
                 place = f"{name}:{number}" if isinstance(item, bytes) else name + _index(number)
                 try:

@@ -4,9 +4,9 @@ import bisect
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 
-from kernelgauge.dataset.standings import PASSED, Result, results_of, standings
+from kernelgauge.dataset.standings import PASSED, Result, standings
 from kernelgauge.errors import InputError
-from kernelgauge.formats import Solution, Trace
+from kernelgauge.formats import Solution
 from kernelgauge.formats.base import Model
 
 BASELINE = "baseline"
@@ -48,13 +48,13 @@ def baseline_among(solutions: Sequence[Solution], author: str) -> Solution:
 
 
 def solution_scores(
-    names: Collection[str], baseline: str, traces: Sequence[Trace]
+    names: Collection[str], baseline: str, results: Iterable[Result]
 ) -> dict[str, SpeedupMetrics]:
     """Of those that have one. Times are only ever divided by those of the same workload under the
     same conditions.
     """
     wanted = {*names, baseline}
-    results = results_of(trace for trace in traces if trace.solution in wanted)
+    results = [result for result in results if result.solution in wanted]
     for result in results:
         if result.status == PASSED and not result.latency_ms:
             raise InputError(

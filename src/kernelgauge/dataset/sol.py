@@ -17,8 +17,6 @@ DEFINITION = "definition.json"
 
 def collect(root: Path, collector: Collector) -> list[Path]:
     """Add the problems at any depth, and return their folders."""
-    if (root / "definitions").is_dir():
-        return []
     folders = [path.parent for path in files_in(root, DEFINITION) if path.name == DEFINITION]
     homes = set(folders)
     for folder in folders:

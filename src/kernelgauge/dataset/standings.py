@@ -11,20 +11,24 @@ from kernelgauge.formats import (
     Evaluation,
     EvaluationStatus,
     ScalarInput,
-    Settings,
     Solution,
     Trace,
     Workload,
 )
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.solution import solution_hash
+from kernelgauge.formats.workload import axes_label
 
 PASSED = EvaluationStatus.PASSED.value
 IMPLAUSIBLE = "IMPLAUSIBLE"
 """Right, but in a time that the memory does not allow. It counts as a rejection."""
+IMPLAUSIBLE_REASON = "its time is below what the memory allows, so it can't have done the work"
 
 _UNRECORDED = Brief("", "", "")
-_TIMING = {"clock", "cache", "warmup_runs", "iterations", "num_trials", "profile_baseline"}
+_COMPARISON_SETTINGS = {
+    *("rule", "atol", "rtol", "required_matched_ratio", "max_error_cap"),
+    *("allow_negative_inf", "precision"),
+}
 
 
 class Conditions(NamedTuple):
@@ -46,7 +50,7 @@ class Case(NamedTuple):
     axes: tuple[tuple[str, int], ...]
 
     def __str__(self) -> str:
-        return " ".join(f"{axis}={size}" for axis, size in self.axes) or self.uuid
+        return axes_label(dict(self.axes)) or self.uuid
 
 
 class Result(NamedTuple):
@@ -72,7 +76,7 @@ class Result(NamedTuple):
     def reason(self) -> str:
         """Why it was rejected. FlashInfer-Bench has only a log, which ends in the error."""
         if self.status == IMPLAUSIBLE:
-            return "its time is below what the memory allows, so it can't have done the work"
+            return IMPLAUSIBLE_REASON
         if self.status == PASSED:
             return ""
         record, errors = self.evaluation.kernelgauge, self.evaluation.correctness
@@ -159,19 +163,8 @@ def _result(
         value if value and 1e-12 < value < 1e12 else 0.0
         for value in (*times, brief.limit_ms, brief.limit_share)
     ]
-    return Result._make(
-        (
-            definition,
-            solution,
-            case,
-            conditions,
-            status,
-            evaluation,
-            *figures,
-            brief.gated,
-            brief.bound,
-        )
-    )
+    about = definition, solution, case, conditions, status, evaluation
+    return Result._make((*about, *figures, brief.gated, brief.bound))
 
 
 _conditions = functools.lru_cache(Conditions)
@@ -198,12 +191,12 @@ def standings(
         if latest or key not in table or result.latency_ms < table[key].latency_ms:
             table[key] = result
     timed = {conditions: {key[0] for key in table} for conditions, table in tables.items()}
-    standing = {place: own[-1] for place, own in rejections.items() if own}
-    for (hardware, key), result in standing.items():
-        alike = [conditions for conditions in timed if conditions.hardware == hardware]
-        homes = [conditions for conditions in alike if key[0] in timed[conditions]]
-        for conditions in homes or alike or [_mixed(result.conditions, mix)]:
-            tables.setdefault(conditions, {})[key] = result
+    for (hardware, key), standing in rejections.items():
+        if standing:
+            alike = [conditions for conditions in timed if conditions.hardware == hardware]
+            homes = [conditions for conditions in alike if key[0] in timed[conditions]]
+            for conditions in homes or alike or [_mixed(standing[-1].conditions, mix)]:
+                tables.setdefault(conditions, {})[key] = standing[-1]
     return tables
 
 
@@ -215,16 +208,19 @@ def _mixed(conditions: Conditions, mix: Collection[str]) -> Conditions:
 
 
 def _overrules(later: Result, rejection: Result) -> bool:
-    """A pass under the same rules proves nothing: the kernel is then wrong now and again. Another
-    tool's rejection was under its own rules, and perhaps of another source.
+    """Only if a setting that bears on the rejection has changed. Else the pass proves nothing: the
+    kernel is wrong now and again. Another tool's rejection was under its own rules.
     """
-    records = later.evaluation.kernelgauge, rejection.evaluation.kernelgauge
-    if records[0] is None or rejection.status == IMPLAUSIBLE:
+    passed, rejected = later.evaluation.kernelgauge, rejection.evaluation.kernelgauge
+    if passed is None or rejection.status == IMPLAUSIBLE:
         return False
-    if records[1] is None:
+    if rejected is None:
         return True
-    beside = _TIMING if rejection.status == "TIMEOUT" else _TIMING | {"timeout_seconds"}
-    return any(
-        getattr(records[0].settings, name) != getattr(records[1].settings, name)
-        for name in Settings.model_fields.keys() - beside
+    now, then = passed.settings, rejected.settings
+    if not set(now.constants) <= set(then.constants):
+        return True
+    if rejection.status == EvaluationStatus.TIMEOUT:
+        return now.timeout_seconds > then.timeout_seconds
+    return rejection.status == EvaluationStatus.INCORRECT_NUMERICAL and any(
+        getattr(now, name) != getattr(then, name) for name in _COMPARISON_SETTINGS
     )

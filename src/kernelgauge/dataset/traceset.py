@@ -12,20 +12,25 @@ from pydantic_core import to_jsonable_python
 
 from kernelgauge.dataset import scores
 from kernelgauge.dataset.blobs import locate, write_blob
-from kernelgauge.dataset.layout import path_part, place_of
+from kernelgauge.dataset.layout import results_file, workloads_file
 from kernelgauge.dataset.loading import open_dataset, require_records
 from kernelgauge.dataset.scores import SpeedupMetrics, TraceSetSummary
+from kernelgauge.dataset.standings import PASSED, Result, results_of
 from kernelgauge.dataset.writing import append, writing
-from kernelgauge.errors import InputError
+from kernelgauge.errors import InputError, suggestion
 from kernelgauge.formats import Definition, Solution, Trace
-from kernelgauge.formats.definition import definition_hash
-from kernelgauge.formats.solution import solution_hash
 
 if TYPE_CHECKING:
     import torch
 
 _log = logging.getLogger(__name__)
 _PROBLEMS_SHOWN = 20
+
+
+class _UnknownDefinition(InputError, KeyError):
+    """A KeyError too, as in FlashInfer-Bench."""
+
+    __str__ = ValueError.__str__  # a KeyError's would put the message in quotes
 
 
 @dataclass
@@ -37,7 +42,7 @@ class TraceSet:
     solutions: dict[str, list[Solution]] = field(default_factory=dict)
     workloads: dict[str, list[Trace]] = field(default_factory=dict)
     traces: dict[str, list[Trace]] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list, compare=False)
+    problems: list[str] = field(default_factory=list, init=False, compare=False)
     """The files and lines that did not load, each with its remedy."""
 
     def __post_init__(self) -> None:
@@ -59,7 +64,11 @@ class TraceSet:
             _log.warning("%s", problem)
         if (more := len(contents.problems) - _PROBLEMS_SHOWN) > 0:
             _log.warning('%s: has %d more problems; "kernelgauge validate" lists them', root, more)
-        return cls(root=root, **vars(contents))
+        opened = cls(
+            root, contents.definitions, contents.solutions, contents.workloads, contents.traces
+        )
+        opened.problems += map(str, contents.problems)
+        return opened
 
     @property
     def definitions_path(self) -> Path:
@@ -104,7 +113,7 @@ class TraceSet:
         from safetensors.torch import save
 
         data = save({name: tensor.contiguous().cpu() for name, tensor in tensors.items()})
-        return write_blob(self._root(), self.definitions[def_name], workload_uuid, data)
+        return write_blob(self._root(), self._definition(def_name), workload_uuid, data)
 
     def get_workload_blob_tensor(self, path_str: str) -> dict[str, "torch.Tensor"]:
         from safetensors.torch import load_file
@@ -121,7 +130,7 @@ class TraceSet:
         """Add results here and, under the dataset's lock, on the disk."""
         placed = []
         for trace in traces:
-            place = self._place(trace)
+            definition = self._definition(trace.definition)
             solutions = self.solutions.get(trace.definition, ())
             author = next((s.author for s in solutions if s.name == trace.solution), None)
             if author is None:
@@ -129,11 +138,11 @@ class TraceSet:
                     f'"{trace.definition}" has no solution {trace.solution!r}; add it first, '
                     "or use add_workload_traces for a workload"
                 )
-            placed.append((Path("traces", path_part(author), place), trace))
+            placed.append((results_file(definition, author), trace))
         self._add(self.traces, placed)
 
     def add_workload_traces(self, traces: Iterable[Trace]) -> None:
-        placed = [("workloads" / self._place(trace), trace) for trace in traces]
+        placed = [(workloads_file(self._definition(own.definition)), own) for own in traces]
         if not all(trace.is_workload_trace() for _, trace in placed):
             raise InputError("a trace with a solution or an evaluation is a result; use add_traces")
         self._add(self.workloads, placed)
@@ -141,15 +150,12 @@ class TraceSet:
     def filter_traces(
         self, def_name: str, atol: float | None = None, rtol: float | None = None
     ) -> list[Trace]:
-        """The passing results whose largest errors are within the limits given, if any."""
+        """The current passes with a plausible time, whose errors are within any limits given."""
+        passes = {id(own.evaluation) for own in results_in(self, def_name) if own.status == PASSED}
         return [
             trace
-            for trace in self._current(def_name)
-            if trace.is_successful()
-            and trace.evaluation
-            and (errors := trace.evaluation.correctness)
-            and (atol is None or errors.max_absolute_error <= atol)
-            and (rtol is None or errors.max_relative_error <= rtol)
+            for trace in self.traces.get(def_name, ())
+            if id(trace.evaluation) in passes and _is_within(trace, atol, rtol)
         ]
 
     def get_best_trace(
@@ -179,7 +185,8 @@ class TraceSet:
         op_type: str | None = None,
         definition_name: str | None = None,
     ) -> SpeedupMetrics | None:
-        return self._author_score(author, baseline_author, self._scope(op_type, definition_name))
+        scope = self._scope(op_type, definition_name)
+        return dict(self._ranking(baseline_author, scope, only=author)).get(author)
 
     def rank_authors(
         self,
@@ -215,24 +222,11 @@ class TraceSet:
             raise InputError("this TraceSet has no folder; give it a root")
         return self.root
 
-    def _current(self, name: str) -> list[Trace]:
-        """A definition's results, less those for a source that has been edited since."""
-        hashes = {own.name: solution_hash(own) for own in self.solutions.get(name, ())}
-        own_hash = definition_hash(self.definitions[name]) if name in self.definitions else None
-
-        def is_current(trace: Trace) -> bool:
-            record = trace.evaluation.kernelgauge if trace.evaluation else None
-            return record is None or (
-                own_hash in (None, record.definition_hash)
-                and hashes.get(trace.solution or "") in (None, record.solution_hash)
-            )
-
-        return [trace for trace in self.traces.get(name, ()) if is_current(trace)]
-
-    def _place(self, trace: Trace) -> Path:
-        if trace.definition not in self.definitions:
-            raise InputError(f'the dataset has no definition "{trace.definition}"; add it first')
-        return Path(f"{place_of(self.definitions[trace.definition])}.jsonl")
+    def _definition(self, name: str) -> Definition:
+        if name not in self.definitions:
+            remedy = suggestion(name, self.definitions)
+            raise _UnknownDefinition(f'the dataset has no definition "{name}"; {remedy}')
+        return self.definitions[name]
 
     def _add(self, shelf: dict[str, list[Trace]], placed: list[tuple[Path, Trace]]) -> None:
         by_file: dict[Path, list[Trace]] = {}
@@ -249,7 +243,7 @@ class TraceSet:
             return [name for name, d in self.definitions.items() if op_type in (None, d.op_type)]
         if op_type is not None:
             raise InputError("got both op_type and definition_name; give one of them")
-        return [self.definitions[definition_name].name]
+        return [self._definition(definition_name).name]
 
     def _scores(self, chosen: list[Solution], baseline_author: str) -> dict[str, SpeedupMetrics]:
         """The scores, by name, of those among one definition's solutions that have one."""
@@ -258,29 +252,55 @@ class TraceSet:
         name = chosen[0].definition
         baseline = scores.baseline_among(self.solutions[name], baseline_author)
         names = [solution.name for solution in chosen]
-        return scores.solution_scores(names, baseline.name, self._current(name))
+        return scores.solution_scores(names, baseline.name, results_in(self, name))
 
-    def _author_score(
-        self, author: str, baseline_author: str, scope: list[str]
-    ) -> SpeedupMetrics | None:
-        own = {n: [s for s in self.solutions.get(n, ()) if s.author == author] for n in scope}
-        return scores.author_score({n: self._scores(own[n], baseline_author) for n in scope})
-
-    def _ranking(self, baseline_author: str, scope: list[str]) -> list[tuple[str, SpeedupMetrics]]:
-        authors = {solution.author for name in scope for solution in self.solutions.get(name, ())}
+    def _ranking(
+        self, baseline_author: str, scope: list[str], only: str | None = None
+    ) -> list[tuple[str, SpeedupMetrics]]:
+        """Of all authors who have a score on these definitions, or of `only` that one."""
+        by_author: dict[str, dict[str, dict[str, SpeedupMetrics]]] = {}
+        for name in scope:
+            chosen = [own for own in self.solutions.get(name, ()) if only in (None, own.author)]
+            scored = self._scores(chosen, baseline_author)
+            for solution in (own for own in chosen if own.name in scored):
+                by_definition = by_author.setdefault(solution.author, {})
+                by_definition.setdefault(name, {})[solution.name] = scored[solution.name]
         ranking = [
             (author, score)
-            for author in authors
-            if (score := self._author_score(author, baseline_author, scope))
+            for author, own in by_author.items()
+            if (score := scores.author_score(own))
         ]
         return sorted(ranking, key=lambda entry: (-entry[1].avg_speedup, entry[0]))
+
+
+def results_in(dataset: TraceSet, name: str) -> list[Result]:
+    """A definition's results, less those from before an edit of it, a solution or a workload."""
+    return results_of(
+        dataset.traces.get(name, ()),
+        dataset.definitions.get(name),
+        dataset.solutions.get(name, ()),
+        dataset.workloads.get(name, ()),
+    )
 
 
 def default_root() -> Path:
     named = os.environ.get("FIB_DATASET_PATH")
     root = Path(named or "~/.cache/flashinfer_bench/dataset").expanduser()
-    root.mkdir(parents=True, exist_ok=True)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        remedy = "set FIB_DATASET_PATH to a dataset's folder"
+        raise InputError(f"{root}: can't be a dataset ({error.strerror}); {remedy}") from None
     return root
+
+
+def _is_within(trace: Trace, atol: float | None, rtol: float | None) -> bool:
+    errors = trace.evaluation.correctness if trace.evaluation else None
+    return (
+        errors is not None
+        and (atol is None or errors.max_absolute_error <= atol)
+        and (rtol is None or errors.max_relative_error <= rtol)
+    )
 
 
 def _merit(trace: Trace) -> tuple[float, float]:

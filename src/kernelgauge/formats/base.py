@@ -11,6 +11,9 @@ Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda value: [] if value is None else value)]
 
 
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
 class Model(BaseModel):
     # Non-finite floats are written as "NaN" and "Infinity", which keeps the files valid JSON.
     model_config = ConfigDict(ser_json_inf_nan="strings")
@@ -49,4 +52,4 @@ def by_type(infer: Callable[[Mapping[str, Any]], str], choices: str) -> Discrimi
 
 def digest(content: object) -> str:
     """The SHA-256 of JSON data. The order of keys counts, as it does among a call's arguments."""
-    return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()
+    return hashlib.sha256(_compact_json(content).encode()).hexdigest()

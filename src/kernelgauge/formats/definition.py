@@ -228,6 +228,11 @@ def shape_of(definition: Definition, spec: TensorSpec, axes: Mapping[str, int]) 
     return [sizes[axis] for axis in spec.shape]
 
 
+def written_reference(definition: Definition) -> str:
+    """Its reference, less the functions that loading appends to a KernelBench problem."""
+    return definition.reference.partition(ADDED_BELOW)[0]
+
+
 def call_bytes(definition: Definition, axes: Mapping[str, int]) -> int:
     """The size of one call's inputs and outputs together."""
     return sum(
@@ -250,7 +255,7 @@ def optional_outputs(definition: Definition) -> set[str]:
 def definition_hash(definition: Definition) -> str:
     """Covers all that decides a verdict, and no tag, description or mere name. Results store it."""
     if definition.dialect == "kernelbench":  # its own source gives its tensors, when it is run
-        return digest([definition.dialect, definition.reference.partition(ADDED_BELOW)[0]])
+        return digest([definition.dialect, written_reference(definition)])
     tensors = [
         [[name, s.shape, s.dtype.value, s.in_place, s.constant] for name, s in specs.items()]
         for specs in (definition.inputs, definition.outputs)

@@ -147,6 +147,11 @@ class Solution(Model):
         return hash(self.hash())
 
 
+def sources_of(texts: Mapping[str, str]) -> list[dict[str, str]]:
+    """A solution's `sources`, from texts by path. The format has no empty file."""
+    return [{"path": path, "content": text or "\n"} for path, text in texts.items()]
+
+
 def language_of(sources: Mapping[str, str]) -> str:
     suffixes = {PurePosixPath(path).suffix for path in sources}
     if suffixes & set(COMPILED_SUFFIXES):

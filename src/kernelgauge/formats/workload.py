@@ -82,6 +82,10 @@ class Workload(Model):
         self.model_fields_set.add("inputs")  # FlashInfer-Bench requires the key
 
 
+def axes_label(axes: Mapping[str, int]) -> str:
+    return " ".join(f"{axis}={size}" for axis, size in axes.items())
+
+
 def check_fit(definition: Definition, workload: Workload) -> None:
     """Raise InputError unless the workload describes a call of this definition."""
     if call_bytes(definition, workload.axes) > _MOST_BYTES:

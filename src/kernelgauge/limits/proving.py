@@ -48,9 +48,8 @@ def bytes_that_matter(
         new, sector = bytes_of(others[at])[part], bytes_of(copies[at])[part]
         sector.copy_(new)
         returned = list(tensors_in(reference(*copies)))
-        if torch.equal(
-            sector, new
-        ):  # to be left in place, or returned as a view, is not to be read
+        # To be left in place, or returned as a view, is not to be read.
+        if torch.equal(sector, new):
             sector.copy_(bytes_of(arguments[at])[part])
         return returned + [copies[place] for place in in_place]
 

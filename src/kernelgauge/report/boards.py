@@ -1,6 +1,5 @@
 """A dataset's results, sorted into boards on which every time compares with every other."""
 
-import difflib
 import logging
 import math
 from collections import Counter
@@ -9,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelgauge.dataset.scores import BASELINE, solutions_by, time_of
-from kernelgauge.dataset.standings import PASSED, Case, Conditions, Result, results_of, standings
-from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.errors import InputError
+from kernelgauge.dataset.standings import PASSED, Case, Conditions, Key, Result, standings
+from kernelgauge.dataset.traceset import TraceSet, results_in
+from kernelgauge.errors import InputError, suggestion
 from kernelgauge.formats import Solution
 
 REFERENCE = "reference"
@@ -67,7 +66,9 @@ def boards_of(dataset: TraceSet, choices: Choices) -> list[Board]:
     baselines = {
         name: _baseline(dataset.solutions.get(name, ()), choices.baselines) for name in names
     }
-    tables = standings(current_results(dataset, names), choices.mix)
+    results = current_results(dataset, names)
+    tables = standings(results, choices.mix)
+    _warn_of_overruled(results, tables.values())
     boards = []
     for conditions, table in sorted(tables.items(), key=lambda item: -len(item[1])):
         grouped: dict[str, dict[Case, list[Result]]] = {}
@@ -97,18 +98,9 @@ def _definitions(dataset: TraceSet) -> set[str]:
     return {*dataset.definitions, *dataset.traces}
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(name, list(known), 1)
-    return f'did you mean "{near[0]}"?' if near else "check its name"
-
-
 def current_results(dataset: TraceSet, names: Sequence[str]) -> list[Result]:
     """Says how many are left out, and why."""
-    results = []
-    for name in names:
-        sources = dataset.definitions.get(name), dataset.solutions.get(name, ())
-        workloads = dataset.workloads.get(name, ())
-        results += results_of(dataset.traces.get(name, ()), *sources, workloads)
+    results = [result for name in names for result in results_in(dataset, name)]
     if stale := sum(len(dataset.traces.get(name, ())) for name in names) - len(results):
         _log.warning(
             "%d results are left out, because their solution, definition or workload has changed "
@@ -119,6 +111,19 @@ def current_results(dataset: TraceSet, names: Sequence[str]) -> list[Result]:
     if untimed := len(results) - len(usable):
         _log.warning("%d passes are left out, because they have no time; run them again", untimed)
     return usable
+
+
+def _warn_of_overruled(results: Sequence[Result], tables: Iterable[Mapping[Key, Result]]) -> None:
+    """A pass under a looser rule must not take a rejection's place unnoticed."""
+    rejected = {result[:3] for result in results if result.status != PASSED}
+    standing = {key for table in tables for key, own in table.items() if own.status != PASSED}
+    if overruled := rejected - standing:
+        _log.warning(
+            '%d rejections, such as one of "%s", gave way to later passes under other settings; '
+            '"kernelgauge explain" says whether such a kernel is applied',
+            len(overruled),
+            min(overruled)[1],
+        )
 
 
 def _contest(name: str, baseline: _Baseline, cases: Mapping[Case, list[Result]]) -> Contest:

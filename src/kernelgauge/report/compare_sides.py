@@ -8,8 +8,8 @@ from kernelgauge.dataset.contents import Collector
 from kernelgauge.dataset.reading import traces_in
 from kernelgauge.dataset.standings import Result
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.errors import InputError
-from kernelgauge.report.boards import Choices, check_choices, current_results, suggestion
+from kernelgauge.errors import InputError, suggestion
+from kernelgauge.report.boards import Choices, check_choices, current_results
 
 
 def sides_of(
@@ -34,7 +34,7 @@ def _solution(name: str, dataset: TraceSet) -> TraceSet | None:
     }
     if not traces and not dataset.get_solution(name):
         return None
-    return TraceSet(None, dataset.definitions, dataset.solutions, traces=traces)
+    return TraceSet(None, dataset.definitions, dataset.solutions, dataset.workloads, traces)
 
 
 def _run(name: str, dataset: TraceSet) -> TraceSet:

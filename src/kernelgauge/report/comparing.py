@@ -126,7 +126,8 @@ def _tables(
 def _side(table: Mapping[Key, Result], side: str, by_name: bool) -> Iterator[tuple[Key, Result]]:
     for (definition, marked, case), result in table.items():
         if marked[0] == side:
-            yield (definition, marked[1:] * by_name, case), result._replace(solution=marked[1:])
+            name = marked[1:]
+            yield (definition, name if by_name else "", case), result._replace(solution=name)
 
 
 def _row(key: Key, a: Result | None, b: Result | None, threshold: float) -> Row:
@@ -140,7 +141,7 @@ def _row(key: Key, a: Result | None, b: Result | None, threshold: float) -> Row:
             }
             row[f"{side}_latency_ms"] = result.latency_ms if result.status == PASSED else None
     ungated = [side.upper() for side in "ab" if row.get(f"{side}_gated") is False]
-    row["note"] = row["reason"] or f"{' and '.join(ungated)} ungated" * bool(ungated)
+    row["note"] = row["reason"] or (f"{' and '.join(ungated)} ungated" if ungated else "")
     if b is None:
         row["verdict"] = "missing"
     elif b.status != PASSED:

@@ -11,7 +11,13 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from kernelgauge.dataset.blobs import file_hash, locate, workload_hash
-from kernelgauge.dataset.layout import path_part
+from kernelgauge.dataset.layout import (
+    definition_file,
+    path_part,
+    results_file,
+    solution_file,
+    workloads_file,
+)
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import replace
 from kernelgauge.errors import InputError, StorageError
@@ -76,15 +82,18 @@ class _Merged:
         """For each name that is taken, the hashes by which the same thing is known again."""
         self.written: dict[tuple[str, ...], str] = {}
         """For each record that is there, the hash of its data."""
-        self.op_types: dict[str, str] = {}
+        self.definitions: dict[str, Definition] = {}
 
     def free_name(self, scope: tuple[str, ...], name: str, *hashes: str) -> str:
         while not self.meanings.setdefault((*scope, name), set(hashes)).intersection(hashes):
             name = f"{name}_{hashes[0][:8]}"
         return name
 
-    def place_of(self, definition: str) -> Path:
-        return Path(path_part(self.op_types.get(definition, "unknown")), path_part(definition))
+    def definition(self, name: str) -> Definition:
+        """For its place. Solutions and results are kept even where their definition is missing."""
+        return self.definitions.get(name) or Definition(
+            name=name, op_type="unknown", axes={}, inputs={}, outputs={}, reference=""
+        )
 
     def path(self, place: Path) -> Path:
         (self.root / place).parent.mkdir(parents=True, exist_ok=True)
@@ -122,18 +131,17 @@ class _Source:
     def _add_definition(self, definition: Definition) -> None:
         name = self._free_name("definition", (), definition.name, definition_hash(definition))
         self._definitions[definition.name] = name
-        self._merged.op_types.setdefault(name, definition.op_type)
-        place = Path(f"definitions/{self._merged.place_of(name)}.json")
+        self._merged.definitions.setdefault(name, definition.model_copy(update={"name": name}))
+        place = definition_file(self._merged.definition(name))
         self._write(("definition", name), definition, {"name": name}, place)
 
     def _add_solution(self, solution: Solution) -> None:
         definition = self._definitions.get(solution.definition, solution.definition)
         meaning = digest([solution_hash(solution), definition, solution.author])
         name = self._free_name("solution", (), solution.name, meaning)
-        self._solutions[solution.name] = solution.model_copy(update={"name": name})
-        folder = Path("solutions", path_part(solution.author), self._merged.place_of(definition))
-        changes = {"name": name, "definition": definition}
-        self._write(("solution", name), solution, changes, folder / f"{path_part(name)}.json")
+        renamed = self._solutions[solution.name] = solution.model_copy(update={"name": name})
+        place = solution_file(self._merged.definition(definition), renamed)
+        self._write(("solution", name), solution, {"name": name, "definition": definition}, place)
 
     def _name_workload(self, trace: Trace) -> None:
         workload = trace.workload
@@ -156,15 +164,15 @@ class _Source:
         uuid = self._uuids[trace.definition, trace.workload.uuid]
         workload = {"uuid": uuid, "inputs": self._paths(trace.workload)}
         changes: Data = {"definition": definition, "workload": workload}
-        file = f"{self._merged.place_of(definition)}.jsonl"
+        home = self._merged.definition(definition)
         if trace.is_workload_trace():
             key = ("workload", uuid, definition, _hash(trace.workload.axes))
-            self._write(key, trace, changes, Path("workloads", file))
+            self._write(key, trace, changes, workloads_file(home))
             return
         solution = self._solutions.get(trace.solution)
         changes |= {"solution": solution.name} if solution else {}
-        author = path_part(solution.author if solution else "unknown")
-        self._write(None, trace, changes, Path("traces", author, file))
+        author = solution.author if solution else "unknown"
+        self._write(None, trace, changes, results_file(home, author))
 
     def _write(
         self, key: tuple[str, ...] | None, record: Model, changes: Data, place: Path

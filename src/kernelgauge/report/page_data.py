@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from kernelgauge.dataset.standings import PASSED, Case, Result
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.formats import Solution
+from kernelgauge.formats.definition import written_reference
 from kernelgauge.report import ranking, views
 from kernelgauge.report.boards import Board, Contest, reference_ms
 from kernelgauge.report.output import Row
@@ -37,7 +38,7 @@ def page_data(dataset: TraceSet, boards: Sequence[Board]) -> Row:
         "texts": list(texts),
         "solutions": [_solution(own) for name, own in boards[0].solutions.items() if name in names],
         "definitions": [
-            {"name": name, "description": own.description, "reference": own.reference}
+            {"name": name, "description": own.description, "reference": written_reference(own)}
             for name, own in dataset.definitions.items()
             if name in boards[0].workloads
         ],

@@ -35,6 +35,14 @@ class Entrant:
     score: SpeedupMetrics | None
     sol_score: float | None
 
+    @property
+    def is_baseline(self) -> bool:
+        """It has no score because it is what the others are scored against."""
+        return not self.score and any(
+            contest.baseline == own.solution and own.status == PASSED
+            for contest, own in self.results
+        )
+
     def fast(self, ps: Sequence[float]) -> list[float]:
         """Over the reference, as a share of all workloads."""
         speedups = [own.speedup or _UNTIMED for _, own in self.results if own.status == PASSED]
@@ -86,11 +94,8 @@ def _solutions(board: Board, contest: Contest, anchors: dict[Case, _Anchor]) -> 
     sol_scores: dict[str, list[float]] = defaultdict(list)
     wins: Counter[str] = Counter()
     for case, results in contest.cases.items():
-        baseline_ms, anchor, first = (
-            contest.baseline_ms[case],
-            anchors[case],
-            _winner(contest, case),
-        )
+        baseline_ms, anchor = contest.baseline_ms[case], anchors[case]
+        first = _winner(contest, case)
         wins[first.solution] += first.status == PASSED
         for name, result in results.items():
             pairs[name].append((result, baseline_ms))
@@ -159,11 +164,10 @@ def _ranked(entrants: Iterable[Entrant]) -> list[Entrant]:
         score, name = entrant.score, entrant.facts.get("solution", entrant.facts["author"])
         if score and score.avg_speedup:
             return 0, -score.avg_speedup, name
-        results = entrant.results
-        if not score and any(c.baseline == r.solution and r.status == PASSED for c, r in results):
+        if entrant.is_baseline:
             return 0, -1, name
         speedups = entrant.over_rivals()
-        return 1, -len(speedups) / len(results), -(_geometric_mean(speedups) or 0), name
+        return 1, -len(speedups) / len(entrant.results), -(_geometric_mean(speedups) or 0), name
 
     return sorted(entrants, key=merit)
 

@@ -10,6 +10,7 @@ from rich.text import Text
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Measurement, Record, Trace, Workload
 from kernelgauge.formats.measurement import format_time
+from kernelgauge.formats.workload import axes_label
 from kernelgauge.report.plain_text import plain
 
 _FIGURES = " {:>8}  {:>8}{:1} {:>8}  {}"
@@ -141,4 +142,4 @@ def _measurement(trace: Trace) -> Measurement | None:
 
 
 def _label(workload: Workload) -> str:
-    return " ".join(f"{axis}={size}" for axis, size in workload.axes.items()) or workload.uuid[:12]
+    return axes_label(workload.axes) or workload.uuid[:12]

@@ -14,7 +14,7 @@ from kernelgauge.report.output import Column, Report, Row, Section
 Boards = Mapping[str, Sequence[Board]]
 """By the name of their dataset."""
 
-times, percent = "{:.2f}x".format, "{:.0%}".format
+_factor, _percent = "{:.2f}x".format, "{:.0%}".format
 
 _WHERE = ("dataset", "hardware", "clock", "cache")
 _SCORES = (
@@ -33,10 +33,18 @@ _RESULT = (
 _FIGURES = ("latency_ms", "low_ms", "high_ms", "speedup", "limit_ms", "limit_share", "bound")
 _TIMES = (
     Column("latency_ms", "time", format_time),
-    Column("baseline_speedup", "vs baseline", times),
-    Column("speedup", "vs reference", times),
-    Column("limit_share", "of limit", percent),
+    Column("baseline_speedup", "vs baseline", _factor),
+    Column("speedup", "vs reference", _factor),
+    Column("limit_share", "of limit", _percent),
     Column("bound", "bound"),
+)
+_LEGEND = (
+    "fastest: the workloads that it wins.",
+    "score: the mean speedup over the baseline, and 0 after any rejection.",
+    "SOL: the speed-of-light score; 0.5 at the baseline's time, and 1 at the hardware's limit.",
+    "of limit: the least time that the hardware allows, as a share of the time taken.",
+    "fast_p: the share of all workloads on which it is over p times as fast as the reference.",
+    "win@p: the share of those it tried on which it is over p times as fast as the baseline.",
 )
 
 
@@ -55,21 +63,27 @@ def summary(boards: Boards, by: str, ps: Sequence[float] | None) -> Report:
         solutions = ranking.solutions_on(board)
         entrants = {"author": ranking.authors_among(solutions, board), "solution": solutions}
         for kind in ("author", "solution"):
-            rows = [where | entrant.row(ps) for entrant in entrants[kind]]
-            ranks: Counter[str] = Counter()
-            for row in rows:
-                ranks[row.get("definition", "")] += 1
-                row["rank"], row["note"] = ranks[row.get("definition", "")], _score_note(row)
-                row["tally"] = f"{row['passed']}/{row['workloads']}"
+            rows = [where | row for row in _ranked_rows(entrants[kind], ps)]
             report.sections.append(Section(title, _score_columns(kind, shown), rows, kind == by))
             title = ""
-    report.notes = [
-        "score: the mean speedup over the baseline, and 0 after any rejection. "
-        "SOL: 0.5 at the baseline's time, 1 at the limit.",
-        "fast_p: the share of all workloads above p times the reference's speed. "
-        "win@p: of those tried, above p times the baseline's.",
-    ]
+    report.notes = [*_LEGEND]
     return _finished(report)
+
+
+def _ranked_rows(entrants: Sequence[ranking.Entrant], ps: Sequence[float]) -> Iterator[Row]:
+    """Solutions are ranked within their definition. The last three keys are for the text alone."""
+    ranks: Counter[str | None] = Counter()
+    for entrant in entrants:
+        row, group = entrant.row(ps), entrant.facts.get("definition")
+        ranks[group] += 1
+        is_baseline = entrant.is_baseline or row.get("solution", "") == row.get("baseline")
+        ungated = f"{row['ungated']} ungated" if row["ungated"] else ""
+        yield row | {
+            "rank": ranks[group],
+            "tally": f"{row['passed']}/{row['workloads']}",
+            "shown_score": 1.0 if entrant.is_baseline else row["score"],
+            "note": _joined("baseline" if is_baseline else "", ungated),
+        }
 
 
 def _score_columns(kind: str, ps: Sequence[float]) -> list[Column]:
@@ -79,24 +93,19 @@ def _score_columns(kind: str, ps: Sequence[float]) -> list[Column]:
         *(Column(name, name) for name in names),
         Column("tally", "passed", str),
         Column("fastest", "fastest", str),
-        Column("score", "score", times),
+        Column("shown_score", "score", _factor),
         Column("sol_score", "SOL", "{:.2f}".format),
-        Column("speedup", "vs reference", times),
-        Column("limit_share", "of limit", percent),
-        *(Column(f"{n}{p:g}", f"{n}{p:g}", percent) for n in ("fast_", "win@") for p in ps),
+        Column("speedup", "vs reference", _factor),
+        Column("limit_share", "of limit", _percent),
+        *(Column(f"{n}{p:g}", f"{n}{p:g}", _percent) for n in ("fast_", "win@") for p in ps),
         Column("note", "note"),
     ]
-
-
-def _score_note(row: Row) -> str:
-    notes = ["baseline"] * (row.get("solution", "") == row.get("baseline"))
-    return ", ".join(notes + [f"{row['ungated']} ungated"] * bool(row["ungated"]))
 
 
 def best(boards: Boards) -> Report:
     report = Report("best", [*_WHERE, *_RESULT, "runner_up", "lead", "tied", "rejected_elsewhere"])
     columns = [Column("size", "workload"), Column("solution", "winner"), *_TIMES]
-    columns += [Column("runner_up", "runner-up"), Column("lead", "lead", times)]
+    columns += [Column("runner_up", "runner-up"), Column("lead", "lead", _factor)]
     for title, where, board in _each(boards):
         for contest in board.contests:
             rows = [where | row for row in winners(board, contest)]
@@ -119,9 +128,9 @@ def winners(board: Board, contest: Contest) -> Iterator[Row]:
         if rest:
             row["runner_up"], row["lead"] = rest[0].solution, rest[0].latency_ms / first.latency_ms
             row["tied"] = verdict_on(rest[0], first) != "faster"
-        notes = [row["note"], "too close to tell" * row.get("tied", False)]
-        notes.append("rejected on another workload" * row["rejected_elsewhere"])
-        yield row | {"note": ", ".join(filter(None, notes))}
+        tied = "too close to tell" if row.get("tied") else ""
+        elsewhere = "rejected on another workload" if row["rejected_elsewhere"] else ""
+        yield row | {"note": _joined(row["note"], tied, elsewhere)}
 
 
 def visualize(boards: Boards) -> Report:
@@ -146,7 +155,7 @@ def _row(board: Board, contest: Contest, result: Result) -> Row:
     row, errors = _workload(contest, result.case), result.evaluation.correctness
     row |= {"solution": result.solution, "author": board.author_of(result.solution)}
     row |= {"status": result.status, "gated": result.gated, "reason": result.reason or None}
-    row["note"] = row["reason"] or "ungated" * (result.gated is False)
+    row["note"] = row["reason"] or ("ungated" if result.gated is False else "")
     if errors:
         row["max_absolute_error"] = errors.max_absolute_error
         row["max_relative_error"] = errors.max_relative_error
@@ -157,6 +166,10 @@ def _row(board: Board, contest: Contest, result: Result) -> Row:
     return row
 
 
+def _joined(*notes: str) -> str:
+    return ", ".join(filter(None, notes))
+
+
 def _against(contest: Contest) -> str:
     return f", against {contest.baseline}" if contest.baseline else ""
 
@@ -164,7 +177,7 @@ def _against(contest: Contest) -> str:
 def _each(boards: Boards) -> Iterator[tuple[str, Row, Board]]:
     for dataset, own in boards.items():
         for board in own:
-            title = f"{board.conditions}{f' in {dataset}' * (len(boards) > 1)}"
+            title = f"{board.conditions} in {dataset}" if len(boards) > 1 else str(board.conditions)
             yield title, {"dataset": dataset, **board.conditions._asdict()}, board
 
 

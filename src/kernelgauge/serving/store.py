@@ -3,6 +3,7 @@
 A task is one submission. Identical submissions share one piece of work, which has the result.
 """
 
+import logging
 import sqlite3
 import threading
 import uuid
@@ -19,6 +20,8 @@ from kernelgauge.serving.bodies import Outcome, Submission, Task
 
 VERSION = 1
 
+_log = logging.getLogger(__name__)
+_GROWTH_BYTES = 1 << 30
 _APPLICATION_ID = int.from_bytes(b"KGts", "big")
 _SCHEMA = f"""
 BEGIN;
@@ -46,11 +49,11 @@ _UNFINISHED = "status IN ('pending', 'running')"
 
 
 class QueueFull(KernelgaugeError):
-    pass
+    """Nothing was accepted, and the same request may succeed later."""
 
 
 class UnknownTask(KernelgaugeError):
-    pass
+    """The store has no task with this id."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class TaskStore:
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
+        self._size_to_tell = _GROWTH_BYTES
         self._owner = FileLock(f"{path}.lock", thread_local=False)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,7 +83,7 @@ class TaskStore:
             self._owner.release()
             raise InputError(f"{path}: can't hold tasks ({error}); name another --store") from None
 
-    def add(self, submission: Submission, key: str | None, most_unfinished: int) -> str:
+    def add(self, submission: Submission, key: str, most_unfinished: int) -> str:
         """Returns the new task's id. Work with the same key is not done again."""
         task_id, solution = uuid.uuid4().hex, submission.solution
         with self._transaction() as database:
@@ -118,6 +122,7 @@ class TaskStore:
                 "UPDATE work SET status = ?, key = ?, outcome = ? WHERE number = ?",
                 [status, key, outcome.model_dump_json(), number],
             )
+            self._tell_of_growth()
 
     def task(self, task_id: str) -> Task:
         name, status, definition, text = self._row(task_id, "solution, status, definition, outcome")
@@ -170,6 +175,18 @@ class TaskStore:
             database.executescript(_SCHEMA)
         with database:
             database.execute("UPDATE work SET status = 'pending' WHERE status = 'running'")
+
+    def _tell_of_growth(self) -> None:
+        """No result is ever dropped, since a client may not have read it yet."""
+        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        if (size := self._database.execute(query).fetchone()[0]) >= self._size_to_tell:
+            self._size_to_tell = size + _GROWTH_BYTES
+            _log.warning(
+                "%s: has grown to %.1f GiB, as it keeps every task; once their results are read, "
+                "stop the server and move or delete it",
+                self._path,
+                size / 2**30,
+            )
 
     def _row(self, task_id: str, columns: str) -> Any:
         with self._transaction() as database:

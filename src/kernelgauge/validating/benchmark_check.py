@@ -57,12 +57,10 @@ def _probe(kind: str, definition: Definition) -> Solution:
 
 def _findings(uuid: str, results: list[Trace | Skip]) -> Iterator[Message]:
     if skips := [result.reason for result in results if isinstance(result, Skip)]:
-        is_datasets = skips[0].startswith(_DATASETS_FAULTS)
-        yield (
-            error(f"{uuid}: {skips[0]}")
-            if is_datasets
-            else warning(f"{uuid}: untested: {skips[0]}")
-        )
+        if skips[0].startswith(_DATASETS_FAULTS):
+            yield error(f"{uuid}: {skips[0]}")
+        else:
+            yield warning(f"{uuid}: untested: {skips[0]}")
         return
     traces = {result.solution: result for result in results if isinstance(result, Trace)}
     passing = [words for kind, words in _WRONG.items() if traces[kind].is_successful()]

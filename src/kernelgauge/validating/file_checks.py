@@ -7,12 +7,11 @@ from pathlib import Path
 
 from kernelgauge.building.signature import binds, keyword_places, written_signature
 from kernelgauge.dataset.layout import definition_file, solution_file
+from kernelgauge.dataset.scores import BASELINE, solutions_by
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace
 from kernelgauge.formats.definition import functions_in
 from kernelgauge.validating.report import Message, error, info, warning
-
-BASELINE_AUTHORS = ("baseline", "flashinfer")
 
 
 def check_layout(
@@ -76,11 +75,12 @@ def check_results(
         yield warning(f"{count} results are of workloads that are not here; add or drop those")
 
 
-def check_baseline(solutions: Sequence[Solution]) -> Iterator[Message]:
-    names = [solution.name for solution in solutions if solution.author in BASELINE_AUTHORS]
+def check_baseline(definition: Definition, solutions: Sequence[Solution]) -> Iterator[Message]:
+    """The other dialects have no baselines: their scores are over the reference."""
+    names = [solution.name for solution in solutions_by(solutions, BASELINE)]
     if len(names) > 1:
         yield warning(f"{', '.join(names)} are all baselines; keep that author for one")
     elif names:
         yield info(names[0])
-    elif solutions:
-        yield warning('none, so there are no scores; give a solution the author "baseline"')
+    elif solutions and not definition.dialect:
+        yield warning(f'none, so there are no scores; give a solution the author "{BASELINE}"')

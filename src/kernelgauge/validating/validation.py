@@ -9,9 +9,8 @@ from kernelgauge.dataset.blobs import missing_blobs
 from kernelgauge.dataset.contents import Contents
 from kernelgauge.dataset.loading import open_dataset
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.errors import InputError
+from kernelgauge.errors import InputError, suggestion
 from kernelgauge.evaluating.config import BenchmarkConfig
-from kernelgauge.evaluating.plan import unknown_names
 from kernelgauge.formats import Definition
 from kernelgauge.validating import file_checks
 from kernelgauge.validating.benchmark_check import probe_workloads
@@ -40,19 +39,7 @@ def validate(
         for definition in chosen
     }
     was_probed = "benchmark" in checks and bool(chosen) and _probe(root, contents, config, found)
-    files = [
-        error(text) if text.is_error else warning(text)
-        for text in contents.problems
-        if text.part in checks
-    ]
-    if "trace" in checks:
-        orphans = contents.traces.keys() - contents.definitions.keys()
-        files += [
-            error(f'"{name}" has results and no definition; add it') for name in sorted(orphans)
-        ]
-    files = [text for text in files if _is_about(text.message, found, contents.definitions)]
-    if not contents.definitions:
-        files.append(error(f"{root}: holds no definition that loads; add or mend one"))
+    files = _about_files(root, contents, checks, found)
     settings = {
         "dataset": str(root),
         "checks": list(checks),
@@ -72,9 +59,11 @@ def _chosen(
 ) -> list[Definition]:
     definitions, names = contents.definitions.values(), config.definitions or []
     known = sorted({definition.op_type for definition in definitions})
-    problems = unknown_names(
-        BenchmarkConfig(definitions=names), [TraceSet(None, contents.definitions)]
-    )
+    problems = [
+        f'the dataset has no definition "{name}"; {suggestion(name, contents.definitions)}'
+        for name in names
+        if name not in contents.definitions
+    ]
     problems += [
         f'the dataset has no op_type "{name}"; name one of {", ".join(known)}'
         for name in op_types
@@ -84,6 +73,24 @@ def _chosen(
         raise InputError("\n".join(problems))
     takes_all = not (names or op_types)
     return [own for own in definitions if takes_all or own.name in names or own.op_type in op_types]
+
+
+def _about_files(
+    root: Path, contents: Contents, checks: Collection[str], chosen: Collection[str]
+) -> list[Message]:
+    """What did not load, or belongs to no definition."""
+    found = [
+        (error if problem.is_error else warning)(problem)
+        for problem in contents.problems
+        if problem.part in checks
+    ]
+    if "trace" in checks:
+        for name in sorted(contents.traces.keys() - contents.definitions.keys()):
+            found.append(error(f'"{name}" has results and no definition; add it'))
+    found = [own for own in found if _is_about(own.message, chosen, contents.definitions)]
+    if not contents.definitions:
+        found.append(error(f"{root}: holds no definition that loads; add or mend one"))
+    return found
 
 
 def _is_about(message: str, chosen: Collection[str], names: Collection[str]) -> bool:
@@ -106,7 +113,7 @@ def _check(
         "workload": lambda: check_workloads(root, definition, bare, generate),
         "solution": lambda: file_checks.check_solutions(solutions),
         "trace": lambda: file_checks.check_results(results, solutions, workloads),
-        "baseline": lambda: file_checks.check_baseline(solutions),
+        "baseline": lambda: file_checks.check_baseline(definition, solutions),
     }
     return {check: Findings.of(find()) for check, find in finders.items() if check in checks}
 

@@ -1,6 +1,7 @@
 """Checks workloads against their definition's constraints and their blobs, running no code."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -57,15 +58,13 @@ def _check_workload(
         if isinstance(source, SafetensorsInput) and name not in missing:
             try:
                 names[name] = _operand(blob_path(root, name, source), source, spec.dtype, shape)
-                listed = definition.inputs.get(name.replace("indptr", "indices"))
-                most = (
-                    sizes.get(listed.shape[0])
-                    if listed and listed.shape and listed is not spec
-                    else None
-                )
-                _check_indices(name, spec.dtype, names[name], sizes, most)
+                _check_indices(definition, name, names[name], sizes)
             except InputError as fault:
                 yield error(f"inputs.{name}: {fault}")
+    yield from _check_constraints(definition, names)
+
+
+def _check_constraints(definition: Definition, names: dict[str, Any]) -> Iterator[Message]:
     for constraint in definition.constraints:
         try:
             answer = value_of(constraint, names)
@@ -106,19 +105,27 @@ def _operand(path: Path, source: SafetensorsInput, dtype: DType, shape: tuple[in
 
 
 def _check_indices(
-    name: str, dtype: DType, operand: Operand, sizes: dict[str, int], most: int | None
+    definition: Definition, name: str, operand: Operand, sizes: dict[str, int]
 ) -> None:
-    if not (role_of(name) and is_integer(dtype) and operand.read):
+    """Raise InputError for offsets or pages that would send a kernel out of bounds."""
+    role, dtype = role_of(name), definition.inputs[name].dtype
+    if role not in ("offsets", "pages") or not (is_integer(dtype) and operand.read):
         return
     values = operand.read().flatten()
-    if role_of(name) == "offsets" and (values[1:] < values[:-1]).any():
+    if role == "offsets" and (values[1:] < values[:-1]).any():
         raise InputError("its offsets go down; record it again")
-    # Rows of a table may be padded with negative numbers.
-    if role_of(name) in ("offsets", "pages") and len(operand.shape) == 1 and (values < 0).any():
+    if len(operand.shape) == 1 and (values < 0).any():  # a table's rows may be padded with them
         raise InputError(f"holds the negative index {values.min()}; record it again")
-    if role_of(name) == "offsets" and most is not None and (values > most).any():
+    if role == "offsets" and (values > _count_of_indices(definition, name, sizes)).any():
         raise InputError(f"ends at {values[-1]}, after the last index; record it again")
-    if role_of(name) == "pages" and "num_pages" in sizes and (values >= sizes["num_pages"]).any():
+    if role == "pages" and (values >= sizes.get("num_pages", math.inf)).any():
         raise InputError(
             f"names page {values.max()}, and num_pages is {sizes['num_pages']}; raise that"
         )
+
+
+def _count_of_indices(definition: Definition, offsets: str, sizes: dict[str, int]) -> float:
+    """The length of the list that these offsets point into, as kv_indptr does into kv_indices."""
+    name = offsets.replace("indptr", "indices")
+    listed = definition.inputs.get(name) if name != offsets else None
+    return sizes[listed.shape[0]] if listed and listed.shape else math.inf
