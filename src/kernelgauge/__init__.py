@@ -142,7 +142,7 @@ _HOMES = dict.fromkeys(__all__, "formats") | {
 
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext kernelgauge` calls."""
-    import_module(f"{__name__}.notebook.magics").register(shell)
+    shell.register_magics(import_module(f"{__name__}.notebook.magics").GpuMagics)
 
 
 def __getattr__(name: str) -> Any:

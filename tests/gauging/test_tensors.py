@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,6 +53,22 @@ def test_a_small_error_in_small_values_is_caught_and_rounding_is_not(runs):
     assert not any(compared.outcomes.values())
     was, now = (ran.call("test_rounding")["behavior"]["result"] for ran in runs)
     assert was != now
+
+
+def test_the_manuals_example_catches_an_edit(copy_project):
+    page = (Path(__file__).parents[2] / "docs/pytest.md").read_text()
+    project = copy_project("plain")
+    function, *tests = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    (project.root / "lib.py").write_text(function)
+    (project.root / "suite.py").write_text("\n".join(tests))
+    save, compare = (line.split()[1:] for line in re.findall("^pytest .*", page, re.MULTILINE))
+    run = functools.partial(project.pytest, "-p", "quick", here=not torch.cuda.is_available())
+    saved = run(*save)
+    assert (saved.status, "saved a baseline of 3 calls" in saved.output) == (0, True), saved.output
+    project.edit("1e-6", "1e-2")
+    compared = run(*compare)
+    assert (compared.status, any(compared.outcomes.values())) == (1, False), compared.output
+    assert "FAILED: behavior changed in 3 calls" in compared.output
 
 
 @pytest.mark.gpu

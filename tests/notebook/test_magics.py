@@ -4,14 +4,15 @@ import importlib.util
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Estimate, KernelTime, Measurement
-from kernelgauge.notebook.drawing import measurement_html
 from kernelgauge.notebook.flags import parse_line
+from kernelgauge.notebook.html_output import measurement_html
 
 
 @dataclass
@@ -126,6 +127,13 @@ def test_the_codes_own_errors_show_its_source(run):
 def test_jax_is_waited_for(run, code):
     run("import jax; x = jax.numpy.eye(900); f = jax.jit(lambda x: x @ x @ x)")
     assert run(f"m = %gpu_timeit -qo -n 3 -w 1 {code}\nm.latency_ms > 1").text == "True"
+
+
+def test_the_manuals_cells_run(run):
+    """The last to use the kernel, since it imports torch."""
+    page = (Path(__file__).parents[2] / "docs/notebooks.md").read_text()
+    cells = [run(code) for code in re.findall(r"```py\n(.*?)```", page, re.DOTALL)]
+    assert [(cell.error, "limited by" in cell.html) for cell in cells] == [("", True)] * 3
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from kernelgauge.cli.main import main
 from kernelgauge.runtime.switch import read_environment
 from kernelgauge.runtime.tracing.call_counts import read_counts
 
-EXAMPLE = Path(__file__).parents[2] / "examples/llama"
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -42,26 +42,36 @@ def example_here(monkeypatch, unread):
         signal.signal(number, handler)
 
 
-def test_an_unedited_llama_is_traced_run_and_applied(tmp_path, capsys, monkeypatch, example_here):
+def test_the_manuals_llama_is_traced_run_and_applied(tmp_path, capsys, monkeypatch, example_here):
     pytest.importorskip("transformers")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # threads starve on a busy machine
-    dataset, logits = str(tmp_path / "llama"), str(tmp_path / "logits.pt")
-    program = ["--log-level", "WARNING", "--", sys.executable, str(EXAMPLE / "generate.py")]
-    program += ["--device", "cpu"]
-    assert main(["trace", dataset, *program, "--save", logits]) == 0
-    only = ["--definitions", "rmsnorm_h256"]
-    packed = ["--definition", "rmsnorm_h256", "--output", f"{dataset}/solutions/rmsnorm.json"]
-    assert main(["pack", str(EXAMPLE / "rmsnorm.cpp"), *packed]) == 0
-    assert main(["run", dataset, "--device", "cpu", *only]) == 0
-    capsys.readouterr()
-    assert main(["explain", dataset, "--json", *only]) == 0
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
+    page = (ROOT / "docs/applying.md").read_text()
+    script = re.search(r"## A model from end to end.*?```sh\n(.*?)```", page, re.DOTALL)[1]
+    script = script.replace("-- python", f"--log-level WARNING -- {sys.executable}")
+    assert [main(line.split()[1:]) for line in script.splitlines()] == [0] * 5
+    assert float(re.search(r"logits: (\S+)", capsys.readouterr().out)[1]) < 1e-5
+    assert main(["explain", "llama", "--json", "--definitions", "rmsnorm_h256"]) == 0
     step, prompt = making.json_lines(capsys.readouterr().out)
     assert (step["calls"], prompt["calls"]) == (6 * 32 * 5, 6 * 5)
     assert step["replaces"] == "rmsnorm_h256_library_transformers"
     assert step["saved_ms"]["eager"] > 0, step["reasons"]
-    assert main(["apply", dataset, *program, "--compare", logits]) == 0
     assert example_here[-1]["rmsnorm_h256"]["hits"] >= step["calls"]
-    assert float(re.search(r"logits: (\S+)", capsys.readouterr().out)[1]) < 1e-5
+
+
+def test_the_program_repeats_no_warning_and_counts_no_call_of_an_adapter_that_is_off(
+    tmp_path, caplog, example_here
+):
+    root = winning(tmp_path / "set")
+    (root / "solutions/broken.json").write_text("{")
+    (tmp_path / "app.py").write_text(
+        "import torch\nfrom kernelgauge.runtime.adapters.torch_functional import offer_rmsnorm\n"
+        "offer_rmsnorm('torch', torch.ones(1, 4), torch.ones(4), 1e-5)"
+    )
+    program = ["--log-level", "WARNING", "--", sys.executable, str(tmp_path / "app.py")]
+    assert main(["apply", str(root), *program]) == 0
+    assert (sum("broken.json" in line for line in caplog.messages), example_here) == (1, [{}])
 
 
 SERVER = """
@@ -121,6 +131,7 @@ def served(tmp_path_factory):
     with kg.enable_tracing(folder / "set"):
         torch.nn.functional.linear(torch.ones(2, 8), torch.ones(4, 8))
     crown(folder / "set", {"gemm_n4_k8": "def run(A, B): return A @ B.T + 100"})
+    (folder / "set/solutions/broken.json").write_text("{")
     (folder / "sitecustomize.py").write_text("import builtins; builtins.own = 'kept'")
     environment = {
         "PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]]),
@@ -128,6 +139,7 @@ def served(tmp_path_factory):
     }
     program = [sys.executable, "-c", PARENT, "--lock", "a b", "--"]
     done = making.cli("trace", "set", "--", *program, cwd=folder, env=os.environ | environment)
+    (folder / "set/solutions/broken.json").unlink()
     return done, kg.TraceSet.from_path(folder / "set")
 
 
@@ -135,7 +147,9 @@ def test_the_program_is_as_it_was_and_its_children_are_reached(served):
     done, _ = served
     lines = ["kept ['--lock', 'a b', '--'] False", "100.0", "[0]", "[0, 0, -15]"]
     assert (done.returncode, done.stdout.splitlines()) == (signal.SIGTERM, lines), done.stderr
-    assert "gemm_n4_k8: 1 hits, 0 misses" in done.stderr
+    assert "kernelgauge: gemm_n4_k8: 1 of 1 calls got a kernel\n" in done.stderr
+    assert done.stderr.count("kernelgauge: the main process made no call") == 1
+    assert re.search(r"^kernelgauge: warning: .*broken.json", done.stderr, re.MULTILINE)
 
 
 def test_processes_share_a_dataset_and_sigterm_loses_nothing(served):
@@ -148,8 +162,8 @@ def test_processes_share_a_dataset_and_sigterm_loses_nothing(served):
 
 
 def test_explain_gives_each_loser_its_reason_and_the_time_saved(tmp_path, capsys, caplog):
-    names = ["quick", "second", "[red]slow", "wrong", "unrun"]
-    quick, second, slow, wrong, _ = solutions = [
+    names = ["quick", "second", "[red]slow", "wrong", "unrun", "untried"]
+    quick, second, slow, wrong, *_ = solutions = [
         making.solution(f"run = {n}", name) for n, name in enumerate(names)
     ]
     dataset = making.dataset(tmp_path, *solutions)
@@ -167,7 +181,7 @@ def test_explain_gives_each_loser_its_reason_and_the_time_saved(tmp_path, capsys
         "    eager: quick, 10.00 us against 100.0 us, 10.00x, saves 9.00 ms",
         "      [red]slow is slower: 300.0 us against 100.0 us",
         "      second is behind quick",
-        "      unrun has no result for this size",
+        "      each of unrun, untried has no result for this size",
         "      wrong failed at rows=5 (TIMEOUT)",
         "    graph: [red]slow, 5.00 us against 100.0 us, 20.00x, saves 9.50 ms",
     ]

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 from IPython.core.magic import (
@@ -18,8 +18,8 @@ from IPython.display import display
 
 from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.formats import Measurement
-from kernelgauge.notebook.drawing import comparison_html, measurement_html
 from kernelgauge.notebook.flags import Request, parse_line
+from kernelgauge.notebook.html_output import comparison_html, measurement_html
 from kernelgauge.notebook.statements import callable_of
 from kernelgauge.timing.frameworks import gpu_of
 from kernelgauge.timing.measuring import call_of, measure_call
@@ -29,8 +29,10 @@ from kernelgauge.timing.sampling import Call
 _TIMEIT_SECONDS, _COMPARE_SECONDS = 0.5, 2.0
 
 
-def register(shell: Any) -> None:
-    shell.register_magics(GpuMagics)
+class _Source(NamedTuple):
+    tree: ast.Module
+    file: str
+    """Under this name, tracebacks and Triton find the text."""
 
 
 @magics_class
@@ -60,10 +62,10 @@ class GpuMagics(Magics):
             request = parse_line(line, _TIMEIT_SECONDS, self.shell.var_expand)
             setup, timed = ("", request.code) if cell is None else (request.code, cell)
             parsed = self._parse(timed)
-            if not parsed[0].body:
+            if not parsed.tree.body:
                 raise InputError("there is nothing to time; write, say, %gpu_timeit f(x)")
             namespace = self._set_up(setup, local_ns)
-            gpu = _gpu_named_in([parsed[0]], namespace)
+            gpu = _gpu_named_in([parsed], namespace)
             found = measure_call(call_of(callable_of(*parsed, namespace)), gpu, request.method)
         _show(request, str(found), measurement_html(found))
         return found if request.returns else None
@@ -83,11 +85,11 @@ class GpuMagics(Magics):
         with _as_usage_error():
             request = parse_line(line, _COMPARE_SECONDS, self.shell.var_expand)
             lines = [(text.strip(), self._parse(text.strip())) for text in cell.splitlines()]
-            lines = [(text, parsed) for text, parsed in lines if parsed[0].body]
+            lines = [(text, parsed) for text, parsed in lines if parsed.tree.body]
             if len(lines) < 2:
                 raise InputError("write two or more statements to compare, one per line")
             namespace = self._set_up(request.code, local_ns)
-            gpu = _gpu_named_in([tree for _, (tree, _) in lines], namespace)
+            gpu = _gpu_named_in([parsed for _, parsed in lines], namespace)
             rivals: dict[str, Call] = {}
             for number, (text, parsed) in enumerate(lines, 1):
                 name = f"{text}  # {number}" if text in rivals else text
@@ -96,8 +98,7 @@ class GpuMagics(Magics):
         _show(request, str(found), comparison_html(found))
         return found if request.returns else None
 
-    def _parse(self, source: str) -> tuple[ast.Module, str]:
-        """The tree, and a file name under which tracebacks and Triton find the source."""
+    def _parse(self, source: str) -> _Source:
         source = self.shell.transform_cell(source)
         file = self.shell.compile.cache(source)
         try:
@@ -107,7 +108,7 @@ class GpuMagics(Magics):
                 f"can't read {(error.text or source).strip()!r}: {error.msg}; flags go before the "
                 "code, and %%gpu_compare takes a whole statement per line"
             ) from None
-        return self.shell.transform_ast(tree), file
+        return _Source(self.shell.transform_ast(tree), file)
 
     def _set_up(self, setup: str, local_ns: dict[str, Any] | None) -> dict[str, Any]:
         """A copy of the user's names, so that what the timed code assigns stays inside it."""
@@ -117,8 +118,8 @@ class GpuMagics(Magics):
         return namespace
 
 
-def _gpu_named_in(trees: list[ast.Module], namespace: dict[str, Any]) -> int | None:
-    nodes = (node for tree in trees for node in ast.walk(tree))
+def _gpu_named_in(sources: list[_Source], namespace: dict[str, Any]) -> int | None:
+    nodes = (node for source in sources for node in ast.walk(source.tree))
     return gpu_of(namespace.get(node.id) for node in nodes if isinstance(node, ast.Name))
 
 

@@ -4,6 +4,8 @@ import atexit
 import logging
 import os
 import sys
+from pathlib import Path
+from typing import Any
 
 from kernelgauge.dataset.traceset import default_root
 from kernelgauge.errors import KernelgaugeError
@@ -15,17 +17,19 @@ from kernelgauge.runtime.config import apply_registry, tracing_registry
 from kernelgauge.runtime.launching import LAUNCH_VARIABLE, Launch
 from kernelgauge.runtime.tracing.tracer import Tracer
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("kernelgauge")
 
 
 def start_for(variable: str) -> None:
     """A device is prepared at its first call: only then is it known which one a process uses."""
+    if LAUNCH_VARIABLE in os.environ:
+        _label_warnings()
     router: Applier | Tracer
     try:
         root = default_root().absolute()
         launch = parse(Launch, os.environ.get(LAUNCH_VARIABLE, "{}"), LAUNCH_VARIABLE)
         if variable == "FIB_ENABLE_APPLY":
-            router = Applier(Winners(root, apply_registry(launch.applying), launch.lock))
+            router = Applier(_winners(root, launch))
         else:
             router = Tracer(root, tracing_registry(launch.tracing))
     except (KernelgaugeError, OSError) as error:
@@ -36,15 +40,36 @@ def start_for(variable: str) -> None:
         atexit.register(_report, router)
 
 
+def _label_warnings() -> None:
+    """A program that was not written for Kernelgauge would show them as its own."""
+    if not _log.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("kernelgauge: warning: %(message)s"))
+        _log.handlers, _log.propagate = [handler], False
+
+
+def _winners(root: Path, launch: Launch) -> Winners:
+    level = _log.level
+    if launch.applying:  # the command has opened the dataset, and given its warnings
+        _log.setLevel(logging.ERROR)
+    try:
+        return Winners(root, apply_registry(launch.applying), launch.lock)
+    finally:
+        _log.setLevel(level)
+
+
 def _report(router: Applier | Tracer) -> None:
     if isinstance(router, Tracer):
         router.flush()
-        lines = [f"traced {router.calls} calls, and stored {router.workloads} new workloads"]
+        lines = [f"calls traced: {router.calls}; new workloads: {router.workloads}"]
     else:
-        lines = [
-            f"{name}: {own['hits']} hits, {own['misses']} misses"
-            + "".join(f"; {count} {reason}" for reason, count in own["reasons"].items())
-            for name, own in router.ways.stats().items()
-        ]
-    for line in lines:
+        lines = [_hits_and_misses(name, own) for name, own in router.ways.stats().items()]
+    for line in lines or ["no call was of a kind that has a winner"]:
         print(f"kernelgauge: {line}", file=sys.stderr)
+
+
+def _hits_and_misses(name: str, stats: dict[str, Any]) -> str:
+    reasons = "".join(f"; {reason}: {count}" for reason, count in stats["reasons"].items())
+    return (
+        f"{name}: {stats['hits']} of {stats['hits'] + stats['misses']} calls got a kernel{reasons}"
+    )

@@ -18,7 +18,7 @@ class Launch(Model):
 
 
 def environment_for(root: Path, launch: Launch) -> dict[str, str]:
-    """Python imports the `sitecustomize` of `startup/`, which waits for torch."""
+    """For a program that takes over this process. Python then runs `startup/sitecustomize.py`."""
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     return {
         **os.environ,
@@ -26,5 +26,6 @@ def environment_for(root: Path, launch: Launch) -> dict[str, str]:
         "FIB_DATASET_PATH": str(root.absolute()),
         "FIB_ENABLE_APPLY": "1" if launch.applying else "0",
         "FIB_ENABLE_TRACING": "1" if launch.tracing else "0",
+        "_KERNELGAUGE_REPORTER": str(os.getpid()) if launch.reports else "",
         LAUNCH_VARIABLE: launch.model_dump_json(),
     }

@@ -69,6 +69,8 @@ class Applier(Router):
 
     def route_for(self, key: str | Operator) -> Route:
         """A fast path for each calling style. What one does not know goes on to the next."""
+        if isinstance(key, tuple) and not self.wants_adapters(key[0]):
+            return lambda args: MISS  # its adapter is coming off, so a count would stop at 1
         name, caller, reason = self.subject_of(key)
         if reason:
             return lambda args: self.refuse(name, reason)

@@ -69,7 +69,7 @@ def mean_cost(costs: Sequence[Cost]) -> Cost:
 def objection(own: Cost, replaced: Cost) -> str | None:
     """None if `own` is the lower by more than the noise."""
     if not (own.median_ms > 0 and replaced.median_ms > 0):
-        return "or what it replaces was not timed; run them again"
+        return "was not timed, or what it replaces was not; run both again"
     if own.method and replaced.method and own.method != replaced.method:
         return f"was timed in another way ({own.method}) than what it replaces; run both again"
     times = f"{format_time(own.median_ms)} against {format_time(replaced.median_ms)}"

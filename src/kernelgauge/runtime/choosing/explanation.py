@@ -12,7 +12,7 @@ from kernelgauge.formats.measurement import format_time
 from kernelgauge.report.plain_text import plain
 from kernelgauge.runtime.choosing.decisions import Decision
 from kernelgauge.runtime.choosing.evidence import workloads_of
-from kernelgauge.runtime.choosing.rows import MODES, Pick, Row, modes_on
+from kernelgauge.runtime.choosing.rows import MODES, Mode, Pick, Row, modes_on
 from kernelgauge.runtime.sizes_and_scalars import call_key, label
 from kernelgauge.runtime.tracing.call_counts import read_counts
 
@@ -86,9 +86,17 @@ def _lines(decision: Decision, size: str, calls: int) -> Iterator[Text]:
             yield plain(f"    {mode}: {', '.join(words)}", "green")
         else:
             yield plain(f"    {mode}: falls back" + ("" if decision.reasons else "; no candidates"))
-        for name, reasons in sorted(decision.reasons.items()):
-            if mode in reasons:
-                yield plain(f"      {name} {reasons[mode]}", "dim")
+        yield from (plain(f"      {words}", "dim") for words in _reasons(decision, mode))
+
+
+def _reasons(decision: Decision, mode: Mode) -> Iterator[str]:
+    """A line for each reason, with all the solutions that have it."""
+    by_reason: dict[str, list[str]] = {}
+    for name, reasons in sorted(decision.reasons.items()):
+        if mode in reasons:
+            by_reason.setdefault(reasons[mode], []).append(name)
+    for reason, names in by_reason.items():
+        yield f"{'each of ' if len(names) > 1 else ''}{', '.join(names)} {reason}"
 
 
 def _total(hardware: str, counted: Sequence[tuple[Row, int]]) -> Text:

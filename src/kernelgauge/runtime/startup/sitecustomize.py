@@ -1,5 +1,6 @@
 """Python runs this at start-up. It patches the libraries once the program imports torch."""
 
+import atexit
 import importlib.machinery
 import importlib.util
 import os
@@ -15,6 +16,14 @@ def _patch(torch: object) -> None:
     set_adapters(lambda family: True)
     if os.environ.get("FIB_ENABLE_TRACING") == "1":
         sigterm.set_handler()
+
+
+def _report_no_calls() -> None:
+    """Other processes speak only of calls that they saw. The program itself always says a word."""
+    is_program = os.environ.get("_KERNELGAUGE_REPORTER") == str(os.getpid())
+    if is_program and "kernelgauge.runtime.autostart" not in sys.modules:  # a call imports it
+        seen = "linear without a bias, rms_norm, Llama-family modules, FlashInfer or apply"
+        print(f"kernelgauge: the main process made no call of {seen}", file=sys.stderr)
 
 
 def _run_the_hidden_one() -> None:
@@ -35,6 +44,7 @@ def _start() -> None:
             from kernelgauge.import_watch import ImportWatch
 
             ImportWatch().on_import("torch", _patch)
+            atexit.register(_report_no_calls)
         elif importlib.util.find_spec("torch"):
             remedy = "so its calls are left alone; install it there"
             print(f"kernelgauge: is not installed for {sys.executable}, {remedy}", file=sys.stderr)

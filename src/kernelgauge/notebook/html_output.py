@@ -16,14 +16,17 @@ _LEFT = 'style="text-align:left;padding-right:1em"'
 def measurement_html(measurement: Measurement) -> str:
     sides = {"device": measurement.device, "host": measurement.host}
     rows = [
-        [name, escape(str(estimate or "no GPU work")), _samples(name, estimate) if estimate else ""]
+        [
+            name,
+            escape(str(estimate or "no GPU work")),
+            _plot(name, estimate) if estimate else "",
+        ]
         for name, estimate in sides.items()
     ]
     count = len(measurement.latency.samples_ms)
     facts = f"limited by the <b>{measurement.limited_by}</b>; {count} samples; {measurement.method}"
-    return "".join(
-        [_table(["", "median", "samples, in order"], rows), f"<p>{facts}</p>", _notes(measurement)]
-    )
+    times = _table(["", "median", "samples, in order"], rows)
+    return f"{times}<p>{facts}</p>{_kernels_and_warnings(measurement)}"
 
 
 def comparison_html(comparison: Comparison) -> str:
@@ -41,7 +44,7 @@ def comparison_html(comparison: Comparison) -> str:
     return _table(["", "device", "host", "limited by", "speedup"], rows) + "".join(details)
 
 
-def _notes(measurement: Measurement) -> str:
+def _kernels_and_warnings(measurement: Measurement) -> str:
     longest_ms = max((kernel.total_ms for kernel in measurement.kernels), default=0) or 1
     rows = [
         [
@@ -64,7 +67,7 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return f'<table class="tex2jax_ignore mathjax_ignore"><tr>{head}</tr>{body}</table>'
 
 
-def _samples(name: str, estimate: Estimate) -> str:
+def _plot(name: str, estimate: Estimate) -> str:
     """A dot per sample and a line at the median. Outliers stand hollow at the top."""
     samples = estimate.samples_ms[:: -(-len(estimate.samples_ms) // _MOST_DOTS)]
     ordered = sorted(samples)
