@@ -23,7 +23,7 @@ from torch.utils import cpp_extension
 
 import kernelgauge
 from kernelgauge.building import builder, toolchain
-from kernelgauge.starter.catalog import write_starter
+from kernelgauge.starter.writing import write_starter
 
 EXAMPLES = Path(__file__).parents[1] / "examples/axpy"
 ON_CPU = """#include <torch/extension.h>

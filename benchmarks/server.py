@@ -21,7 +21,7 @@ from served import Served
 from targets import report
 
 from kernelgauge import Solution, TraceSet
-from kernelgauge.starter.catalog import write_starter
+from kernelgauge.starter.writing import write_starter
 
 DEFINITION = "rmsnorm_h4096"
 CLIENTS = 16

@@ -10,8 +10,8 @@ import pytest
 from making import dataset, evaluate
 
 import kernelgauge as kg
-from kernelgauge.cli.arguments import parser
-from kernelgauge.starter.catalog import write_starter
+from kernelgauge.cli.parser import parser
+from kernelgauge.starter.writing import write_starter
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,8 +1,11 @@
+import re
+
 import pytest
 import torch
 from making import definition, solution
 
 import kernelgauge as kg
+from kernelgauge.building.tracebacks import users_traceback
 from kernelgauge.errors import UnavailableError
 
 X = torch.arange(128.0).view(2, 64)
@@ -104,3 +107,24 @@ def test_a_function_that_fails_in_both_styles_says_both():
 def test_a_declared_package_that_is_absent_is_the_machines_lack():
     with pytest.raises(UnavailableError, match="pip install 'absent_package>=2'"):
         build("import absent_package", dependencies=["absent_package>=2"])
+
+
+@pytest.mark.parametrize(
+    ("source", "files"),
+    [
+        ("def run(x): return helper(x)\ndef helper(x): return y", ["main.py", "main.py"]),
+        ("import math\nmath.nope", ["main.py"]),
+        ("def run(x)", ["main.py"]),
+        ("def run(): pass", []),
+    ],
+)
+def test_a_traceback_has_the_users_files_and_none_of_ours(source, files):
+    with pytest.raises((kg.BuildError, NameError)) as raised:
+        kg.build(definition(), solution(source))(torch.ones(1, 64))
+    raised.value.__traceback__ = raised.tb.tb_next  # without this test's own frame
+    assert re.findall(r'File "(.*)"', users_traceback(raised.value)) == files
+
+
+def test_a_missing_return_is_named():
+    with pytest.raises(TypeError, match='returned nothing; return "y"'):
+        kg.build(definition(), solution("def run(x): x * 2"))(torch.ones(1, 64))

@@ -11,7 +11,7 @@ import torch
 from making import QUICK_C, dataset, definition, evaluate, native, solution, wait_for
 
 import kernelgauge as kg
-from kernelgauge.authoring.problems import Problems
+from kernelgauge.authoring.lookup import Lookup
 from kernelgauge.building import architecture, cache, needs, toolchain
 from kernelgauge.building.compiling import compiled
 from kernelgauge.building.diagnostics import error_from
@@ -284,7 +284,7 @@ def test_host_code_is_never_given_a_gpus_pointers():
 
 @pytest.mark.nvcc
 def test_the_starters_cuda_compiles_without_a_gpu():
-    with closing(Problems(None)) as starter:
+    with closing(Lookup(None)) as starter:
         own = starter.dataset().get_solution("rmsnorm_cuda")
         assert callable(kg.build(starter.definition(own.definition), own))
 
@@ -292,7 +292,7 @@ def test_the_starters_cuda_compiles_without_a_gpu():
 @pytest.mark.gpu
 def test_the_starters_compiled_solutions_pass_on_the_callers_stream():
     names = ["rmsnorm_cuda", "gemm_cublas", "silu_and_mul_cuda_torch"]
-    with closing(Problems(None)) as starter:
+    with closing(Lookup(None)) as starter:
         opened = starter.dataset()
         found = evaluate(opened, "cuda", solutions=names)
         for name in names:

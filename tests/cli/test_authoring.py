@@ -2,19 +2,19 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from dialects import sol_problem, write
 from making import EXAMPLES, QUICK_C, cli, dataset, definition, json_lines, native, started_cli
 
 import kernelgauge as kg
-from kernelgauge.authoring import packing, stubs
+from kernelgauge.authoring import packing
 from kernelgauge.building import toolchain
-from kernelgauge.formats.solution import SupportedBindings, solution_hash
+from kernelgauge.cli.main import main
 
 ON_CPU = ("--device", "cpu")
 REFERENCE = """import torch
@@ -25,12 +25,6 @@ def get_inputs():
     return [torch.rand(9, 4), torch.randint(9, (5,)), torch.zeros(()), 0.5]
 """
 RIGHT = "def gather(t, i, total, s):\n    total += t.sum()\n    return s * t[i], max(i)\n"
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
 
 
 def test_check_against_a_reference_file(tmp_path):
@@ -83,38 +77,6 @@ def test_cuda_errors_show_without_a_gpu(tmp_path):
     assert done.returncode == 2 and "it compiles, but CUDA needs a GPU" in done.stderr
 
 
-def test_a_folders_entry_point_is_never_guessed(tmp_path):
-    write(tmp_path, {"reference.py": "def run(x): pass", "solution.py": "def run(x): pass"})
-    with pytest.raises(ValueError, match=r"found: reference\.py::run, solution\.py::run"):
-        packing.solution_from(tmp_path, {"definition": "d"})
-    own = packing.solution_from(tmp_path, {"definition": "d"}, tmp_path / "reference.py")
-    assert own.spec.entry_point == "solution.py::run"
-
-
-def test_a_files_includes_are_followed_as_the_compiler_would(tmp_path):
-    write(
-        tmp_path,
-        {"k/k.c": '#include "sub/a.h"', "k/sub/a.h": '#include "b.h"', "k/b.h": "//", "up.h": "//"},
-    )
-    own = packing.solution_from(tmp_path / "k/k.c", {"definition": "d"})
-    assert [source.path for source in own.sources] == ["k.c", "sub/a.h", "b.h"]
-    write(tmp_path, {"k/b.h": '#include "../up.h"'})
-    with pytest.raises(ValueError, match="outside its folder"):
-        packing.solution_from(tmp_path / "k/k.c", {"definition": "d"})
-
-
-@pytest.mark.parametrize(
-    ("build", "words"),
-    [('language = "cuda"', "solution/cuda: is missing"), ('compile_options = {c_flags = []}', "c_flags: is not a known key"), ("= 1", "is not valid TOML")],
-)  # fmt: skip
-def test_a_mistake_in_the_config_is_named(tmp_path, build, words):
-    write(
-        tmp_path, {"config.toml": f"[build]\n{build}", "solution/triton/k.py": "def run(x): pass"}
-    )
-    with pytest.raises(ValueError, match=words):
-        packing.solution_from(tmp_path, {"definition": "d"})
-
-
 def test_watch_checks_each_save_with_the_reference_run_once(tmp_path):
     calls = tmp_path / "calls"
     reference = f"def run(x):\n    print(file=open({str(calls)!r}, 'a'))\n    return x * 2"
@@ -149,34 +111,6 @@ def test_new_writes_a_folder_that_check_takes(tmp_path):
     assert again.returncode == 2 and "is not empty" in again.stderr
 
 
-AWKWARD = definition(
-    inputs={"class": "float32 rows", "2 b": "int32", "int": "float32"}, outputs={"run": "bool"}
-)
-
-
-@pytest.mark.parametrize(
-    ("language", "binding"),
-    [
-        ("triton", "tvm-ffi"),
-        ("cpp", "tvm-ffi"),
-        ("cpp", "torch"),
-        pytest.param("cuda", "tvm-ffi", marks=pytest.mark.nvcc),
-        pytest.param("cuda", "torch", marks=pytest.mark.gpu),
-    ],
-)
-def test_a_stub_builds_whatever_the_names(language, binding):
-    assert callable(
-        kg.build(AWKWARD, stubs.stub(AWKWARD, language, SupportedBindings(binding), "me"))
-    )
-
-
-@pytest.mark.parametrize("package", ["tilelang", "cupy"])
-def test_a_hosted_languages_stub_defines_run(package):
-    (source,) = stubs.stub(AWKWARD, package, SupportedBindings.TVM_FFI, "me").sources
-    compile(source.content, source.path, "exec")
-    assert "def run(class_, _2_b, int_, run_):" in source.content
-
-
 def test_pack_reads_the_starter_kits_layout(tmp_path):
     config = '[solution]\nname = "n"\ndefinition = "d"\nauthor = "a"\n[build]\nlanguage = "triton"\nentry_point = "kernel"'
     kit = {"solution/triton/kernel.py": "def kernel(x): pass", "solution/cuda/kernel.cu": "//"}
@@ -186,22 +120,34 @@ def test_pack_reads_the_starter_kits_layout(tmp_path):
     assert (packed.name, packed.author, packed.spec.entry_point) == ("n", "b", "kernel.py::kernel")
     assert [source.path for source in packed.sources] == ["kernel.py"]
     assert cli("unpack", "solution.json", cwd=tmp_path).stdout == "n\n"
-    assert packing.solution_from(tmp_path / "n", {}) == packed
+    assert packing.solution_from(tmp_path / "n") == packed
 
 
-@given(st.text(min_size=1), st.lists(st.text(max_size=5), max_size=2), st.booleans() | st.none())
-def test_unpack_then_pack_loses_nothing(tmp_path_factory, text, flags, style):
-    own = native(
-        "//",
-        files={"a/b.inl": f"x{text}\r\n", "notes": "n"},
-        destination_passing_style=style,
-        dependencies=[text],
-        compile_options={"cflags": flags},
-    ).model_copy(update={"description": text})
-    packing.unpack(own, folder := tmp_path_factory.mktemp("unpacked"))
-    packed = packing.solution_from(folder, {})
-    assert solution_hash(packed) == solution_hash(own)
-    assert packed.model_dump(exclude={"sources"}) == own.model_dump(exclude={"sources"})
+def test_pack_adds_a_solution_to_a_dataset_where_it_is_read(tmp_path, capfd):
+    dataset(root := tmp_path / "set")
+    write(tmp_path, {"k.py": "def run(x): return x + x"})
+    command = ["pack", str(tmp_path / "k.py"), "--output", str(root), "--definition"]
+    assert main([*command, "double"]) == 0
+    assert capfd.readouterr().out == f"{root}/solutions/unknown/test/double/k.json\n"
+    assert kg.TraceSet.from_path(root).get_solution("k").definition == "double"
+    assert main([*command, "dubble"]) == 2 and "such as double" in capfd.readouterr().err
+
+
+def test_an_output_that_is_a_device_is_not_replaced_by_a_file(tmp_path, capfd):
+    write(tmp_path, {"k.py": "def run(x): pass"})
+    os.mkfifo(pipe := tmp_path / "pipe")
+    assert main(["pack", str(tmp_path / "k.py"), "--definition", "d", "--output", str(pipe)]) == 1
+    assert pipe.is_fifo() and "it is a folder or a device" in capfd.readouterr().err
+
+
+def test_export_finds_a_kernels_definition_as_check_does(tmp_path):
+    write(problem := sol_problem(tmp_path), {"own.c": QUICK_C})
+    command = ["export", str(problem / "own.c"), "--output", str(tmp_path / "out")]
+    assert cli(*command).returncode == 0
+    manifest = json.loads((tmp_path / "out/own.manifest.json").read_text())
+    assert manifest["definition"] == json.loads((problem / "definition.json").read_text())["name"]
+    both = cli(*command, "--reference", "ref.py", "--definition", "d")
+    assert both.returncode == 2 and "--reference stands for the definition" in both.stderr
 
 
 def test_a_machine_without_a_compiler_loads_an_exported_library(tmp_path):
@@ -266,10 +212,10 @@ def test_cache_shows_and_clears(tmp_path):
 
 def test_doctor_says_what_works_and_how_to_get_the_rest():
     def examine(**variables):
-        done = cli("doctor", "--json", env=os.environ | variables)
-        return {finding["subject"]: finding for finding in json.loads(done.stdout)}
+        lines = cli("doctor", env=os.environ | variables).stdout.splitlines()
+        return {subject: rest for subject, *rest in (re.split("  +", line) for line in lines)}
 
-    assert examine()["cpp, tvm-ffi"]["works"]
+    assert examine()["cpp, tvm-ffi"][0] == "yes"
     lacking = examine(CXX="none", CUDA_VISIBLE_DEVICES="")
-    assert not lacking["GPU"]["works"] and not lacking["cpp, torch"]["works"]
-    assert "install g++" in lacking["cpp, torch"]["detail"]
+    assert lacking["GPU"][0] == lacking["cpp, torch"][0] == "no"
+    assert "install g++" in lacking["cpp, torch"][1]

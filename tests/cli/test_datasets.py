@@ -139,7 +139,7 @@ def test_validate_takes_the_peers_flags_and_its_report_renders(tmp_path, capfd):
     (root / "solutions/a/b/c/scale.json").unlink()
     flags = ["validate", "--dataset", str(root), "--output-folder", str(out), "--disable-gpu"]
     assert main([*flags, "--checks", "definition,workload", "--op-types", "elementwise", "--outputs", "stdout"]) == 0  # fmt: skip
-    assert main([*flags, "--checks", "everything"]) == main([*flags, "--definitions", "scal"]) == 2
+    assert main([*flags, "--definitions", "scal"]) == 2
     assert main([*flags, "--definitions", "scale"]) == 1
     (stored,), (text,) = out.glob("*.json"), out.glob("*.txt")
     assert json.loads(stored.read_text())["definitions"]["scale"]["trace"]["status"] == "error"

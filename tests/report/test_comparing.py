@@ -71,7 +71,7 @@ def test_two_solutions_and_two_datasets(tmp_path, capsys):
     assert "B ungated" in out
     paired = [row for row in rows_of(capsys, "compare", old, new) if row["b_solution"]]
     assert [(row["a_solution"], row["speedup"]) for row in paired] == [("fast", 2)]
-    assert 'did you mean "fast"' in report(capsys, "compare", "base", "fsat", "--dataset", old)[2]
+    assert 'did you mean "fast"' in report(capsys, "compare", "base", "fsat", "--local", old)[2]
     assert "with --local a solution" in report(capsys, "compare", "base", "fast")[2]
 
 

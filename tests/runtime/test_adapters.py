@@ -13,7 +13,7 @@ from runtime.staging import crown, outcomes
 import kernelgauge as kg
 from kernelgauge.building.builder import build_reference
 from kernelgauge.runtime.adapters.transformers_llama import FAMILY
-from kernelgauge.starter.catalog import write_starter
+from kernelgauge.starter.writing import write_starter
 
 F = torch.nn.functional
 LINEAR = F.linear

@@ -213,11 +213,11 @@ def test_explain_notices_a_lock_for_other_scalars_or_another_definition(
     ("trace file -- true", 2, "can't be made"),
     ("apply absent -- true", 2, "is not a folder"),
     ("apply won --lock file -- true", 2, "not valid JSON"),
-    ("apply won --aot-ratio 2 -- true", 2, "--aot-ratio: should be less"),
+    ("apply won --max-atol -1 -- true", 2, "--max-atol: should be greater"),
     ("apply won --definitions typo -- true", 2, 'no definition "typo"'),
     ("explain empty", 2, "has no results"),
     ("explain won --hardware Chip", 2, "add --other-hardware"),
-    ("lock won --output absent/file", 1, "can't be written"),
+    ("lock won --output file/below", 1, "can't be written"),
     ("lock won --output empty", 1, "is a folder or a device"),
 ])  # fmt: skip
 def test_bad_input(tmp_path, monkeypatch, capsys, words, status, message):

@@ -10,7 +10,7 @@ from making import cli, json_lines
 
 import kernelgauge as kg
 from kernelgauge.errors import InputError
-from kernelgauge.starter.catalog import write_starter
+from kernelgauge.starter.writing import write_starter
 
 ROOT = Path(__file__).parents[2]
 OPERATORS = ["rmsnorm", "fused_add_rmsnorm", "silu_and_mul", "gemm", "fp8_gemm", "gqa_paged_decode"]

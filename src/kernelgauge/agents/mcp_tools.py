@@ -12,8 +12,9 @@ from kernelgauge.agents.function_tools import rendered, shortened
 from kernelgauge.agents.ranking import mean_ms, standing_solutions
 from kernelgauge.agents.sanitizer_summary import Tool
 from kernelgauge.agents.subject import Subject, subject_in, workloads_named
-from kernelgauge.authoring import sources, stubs
-from kernelgauge.authoring.problems import Problems
+from kernelgauge.authoring import stubs
+from kernelgauge.authoring.entry_points import entry_point
+from kernelgauge.authoring.lookup import Lookup
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import write_solution
 from kernelgauge.errors import InputError, StorageError
@@ -47,12 +48,12 @@ class McpTools:
     def __init__(self, folder: Path | None, config: BenchmarkConfig, save: bool) -> None:
         self._config = config.model_copy(update={"definitions": None, "solutions": None})
         self._coordinator = Coordinator(self._config, stay_warm=True)
-        self._problems, self._save = Problems(folder, self._coordinator), save
+        self._lookup, self._save = Lookup(folder, self._coordinator), save
         self._lock, self._recent = threading.RLock(), dict[str, Solution]()
 
     def close(self) -> None:
         self._coordinator.close()
-        self._problems.close()
+        self._lookup.close()
 
     def list_definitions(self, containing: str = "") -> str:
         """List the operators to write kernels for. `containing` filters by name or kind."""
@@ -170,7 +171,7 @@ class McpTools:
 
     def _dataset(self) -> TraceSet:
         with self._lock:
-            return self._problems.dataset()
+            return self._lookup.dataset()
 
     def _definition(self, name: str) -> Definition:
         if name not in (known := self._dataset().definitions):
@@ -230,7 +231,7 @@ def _solution(definition: str, source: str, files: dict[str, str]) -> Solution:
     spec = {
         "language": language,
         "target_hardware": ["any" if language == "cpp" else "cuda"],
-        "entry_point": sources.entry_point({main: source}, language, None),
+        "entry_point": entry_point({main: source}, language, None),
     }
     about = {"name": definition, "definition": definition, "author": _AUTHOR}
     made = record_of(Solution, {**about, "spec": spec, "sources": sources_of(texts)}, "files")

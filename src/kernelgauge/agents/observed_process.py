@@ -17,8 +17,8 @@ from kernelgauge.agents.observing import Ending, Errand
 from kernelgauge.building.builder import build
 from kernelgauge.building.cache import own_extensions
 from kernelgauge.building.needs import blame_machine
-from kernelgauge.building.python import describe
-from kernelgauge.building.runnable import resolve
+from kernelgauge.building.runnable import own_function
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.layout import Span
 from kernelgauge.errors import BuildError, UnavailableError
 from kernelgauge.evaluating.devices import claim_device, synchronize
@@ -74,7 +74,7 @@ def _call(errand: Errand, case: Case, device: torch.device) -> None:
     destinations = [values[span.name] for span in layout.outputs]
     with own_extensions(job.solution_hash[:32]):
         runnable = build(job.definition, job.solution)
-    function, takes_destinations = resolve(runnable, inputs, destinations, fill)
+    function, takes_destinations = own_function(runnable, inputs, destinations, fill)
     arguments = [*inputs, *destinations * takes_destinations]
     for _ in range(_WARM_UP_CALLS * errand.profiled):  # compiling and autotuning are not profiled
         fill()

@@ -1,18 +1,15 @@
 """Writes a dataset of any dialect or age as today's FlashInfer-Trace."""
 
-import ast
 import logging
-import re
-from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from kernelgauge.building import needs
-from kernelgauge.building.models import with_function
-from kernelgauge.building.signature import binds, keyword_places, unused_inputs, written_signature
+from kernelgauge.authoring.explicit_style import explicit_solution, positional_reference
+from kernelgauge.building.kernelbench_models import with_model_as_function
 from kernelgauge.dataset.blobs import blob_path, file_hash, workload_hash, write_blob
 from kernelgauge.dataset.layout import path_part, place_of
+from kernelgauge.dataset.output_files import require_new_folder
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import append, write_definition, write_solution
 from kernelgauge.errors import InputError
@@ -25,32 +22,21 @@ from kernelgauge.formats import (
     DType,
     RandomInput,
     SafetensorsInput,
-    Solution,
     Trace,
     Workload,
 )
-from kernelgauge.formats.definition import definition_hash, functions_in, sizes_of
-from kernelgauge.formats.solution import SupportedBindings, solution_hash
+from kernelgauge.formats.definition import definition_hash, sizes_of
+from kernelgauge.formats.solution import solution_hash
 
 _log = logging.getLogger(__name__)
-_NOT_THERE = {DType.FLOAT64, DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64}
+_DTYPES_THAT_IT_LACKS = {DType.FLOAT64, DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64}
 _SIZING_LIMIT_S = 300
-_POSITIONAL = """
-
-kernelgauge_older = {symbol}
-
-
-def {symbol}(*inputs):
-    result = kernelgauge_older({arguments})
-    return tuple(result[name] for name in {outputs!r}) if isinstance(result, dict) else result
-"""
 
 
 def convert(dataset: TraceSet, output: Path) -> list[str]:
     """Write into a new or empty folder, and return the definitions written. Warns of the rest."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"{output}: is not empty; name a new folder")
-    written, unlike = [], []
+    require_new_folder(output)
+    written, with_own_rules = [], []
     for name, definition in sized(dataset.definitions.values(), _SIZING_LIMIT_S).items():
         why = definition if isinstance(definition, InputError) else _obstacle(definition)
         if why or isinstance(definition, InputError):
@@ -60,19 +46,19 @@ def convert(dataset: TraceSet, output: Path) -> list[str]:
         written.append(name)
         tolerances = (trace.workload.tolerance for trace in dataset.workloads.get(name, ()))
         if definition.dialect or definition.custom_inputs_entrypoint or any(tolerances):
-            unlike.append(name)
-    if unlike:
+            with_own_rules.append(name)
+    if with_own_rules:
         _log.warning(
             "%d definitions, such as %s, have inputs or tolerances of their own. Kernelgauge keeps "
             "to those; FlashInfer-Bench will use its random inputs and its tolerance",
-            *(len(unlike), unlike[0]),
+            *(len(with_own_rules), with_own_rules[0]),
         )
     return written
 
 
 def _obstacle(definition: Definition) -> str | None:
     dtypes = {spec.dtype for spec in (definition.inputs | definition.outputs).values()}
-    if lacking := sorted(dtype.value for dtype in dtypes & _NOT_THERE):
+    if lacking := sorted(dtype.value for dtype in dtypes & _DTYPES_THAT_IT_LACKS):
         return f"FlashInfer-Trace has no {lacking[0]}; use the source dataset as it is"
     return None if definition.reference else "it has no reference; add one"
 
@@ -83,9 +69,7 @@ class _Conversion:
     def __init__(self, dataset: TraceSet, definition: Definition, output: Path) -> None:
         self._dataset, self._old, self._output = dataset, definition, output
         self._new = _without_expressions(definition)
-        inputs, run = [*definition.inputs], functions_in(definition.reference)["run"]
-        by_name = keyword_places(written_signature(run), inputs, inputs)
-        self._new.reference = _positional(definition.reference, "run", definition, by_name)
+        self._new.reference = positional_reference(definition)
         self._hashes = {definition_hash(definition): definition_hash(self._new)}
         """New hashes for old ones, so that results stay current."""
         self._blobs: dict[str, str] = {}
@@ -95,7 +79,7 @@ class _Conversion:
         write_definition(self._output, self._new)
         authors: dict[str | None, str] = {}
         for solution in dataset.solutions.get(name, ()):
-            explicit = _explicit(with_function(solution, self._old), self._old)
+            explicit = explicit_solution(with_model_as_function(solution, self._old), self._old)
             self._hashes[solution_hash(solution)] = solution_hash(explicit)
             authors[solution.name] = solution.author
             write_solution(self._output, self._new, explicit)
@@ -155,60 +139,3 @@ def _without_expressions(definition: Definition) -> Definition:
             plain.axes[name] = AxisVar(description=axis.description)
             plain.constraints.append(f"{name} == {axis.expression}")
     return plain
-
-
-def _explicit(solution: Solution, definition: Definition) -> Solution:
-    """With its binding and calling style written down, since FlashInfer-Bench infers neither."""
-    solution, symbol = solution.model_copy(deep=True), solution.get_entry_symbol()
-    spec, entry = solution.spec, solution.get_entry_source()
-    if needs.is_compiled(solution):
-        spec.binding = needs.binding_of(solution)
-    if spec.destination_passing_style is not None or entry is None:
-        return solution
-    if needs.is_compiled(solution):
-        text = "\n".join(source.content for source in solution.sources)
-        bound = re.search(rf'\.def\s*\(\s*"{re.escape(symbol)}"\s*,\s*&?(\w+)', text)
-        if spec.binding is SupportedBindings.TVM_FFI:
-            spec.destination_passing_style = True
-        elif bound:
-            spec.destination_passing_style = bool(re.search(rf"\bvoid\s+{bound[1]}\s*\(", text))
-    elif function := _function(entry.content, symbol):
-        signature, inputs = written_signature(function), [*definition.inputs]
-        by_name = keyword_places(signature, inputs, unused_inputs(definition))
-        if not (by_name or binds(signature, len(inputs))):
-            fits = binds(signature, len(inputs) + len(definition.outputs))
-            spec.destination_passing_style = fits or None
-        elif _returns_something(function):
-            entry.content = _positional(entry.content, symbol, definition, by_name)
-            spec.destination_passing_style = False
-    if spec.destination_passing_style is None:
-        _log.warning(
-            '"%s": its calling style is not plain; set destination_passing_style', solution.name
-        )
-    return solution
-
-
-def _positional(
-    source: str, symbol: str, definition: Definition, by_name: Mapping[str, int] | None
-) -> str:
-    """Source whose function takes keywords or may return a dict, with one that does neither."""
-    if definition.dialect == "kernelbench" or not (
-        by_name or re.search(r"\{[^}]*:|dict|\{\}", source)
-    ):
-        return source
-    keywords = ", ".join(f"{name}=inputs[{place}]" for name, place in (by_name or {}).items())
-    outputs = list(definition.outputs)
-    return source + _POSITIONAL.format(
-        symbol=symbol, arguments=keywords or "*inputs", outputs=outputs
-    )
-
-
-def _function(source: str, symbol: str) -> ast.FunctionDef | None:
-    try:
-        return functions_in(source).get(symbol)
-    except InputError:  # a solution that does not parse stays as it is
-        return None
-
-
-def _returns_something(function: ast.FunctionDef) -> bool:
-    return any(isinstance(node, ast.Return) and node.value for node in ast.walk(function))

@@ -7,15 +7,21 @@ solution/<language>/...     the sources
 import logging
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 from pydantic import ValidationError
 
-from kernelgauge.authoring import sources
+from kernelgauge.authoring.entry_points import entry_point
+from kernelgauge.authoring.lookup import Lookup
+from kernelgauge.authoring.source_files import files_in, files_used_by
+from kernelgauge.dataset.layout import solution_file
+from kernelgauge.dataset.output_files import require_new_folder, save_file
 from kernelgauge.dataset.reading import read_solution
-from kernelgauge.errors import InputError, StorageError
+from kernelgauge.dataset.writing import write_files, write_solution
+from kernelgauge.errors import InputError
 from kernelgauge.formats import BuildSpec, Solution
 from kernelgauge.formats.reading import explain
 from kernelgauge.formats.solution import language_of
@@ -27,55 +33,39 @@ else:
     import tomli as tomllib
 
 CONFIG = "config.toml"
+SOLUTION_FILE = "solution.json"
 
 _log = logging.getLogger(__name__)
+_Table = dict[str, Any]
 
 
 def solution_from(
     path: Path,
-    given: Mapping[str, str | None],
+    *,
+    name: str | None = None,
+    definition: str | None = None,
+    author: str | None = None,
+    entry: str | None = None,
     reference: Path | None = None,
-    only_definition: Callable[[], str | None] = lambda: None,
+    default_definition: Callable[[], str | None] = lambda: None,
 ) -> Solution:
-    """`given` may set name, definition, author and entry, and wins over what the files say.
+    """From a source file, a folder or solution JSON. What is given wins over what they say.
 
     A `reference` file stands for the definition, and is left out of a folder's sources.
     """
-    about = {key: value for key, value in given.items() if value is not None}
-    entry = about.pop("entry", None)
-    if reference:
-        about["definition"] = reference.stem
-    if path.suffix == ".json" and not path.is_dir():
-        stored = read_solution(path).model_dump(mode="json")
-        build, texts = stored.pop("spec"), {s["path"]: s["content"] for s in stored.pop("sources")}
-    else:
-        stored, build = _config(path)
-        root = _source_root(path, build)
-        # An empty file, such as __init__.py, is not allowed in a solution.
-        texts = {
-            f.relative_to(root).as_posix(): read_text(f) or "\n"
-            for f in _files(path, root)
-            if f == path or not (reference and f.resolve() == reference.resolve())
-        }
-        if not texts:
-            raise InputError(f"{root}: holds no source files; name the folder that has them")
-    language = str(build.setdefault("language", language_of(texts))).lower()
-    named = entry or build.get("entry_point")
-    # In a single file's company, only that file has the entry point.
-    own = {path.name: texts[path.name]} if path.name in texts and path.is_file() else texts
-    build |= {
-        "language": language,
-        "entry_point": sources.entry_point(own, language, named and str(named)),
-    }
-    build.setdefault("target_hardware", ["cuda" if language != "cpp" else "any"])
-    fields = {"name": path.absolute().stem, "author": "unknown"} | stored | about
-    if not fields.setdefault("definition", None) and (only := only_definition()):
-        fields["definition"] = only
+    stored, build, texts = _read(path, reference)
+    given = {"name": name, "definition": reference.stem if reference else definition}
+    given = {key: own for key, own in (given | {"author": author}).items() if own is not None}
+    fields = {"name": path.absolute().stem, "author": "unknown"} | stored | given
+    fields["spec"] = _complete_build(path, build, texts, entry)
+    fields["sources"] = [{"path": file, "content": text} for file, text in texts.items()]
+    fields["definition"] = fields.get("definition") or default_definition()
     if not fields["definition"]:
-        raise InputError(f"{path}: names no definition; give --definition NAME")
-    listed = [{"path": name, "content": text} for name, text in texts.items()]
+        raise InputError(
+            f"{path}: names no definition; give --definition NAME, or to check it, --reference FILE"
+        )
     try:
-        return Solution.model_validate(fields | {"spec": build, "sources": listed})
+        return Solution.model_validate(fields)
     except ValidationError as error:
         place = path / CONFIG if (path / CONFIG).is_file() else path
         raise InputError(f"{place}: {explain(error)}") from None
@@ -83,26 +73,65 @@ def solution_from(
 
 def files_of(path: Path) -> list[Path]:
     """All that `solution_from` may read, for watching."""
-    return [*sources.files_in(path), path / CONFIG] if path.is_dir() else sources.files_with(path)
+    if not path.is_dir():
+        return files_used_by(path)
+    return [*files_in(path), *files_in(path / "solution", any_suffix=True), path / CONFIG]
 
 
-def unpack(solution: Solution, folder: Path) -> None:
-    """Write a new folder from which `solution_from` gives the same solution."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder}: is not empty; name a new folder")
+def save_solution(solution: Solution, output: Path) -> Path:
+    """As the file `output`; at its place in the dataset `output`; or else in that folder."""
+    if (output / "definitions").is_dir():
+        with closing(Lookup(output)) as lookup:
+            definition = lookup.definition(solution.definition)
+        write_solution(output, definition, solution)
+        return output / solution_file(definition, solution)
+    path = output / SOLUTION_FILE if output.is_dir() else output
+    save_file(path, f"{solution.model_dump_json(indent=2)}\n".encode())
+    return path
+
+
+def unpack(solution: Solution, folder: Path) -> Path:
+    """Write a new folder that gives the same solution again. Returns its entry point's file."""
+    require_new_folder(folder)
     about = solution.model_dump(mode="json", exclude={"spec", "sources"}, exclude_none=True)
     build = solution.spec.model_dump(mode="json", exclude_none=True)
-    files = {f"solution/{build['language']}/{s.path}": s.content for s in solution.sources}
-    files[CONFIG] = tomli_w.dumps({"solution": about, "build": build})
-    try:
-        for name, text in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(text.encode())
-    except OSError as error:
-        raise StorageError(f"{folder}: can't be written ({error}); name another folder") from None
+    home = f"solution/{build['language']}"
+    texts = {f"{home}/{source.path}": source.content for source in solution.sources}
+    write_files(folder, texts | {CONFIG: tomli_w.dumps({"solution": about, "build": build})})
+    return folder / home / solution.get_entry_path()
 
 
-def _config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read(path: Path, reference: Path | None) -> tuple[_Table, _Table, dict[str, str]]:
+    """A solution's own fields, those of its spec, and its sources by path."""
+    if path.suffix == ".json" and not path.is_dir():
+        stored = read_solution(path).model_dump(mode="json")
+        build, listed = stored.pop("spec"), stored.pop("sources")
+        return stored, build, {source["path"]: source["content"] for source in listed}
+    stored, build = _read_config(path)
+    root = _source_root(path, build)
+    files = files_in(root, any_suffix=root != path) if path.is_dir() else files_used_by(path)
+    if reference:
+        files = [file for file in files if file == path or file.resolve() != reference.resolve()]
+    if not files:
+        raise InputError(f"{root}: holds no source files; name the folder that has them")
+    # An empty file, such as __init__.py, is not allowed in a solution.
+    return stored, build, {f.relative_to(root).as_posix(): read_text(f) or "\n" for f in files}
+
+
+def _complete_build(path: Path, build: _Table, texts: dict[str, str], entry: str | None) -> _Table:
+    language = str(build.get("language", language_of(texts))).lower()
+    named = entry or build.get("entry_point")
+    # A file that was named has the entry point, and not those that it imports.
+    searched = {path.name: texts[path.name]} if path.name in texts and path.is_file() else texts
+    return {
+        "target_hardware": ["any" if language == "cpp" else "cuda"],
+        **build,
+        "language": language,
+        "entry_point": entry_point(searched, language, named and str(named)),
+    }
+
+
+def _read_config(path: Path) -> tuple[_Table, _Table]:
     if not (path / CONFIG).is_file():
         return {}, {}
     try:
@@ -127,9 +156,3 @@ def _source_root(path: Path, build: Mapping[str, Any]) -> Path:
     if not kit.is_dir():
         raise InputError(f"{kit}: is missing; put the sources there, or fix language in {CONFIG}")
     return kit
-
-
-def _files(path: Path, root: Path) -> list[Path]:
-    if not path.is_dir():
-        return sources.files_with(path)
-    return sources.files_in(root, any_suffix=root != path)

@@ -11,8 +11,11 @@ from kernelgauge.formats.solution import SupportedBindings
 
 _CPP_WORDS = re.compile(
     r"auto|bool|case|char|class|const|default|delete|do|double|float|int|long|new|operator|private|public"
-    r"|register|short|signed|static|struct|switch|template|this|union|unsigned|void|volatile|stream"
+    r"|register|short|signed|static|struct|switch|template|this|union|unsigned|void|volatile|catch"
+    r"|enum|explicit|export|extern|false|friend|goto|inline|mutable|namespace|protected|sizeof|throw"
+    r"|true|typedef|typename|using|virtual|xor"
 )
+_STUBS_OWN_NAMES = ("run", "kernel", "stream", "BLOCK", "cupy", "tl", "torch")
 _TRITON = """\
 import triton
 import triton.language as tl
@@ -89,30 +92,9 @@ def stub(
 
     For a KernelBench problem it is the problem's own model.
     """
-    specs = definition.inputs | definition.outputs
-    names = dict(zip(_identifiers(list(specs)), specs.values(), strict=True))
-    is_native = language in ("cuda", "cpp")
+    is_native, is_model = language in ("cuda", "cpp"), definition.dialect == "kernelbench"
     path = {"cuda": "kernel.cu", "cpp": "kernel.cpp"}.get(language, "kernel.py")
-    is_model = definition.dialect == "kernelbench"
-    if is_model and is_native:
-        raise InputError(
-            f'"{definition.name}" is solved by a class {SOLUTION_CLASS}; choose the language '
-            "python, and build CUDA in it with torch's load_inline"
-        )
-    if is_model:
-        text = re.sub(r"\bModel\b", SOLUTION_CLASS, definition.reference.partition(ADDED_BELOW)[0])
-    elif language == "python":
-        text = definition.reference
-    elif is_native:
-        text = _native(definition, names, language == "cuda", binding)
-    else:
-        tensors = [name for name, spec in names.items() if spec.shape is not None]
-        text = {"triton": _TRITON, "tilelang": _TILELANG, "cupy": _CUPY}[language].format(
-            parameters=", ".join(names),
-            about=_about(definition, names, "    #"),
-            pointers=", ".join(f"void* {name}" for name in tensors),
-            addresses=", ".join(f"{name}.data_ptr()" for name in tensors),
-        )
+    text = _model(definition, is_native) if is_model else _function(definition, language, binding)
     spec = {
         "language": "python" if language == "cupy" else language,
         "target_hardware": ["cpu" if language == "cpp" else "cuda"],
@@ -127,6 +109,31 @@ def stub(
     }
     return Solution.model_validate(
         about | {"spec": spec, "sources": [{"path": path, "content": text}]}
+    )
+
+
+def _model(definition: Definition, is_native: bool) -> str:
+    if is_native:
+        raise InputError(
+            f'"{definition.name}" is solved by a class {SOLUTION_CLASS}; choose the language '
+            "python, and build CUDA in it with torch's load_inline"
+        )
+    return re.sub(r"\bModel\b", SOLUTION_CLASS, definition.reference.partition(ADDED_BELOW)[0])
+
+
+def _function(definition: Definition, language: str, binding: SupportedBindings) -> str:
+    if language == "python":
+        return definition.reference
+    specs = definition.inputs | definition.outputs
+    names = dict(zip(_identifiers(list(specs)), specs.values(), strict=True))
+    if language in ("cuda", "cpp"):
+        return _native(definition, names, language == "cuda", binding)
+    tensors = [name for name, spec in names.items() if spec.shape is not None]
+    return {"triton": _TRITON, "tilelang": _TILELANG, "cupy": _CUPY}[language].format(
+        parameters=", ".join(names),
+        about=_argument_comments(definition, names, "    #"),
+        pointers=", ".join(f"void* {name}" for name in tensors),
+        addresses=", ".join(f"{name}.data_ptr()" for name in tensors),
     )
 
 
@@ -147,7 +154,7 @@ def _native(
     return _NATIVE.format(
         includes="\n".join([words["includes"], *[words["cuda"]] * on_cuda]),
         kernel=_KERNEL.format(pointers=pointers) * on_cuda,
-        about=_about(definition, names, "//"),
+        about=_argument_comments(definition, names, "//"),
         parameters=", ".join(f"{kinds.get(name, words['tensor'])} {name}" for name in names),
         body=body,
         export=words["export"],
@@ -158,7 +165,7 @@ def _scalar(dtype: DType) -> str:
     return "bool" if dtype is DType.BOOL else "int64_t" if "int" in dtype.value else "double"
 
 
-def _about(definition: Definition, names: dict[str, TensorSpec], comment: str) -> str:
+def _argument_comments(definition: Definition, names: dict[str, TensorSpec], comment: str) -> str:
     sizes, lines = definition.const_axes, []
     for place, (name, spec) in enumerate(names.items()):
         axes = [str(sizes.get(axis, re.sub(r"\W", "_", axis))) for axis in spec.shape or ()]
@@ -174,7 +181,9 @@ def _identifiers(names: list[str]) -> list[str]:
     for name in names:
         own = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
         while (
-            own in (*taken, "run", "kernel") or keyword.iskeyword(own) or _CPP_WORDS.fullmatch(own)
+            own in (*taken, *_STUBS_OWN_NAMES)
+            or keyword.iskeyword(own)
+            or _CPP_WORDS.fullmatch(own)
         ):
             own += "_"
         taken.append(own)

@@ -23,10 +23,13 @@ def local_architecture() -> str | None:
     return f"sm_{major}{minor}{'a' * (major >= 9)}"
 
 
-def checked(architecture: str) -> str:
-    if not re.fullmatch(r"sm_\d{2,3}[af]?", architecture):
-        raise InputError(f'"{architecture}" is no GPU architecture; write it as in sm_80 or sm_90a')
-    return architecture
+def target_for(named: str | None) -> str:
+    """What to compile for: the architecture named, else this machine's, else WITHOUT_GPU."""
+    if named is None:
+        return local_architecture() or WITHOUT_GPU
+    if not re.fullmatch(r"sm_\d{2,3}[af]?", named):
+        raise InputError(f'"{named}" is no GPU architecture; write it as in sm_80 or sm_90a')
+    return named
 
 
 def named_in(flags: Sequence[str]) -> list[str]:

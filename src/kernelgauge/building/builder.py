@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelgauge.building import architecture, native, needs, python
 from kernelgauge.building.compiling import TIME_LIMIT_S
-from kernelgauge.building.models import with_function
+from kernelgauge.building.kernelbench_models import with_model_as_function
 from kernelgauge.building.prebuilt import library_of
 from kernelgauge.building.runnable import Runnable
 from kernelgauge.building.signature import (
@@ -41,12 +41,9 @@ def build(definition: Definition, solution: Solution) -> Runnable:
                 library = library_of(solution, target, TIME_LIMIT_S)
                 function, signature = native.load(library, solution)
             else:
-                solution = with_function(solution, definition)
-                function = _imported(solution, key)
-                signature = signature_of(function, solution.get_entry_symbol())
-                if solution.spec.destination_passing_style is None:
-                    function = by_keyword(function, [*definition.inputs], unused_inputs(definition))
-                    signature = signature_of(function, solution.get_entry_symbol())
+                solution = with_model_as_function(solution, definition)
+                function = _imported(definition, solution, key)
+                signature = signature_of(function)
             style = takes_destinations(signature, definition, solution.spec)
             _built[key] = Runnable(function, definition, style)
         return _built[key]
@@ -60,11 +57,23 @@ def build_reference(definition: Definition, symbol: str = "run") -> Callable[...
     return by_keyword(function, names, names) if symbol == "run" else function
 
 
-def _imported(solution: Solution, key: str) -> Callable[..., Any]:
-    needs.check_device(solution, on_gpu=True)
+def _imported(definition: Definition, solution: Solution, key: str) -> Callable[..., Any]:
+    needs.check_device(solution, on_gpu=True)  # no device is known yet, so only its package counts
     sources = {source.path: source.content for source in solution.sources}
     try:
-        return python.load(sources, solution.spec.entry_point, key)
+        function = python.load(sources, solution.spec.entry_point, key)
     except BuildError as error:
         needs.blame_machine(error.__cause__, solution)
         raise
+    _refuse_triton_kernel(function, solution.get_entry_symbol())
+    if solution.spec.destination_passing_style is not None:
+        return function
+    # Files from before that key existed may take their inputs by keyword.
+    return by_keyword(function, [*definition.inputs], unused_inputs(definition))
+
+
+def _refuse_triton_kernel(function: Callable[..., Any], symbol: str) -> None:
+    if type(function).__module__.startswith("triton.runtime"):
+        raise BuildError(
+            f'spec.entry_point: "{symbol}" is a Triton kernel; name the function that launches it'
+        )

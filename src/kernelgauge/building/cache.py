@@ -13,7 +13,16 @@ from platformdirs import user_cache_path
 
 from kernelgauge.errors import UnavailableError
 
-KINDS = ("libraries", "headers", "python", "blobs", "peaks", "sizes", "extensions")
+KINDS = {
+    "libraries": "compiled solutions",
+    "headers": "torch's precompiled headers",
+    "python": "Python solutions' and references' sources",
+    "extensions": "what solutions build with torch's load_inline",
+    "blobs": "recorded tensors that were sent to this node of a cluster",
+    "peaks": "devices' measured bandwidth and arithmetic",
+    "sizes": "KernelBench problems' shapes",
+}
+"""The cache's folders, and what each holds."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +35,8 @@ class Usage:
 def cache_root() -> Path:
     if own := os.environ.get("KERNELGAUGE_CACHE_PATH"):
         return Path(own).expanduser().absolute()
-    if peers := os.environ.get("FIB_CACHE_PATH"):
-        return Path(peers).expanduser().absolute() / "kernelgauge"
+    if of_flashinfer_bench := os.environ.get("FIB_CACHE_PATH"):
+        return Path(of_flashinfer_bench).expanduser().absolute() / "kernelgauge"
     return user_cache_path("kernelgauge")
 
 
@@ -88,7 +97,7 @@ def usage() -> list[Usage]:
         folder = cache_root() / kind
         files = [Path(at, name) for at, _, names in os.walk(folder) for name in names]
         size = sum(file.stat().st_size for file in files if file.is_file())
-        found.append(Usage(kind, sum(not path.suffix for path in _own(folder)), size))
+        found.append(Usage(kind, sum(not path.suffix for path in _entries_in(folder)), size))
     return found
 
 
@@ -96,7 +105,7 @@ def clear() -> None:
     """Remove every entry but those being built just now."""
     with writable():
         for kind in KINDS:
-            for folder in {path.with_suffix("") for path in _own(cache_root() / kind)}:
+            for folder in {path.with_suffix("") for path in _entries_in(cache_root() / kind)}:
                 try:
                     with _lock(folder).acquire(blocking=False):
                         _remove(folder)
@@ -104,7 +113,7 @@ def clear() -> None:
                     continue
 
 
-def _own(folder: Path) -> list[Path]:
+def _entries_in(folder: Path) -> list[Path]:
     """Only what is named like a key: the root may be a folder that holds other things too."""
     return [path for path in folder.glob("[0-9a-f]" * 32 + "*") if len(path.stem) == 32]
 

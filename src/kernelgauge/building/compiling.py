@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelgauge.building import cache, needs, outside
+from kernelgauge.building import cache, needs, outside_files
 from kernelgauge.building.diagnostics import error_from
 from kernelgauge.building.recipe import (
     LIBRARY,
@@ -36,7 +36,7 @@ _AT_ONCE = 4
 def compiled(recipe: Recipe, limit_s: float = TIME_LIMIT_S) -> Path:
     """The library, from the cache if it is there."""
     make = functools.partial(_make, recipe, limit_s=limit_s)
-    return cache.entry("libraries", recipe.key, make, outside.is_unchanged) / LIBRARY
+    return cache.entry("libraries", recipe.key, make, outside_files.is_unchanged) / LIBRARY
 
 
 def _make(recipe: Recipe, folder: Path, limit_s: float) -> None:
@@ -52,19 +52,19 @@ def _make(recipe: Recipe, folder: Path, limit_s: float) -> None:
     deadline = time.monotonic() + limit_s  # the shared header is not on this solution's time
     try:
         try:
-            _run_all(commands, folder, deadline)
+            _run_in_batches(commands, folder, deadline)
         except BuildError:
             if not on_torch:
                 raise
             # Only torch's own header decides that a source is wrong.
-            _run_all(_commands(recipe, folder, objects, slim=False), folder, deadline)
+            _run_in_batches(_commands(recipe, folder, objects, slim=False), folder, deadline)
         _run([[*recipe.link, *objects, *recipe.link_after]], folder, deadline)
     except subprocess.TimeoutExpired:
         raise BuildTimeout(f"did not compile within {limit_s:g} s") from None
     except BuildError as error:
         needs.blame_machine(error, recipe.solution)
         raise
-    outside.record(folder, recipe.link_after)
+    outside_files.record(folder, recipe.link_after)
     for name in objects:
         (folder / name).unlink(missing_ok=True)
 
@@ -74,7 +74,7 @@ def _commands(recipe: Recipe, folder: Path, objects: list[str], slim: bool) -> l
     for number, unit in enumerate(recipe.units):
         file = f"{SOURCES}/{unit.path}"
         if unit.path.endswith(".cu") and not re.fullmatch(r"[\w./-]+", unit.path, re.ASCII):
-            file = _stand_in(folder, number, file)
+            file = _plainly_named(folder, number, file)
         flags = [f"-DTORCH_EXTENSION_NAME={module_name(recipe.solution)}", *[f"-I{_SLIM}"] * slim]
         if slim and unit.wants_header:
             flags += ["-include", str(_precompiled(recipe, unit))]
@@ -83,7 +83,7 @@ def _commands(recipe: Recipe, folder: Path, objects: list[str], slim: bool) -> l
     return commands
 
 
-def _stand_in(folder: Path, number: int, file: str) -> str:
+def _plainly_named(folder: Path, number: int, file: str) -> str:
     """A plainly named file that includes the user's: nvcc hands file names to a shell."""
     if re.search(r'["\\\n]', file):
         raise BuildError(f"sources: nvcc can't take the name {file!r}; rename the file")
@@ -105,7 +105,7 @@ def _precompiled(recipe: Recipe, unit: Unit) -> Path:
     return cache.entry("headers", digest([unit.command, recipe.toolchain])[:32], make) / _HEADER
 
 
-def _run_all(commands: Sequence[Sequence[str]], folder: Path, deadline: float) -> None:
+def _run_in_batches(commands: Sequence[Sequence[str]], folder: Path, deadline: float) -> None:
     for start in range(0, len(commands), _AT_ONCE):
         _run(commands[start : start + _AT_ONCE], folder, deadline)
 
@@ -128,7 +128,7 @@ def _run(commands: Sequence[Sequence[str]], folder: Path, deadline: float) -> No
                 stderr=output,
                 start_new_session=True,
             )
-            stack.callback(_end, process)
+            stack.callback(_kill_if_running, process)
             running.append((process, output))
         for process, output in running:
             if process.wait(max(0.0, deadline - time.monotonic())):
@@ -136,7 +136,7 @@ def _run(commands: Sequence[Sequence[str]], folder: Path, deadline: float) -> No
                 raise error_from(output.read(1 << 24).decode(errors="replace"))
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _kill_if_running(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()

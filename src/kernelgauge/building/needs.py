@@ -17,8 +17,9 @@ _NO_GPU = re.compile(
     "not compiled with CUDA|requires CUDA support|No CUDA GPUs|no NVIDIA driver|0 active drivers"
     "|cudaErrorNoDevice|cudaErrorInsufficientDriver"
 )
+_INTERPRET = "; set TRITON_INTERPRET=1 to check it on the CPU"
 _GPU_PACKAGES = {SupportedLanguages.TRITON: "triton", SupportedLanguages.TILELANG: "tilelang"}
-# Python-hosted kernel languages, by the name that they are imported under.
+# Python-hosted kernel languages: the name that each is imported under, and what to install.
 HOSTED = {
     "triton": "triton",
     "tilelang": "tilelang",
@@ -71,7 +72,7 @@ def check_device(solution: Solution, on_gpu: bool) -> None:
         package = _GPU_PACKAGES.get(language)
         interpreted = package == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
         if package and not (on_gpu or interpreted):
-            remedy = "; set TRITON_INTERPRET=1 to check it on the CPU" * (package == "triton")
+            remedy = _INTERPRET if package == "triton" else ""
             raise UnavailableError(f"{language.value} needs a GPU{remedy}")
         if package and importlib.util.find_spec(package) is None:
             raise UnavailableError(f"{package} is not installed; run: pip install {package}")
@@ -92,7 +93,8 @@ def blame_machine(error: BaseException | None, solution: Solution) -> None:
     if isinstance(error, RuntimeError) and "Failed to find C compiler" in str(error):
         raise UnavailableError("Triton needs a C compiler; install gcc") from None
     if isinstance(error, RuntimeError | AssertionError) and _NO_GPU.search(str(error)):
-        raise UnavailableError("it needs a GPU") from None
+        remedy = _INTERPRET if "active drivers" in str(error) else ""  # Triton's words
+        raise UnavailableError(f"it needs a GPU{remedy}") from None
     if isinstance(error, BuildError) and (lacking := _NO_FILE.search(str(error))):
         for dependency in solution.spec.dependencies:
             name = re.split(r"[^a-z0-9]", dependency.lower())[0]

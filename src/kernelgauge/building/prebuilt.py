@@ -10,8 +10,8 @@ from kernelgauge.building import architecture, needs
 from kernelgauge.building.compiling import compiled
 from kernelgauge.building.recipe import recipe_for, torch_abi
 from kernelgauge.dataset.layout import path_part
-from kernelgauge.dataset.writing import replace
-from kernelgauge.errors import InputError, StorageError
+from kernelgauge.dataset.output_files import save_file
+from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, TensorSpec
 from kernelgauge.formats.base import Model
 from kernelgauge.formats.reading import parse
@@ -67,16 +67,12 @@ def export(definition: Definition, solution: Solution, folder: Path, target: str
         destination_passing_style=solution.spec.destination_passing_style,
     )
     path = folder / f"{stem}{_SUFFIX}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        replace(folder / manifest.library, data)
-        replace(path, f"{manifest.model_dump_json(indent=2)}\n".encode())
-    except OSError as error:
-        raise StorageError(f"{folder}: can't be written ({error}); name another folder") from None
+    save_file(folder / manifest.library, data)
+    save_file(path, f"{manifest.model_dump_json(indent=2)}\n".encode())
     return path
 
 
-def find(solution: Solution, target: str) -> Path | None:
+def _exported(solution: Solution, target: str) -> Path | None:
     """An exported library of exactly this source that can be loaded here."""
     folders = filter(None, os.environ.get("KERNELGAUGE_LIBRARY_PATH", "").split(os.pathsep))
     wanted = solution_hash(solution)
@@ -101,4 +97,4 @@ def find(solution: Solution, target: str) -> Path | None:
 
 def library_of(solution: Solution, target: str, limit_s: float) -> Path:
     """An exported library, else one from the cache, else a new one."""
-    return find(solution, target) or compiled(recipe_for(solution, target), limit_s)
+    return _exported(solution, target) or compiled(recipe_for(solution, target), limit_s)

@@ -4,13 +4,13 @@ import importlib
 import importlib.util
 import sys
 import tempfile
-import traceback
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kernelgauge.building.cache import cache_root, writable
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.errors import BuildError
 from kernelgauge.formats.base import digest
 
@@ -40,24 +40,6 @@ def load(sources: Mapping[str, str], entry_point: str, key: str) -> Callable[...
         remedy = f"define it, or name one of {', '.join(defined)}" if defined else "define it"
         raise BuildError(f'spec.entry_point: {entry} has no function "{symbol}"; {remedy}')
     return function
-
-
-def describe(error: BaseException) -> str:
-    """An exception in one line, with the last place in the user's own files that it crossed."""
-    root = cache_root() / "python"
-    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if isinstance(error, SyntaxError):
-        places.append((error.filename or "", error.lineno))
-        lines = [error.msg]
-    elif type(error).__name__ == "CompilationError":  # Triton's quotes the source first
-        lines = lines[-1:]
-    own = [(Path(file), line) for file, line in places if Path(file).is_relative_to(root)]
-    place = ""
-    if own:
-        file, line = own[-1]
-        place = f"{Path(*file.relative_to(root).parts[1:])}:{line}: "
-    return place + ": ".join([type(error).__name__, *lines[:1]])
 
 
 def _import(package: str, folder: Path, entry: PurePosixPath) -> Any:

@@ -8,6 +8,7 @@ import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from kernelgauge.building import architecture, needs, toolchain
 from kernelgauge.errors import BuildError, UnavailableError
@@ -76,6 +77,15 @@ class Recipe:
         return digest([*whole, self.link, self.link_after, self.toolchain])[:32]
 
 
+class _Part(NamedTuple):
+    """What a binding or a library adds to a recipe."""
+
+    flags: list[str]
+    links: list[str]
+    versions: list[str]
+    """These go into the cache's key."""
+
+
 def module_name(solution: Solution) -> str:
     """The name of a torch extension's module."""
     return f"kernelgauge_{solution_hash(solution)[:24]}"
@@ -93,17 +103,12 @@ def recipe_for(solution: Solution, target: str) -> Recipe:
     )
     binding, compiler = needs.binding_of(solution), toolchain.host_compiler()
     on_torch, on_cuda = binding is SupportedBindings.TORCH, needs.uses_cuda(solution)
-    standard, flags, links, version = (_torch if on_torch else _tvm_ffi)(on_cuda)
-    versions = [compiler.version, version, *(os.environ.get(n, "") for n in _COMPILER_VARIABLES)]
-    if any("=native" in flag for flag in (*cflags, *cuda_cflags)):
-        features = re.search(
-            r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE
-        )
-        versions.append(features[0] if features else "")
+    standard = _torch_standard() if on_torch else "-std=c++20"
+    parts = [_torch(on_cuda) if on_torch else _tvm_ffi(), _environment([*cflags, *cuda_cflags])]
     if on_cuda:
-        cuda_flags, cuda_links, cuda_versions = _cuda(solution)
-        flags, links, versions = flags + cuda_flags, links + cuda_links, versions + cuda_versions
-    flags += [f"-I{SOURCES}"]
+        parts.append(_cuda(solution))
+    flags = [*(flag for part in parts for flag in part.flags), f"-I{SOURCES}"]
+    versions = [compiler.version, *(version for part in parts for version in part.versions)]
 
     codes: list[str] = []
     units = []
@@ -119,18 +124,32 @@ def recipe_for(solution: Solution, target: str) -> Recipe:
         elif suffix in COMPILED_SUFFIXES:
             language = ["-x", "c"] if suffix == ".c" else [standard]
             command = [compiler.path, *language, "-O2", "-fPIC", *flags, *cflags]
-            # A precompiled header comes first, and serves one set of flags.
-            before, found, _ = source.content.partition(TORCH_HEADER)
-            fits = bool(found) and not cflags and not re.search(r"#\s*(define|undef)", before)
-            units.append(Unit(source.path, tuple(command), on_torch and fits))
+            # A precompiled header serves one set of flags.
+            wants_header = on_torch and not cflags and _header_can_come_first(source.content)
+            units.append(Unit(source.path, tuple(command), wants_header))
     if not units:
         raise BuildError(
             f"sources: none can be compiled; end a file's name in {', '.join(COMPILED_SUFFIXES)}"
         )
     # -Bsymbolic keeps apart the like-named functions of two solutions in one process.
     link = (compiler.path, "-shared", "-Wl,-Bsymbolic", "-o", LIBRARY)
-    after = ("-Wl,--as-needed", *_resolved(ld_flags), *links)
+    after = ("-Wl,--as-needed", *_resolved(ld_flags), *(f for part in parts for f in part.links))
     return Recipe(solution, binding, tuple(codes), tuple(units), link, after, digest(versions))
+
+
+def _header_can_come_first(text: str) -> bool:
+    before, found, _ = text.partition(TORCH_HEADER)
+    return bool(found) and not re.search(r"#\s*(define|undef)", before)
+
+
+def _environment(own_flags: Sequence[str]) -> _Part:
+    """What changes the binary without showing in a command."""
+    versions = [os.environ.get(name, "") for name in _COMPILER_VARIABLES]
+    if any("=native" in flag for flag in own_flags):
+        processor = Path("/proc/cpuinfo").read_text()
+        features = re.search(r"^(flags|Features).*", processor, re.MULTILINE)
+        versions.append(features[0] if features else "")
+    return _Part([], [], versions)
 
 
 def _split(field: str, flags: Sequence[str]) -> list[str]:
@@ -160,16 +179,16 @@ def _target(cuda_cflags: Sequence[str], target: str) -> tuple[list[str], list[st
     return [target if code == "native" else code for code in named], []
 
 
-def _tvm_ffi(on_cuda: bool) -> tuple[str, list[str], list[str], str]:
+def _tvm_ffi() -> _Part:
     folders = toolchain.package_folders("tvm_ffi")
     if not folders:
         raise UnavailableError("tvm-ffi is not installed; run: pip install apache-tvm-ffi")
     flags = ["-isystem", str(folders[0] / "include"), "-DTVM_FFI_DLL_EXPORT_INCLUDE_METADATA=1"]
     version = importlib.metadata.version("apache-tvm-ffi")
-    return "-std=c++20", flags, _linked(folders[0] / "lib/libtvm_ffi.so"), version
+    return _Part(flags, _linked(folders[0] / "lib/libtvm_ffi.so"), [version])
 
 
-def _torch(on_cuda: bool) -> tuple[str, list[str], list[str], str]:
+def _torch(on_cuda: bool) -> _Part:
     torch, python = toolchain.torch(), Path(sysconfig.get_path("include"))
     if on_cuda and torch.cuda is None:
         raise UnavailableError(f"torch {torch.version} has no CUDA; install a build that has")
@@ -179,17 +198,16 @@ def _torch(on_cuda: bool) -> tuple[str, list[str], list[str], str]:
     flags = [flag for folder in folders for flag in ("-isystem", str(folder))]
     names = ["torch_python", *["torch_cuda", "c10_cuda"] * on_cuda, "torch", "torch_cpu", "c10"]
     links = [flag for name in names for flag in _linked(torch.folder / f"lib/lib{name}.so")]
-    release = tuple(map(int, re.findall(r"\d+", torch.version)[:2]))
-    standard = "-std=c++20" if release >= (2, 12) else "-std=c++17"
-    return (
-        standard,
-        [*flags, "-DTORCH_API_INCLUDE_EXTENSION_H"],
-        links,
-        torch_abi() + torch.commit + SLIM_HEADER,
-    )
+    version = torch_abi() + torch.commit + SLIM_HEADER
+    return _Part([*flags, "-DTORCH_API_INCLUDE_EXTENSION_H"], links, [version])
 
 
-def _cuda(solution: Solution) -> tuple[list[str], list[str], list[str]]:
+def _torch_standard() -> str:
+    release = tuple(map(int, re.findall(r"\d+", toolchain.torch().version)[:2]))
+    return "-std=c++20" if release >= (2, 12) else "-std=c++17"
+
+
+def _cuda(solution: Solution) -> _Part:
     runtime = toolchain.header_folder("cuda_runtime.h", "pip install 'cuda-toolkit[nvcc,cccl]'")
     headers, links = [runtime / "cuda_runtime.h"], []
     folders = [runtime, runtime / "cccl"]
@@ -207,10 +225,12 @@ def _cuda(solution: Solution) -> tuple[list[str], list[str], list[str]]:
     flags = [flag for f in searched for flag in ("-I" if f in edited else "-isystem", str(f))]
     # The static runtime makes a library that needs only the driver.
     links += ["-lcudart_static", "-lcuda", "-ldl", "-lrt", "-lpthread"]
-    return flags, _resolved(links), [f"{h.stat().st_size} {h.stat().st_mtime_ns}" for h in headers]
+    versions = [f"{header.stat().st_size} {header.stat().st_mtime_ns}" for header in headers]
+    return _Part(flags, _resolved(links), versions)
 
 
 def _resolved(flags: Sequence[str]) -> list[str]:
+    """The flags, with NVIDIA's libraries named by their files."""
     resolved = []
     for flag in flags:
         if flag == "-lcuda":

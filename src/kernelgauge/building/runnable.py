@@ -1,51 +1,18 @@
 """A built solution, callable in either style whichever it was written in."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from kernelgauge.building.python import describe
+from kernelgauge.building.returns import ReturnError, returned_values
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.guards import POISONS
 from kernelgauge.checking.layout import bytes_of
 from kernelgauge.errors import BuildError
 from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import optional_outputs
 from kernelgauge.formats.dtypes import torch_dtype
-
-
-class ReturnError(TypeError):
-    """A value-returning call did not return one value per output."""
-
-
-def returned_values(
-    result: Any, names: Sequence[str], optional: Collection[str] = (), by_name: bool = True
-) -> list[Any]:
-    """One value per output, or None for an optional one that is left out.
-
-    No method of the result runs, so no work can hide in one.
-    """
-    if not names:  # it works in place, and may well return its argument
-        return []
-    if issubclass(type(result), tuple):
-        values = list(tuple.__iter__(result))
-    elif issubclass(type(result), list):
-        values = list(list.__iter__(result))
-    elif issubclass(type(result), dict):
-        named = {key: value for key, value in dict.items(result) if type(key) is str}
-        if not by_name or any(name not in named and name not in optional for name in names):
-            raise ReturnError(f"returned a dict; return {', '.join(names)} in that order")
-        return [named.get(name) for name in names]
-    else:
-        values = [] if result is None else [result]
-    if optional and all(name in optional for name in names[len(values) :]):
-        values += [None] * (len(names) - len(values))
-    if len(values) != len(names):
-        raise ReturnError(
-            f"returned {len(values) or 'no'} value{'s' * (len(values) != 1)} "
-            f"for the output{'s' * (len(names) != 1)} {', '.join(names)}"
-        )
-    return values
 
 
 class Runnable:
@@ -69,7 +36,8 @@ class Runnable:
     def call_value_returning(self, *args: Any) -> Any:
         """Return the one output, or a tuple of several."""
         self._check_count(args, [*self._definition.inputs])
-        if resolve(self, args)[1]:
+        _, takes_destinations = own_function(self, args)
+        if takes_destinations:
             values = self._new_outputs(args)
             self._function(*args, *values)
         else:
@@ -79,9 +47,11 @@ class Runnable:
     def call_destination_passing(self, *args: Any) -> None:
         self._check_count(args, [*self._definition.inputs, *self._outputs])
         inputs, destinations = args[: self._inputs], args[self._inputs :]
-        if resolve(self, inputs, destinations)[1]:
-            for destination in destinations if self._definition.dialect == "sol" else ():
-                destination.zero_()
+        _, takes_destinations = own_function(self, inputs, destinations)
+        if takes_destinations:
+            if self._definition.dialect == "sol":  # its solutions may count on zeros
+                for destination in destinations:
+                    destination.zero_()
             self._function(*args)
             return
         values = returned_values(self._function(*inputs), self._outputs, self._optional)
@@ -136,7 +106,7 @@ class Runnable:
         return result is None or any(bool((block != POISONS[1]).any()) for block in data)
 
 
-def resolve(
+def own_function(
     runnable: Runnable,
     inputs: Sequence[Any],
     destinations: Sequence[torch.Tensor] | None = None,

@@ -9,15 +9,12 @@ from kernelgauge.errors import BuildError, InputError
 from kernelgauge.formats import BuildSpec, Definition
 from kernelgauge.formats.definition import functions_in
 
+_STYLES = (False, True)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def signature_of(function: Callable[..., Any], symbol: str) -> inspect.Signature | None:
-    if type(function).__module__.startswith("triton.runtime"):
-        raise BuildError(
-            f'spec.entry_point: "{symbol}" is a Triton kernel; name the function that launches it'
-        )
+def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
         return inspect.signature(function)
     except (TypeError, ValueError):  # a builtin
@@ -28,21 +25,27 @@ def takes_destinations(
     signature: inspect.Signature | None, definition: Definition, spec: BuildSpec
 ) -> bool | None:
     """The calling style, or None if only a call can tell. A misfit raises BuildError."""
-    declared, symbol = spec.destination_passing_style, spec.entry_point.partition("::")[2]
+    declared = spec.destination_passing_style
     if signature is None:
         return declared
-    names = {False: [*definition.inputs], True: [*definition.inputs, *definition.outputs]}
-    fitting = [style for style in names if binds(signature, len(names[style]))]
+    fitting = [style for style in _STYLES if binds(signature, len(_arguments(definition, style)))]
     if declared in fitting:
         return declared
     if declared is None and fitting:
         if len(fitting) == 1 or not definition.outputs:
             return fitting[0]
         return False if _has_setting(signature, definition) else None
+    raise BuildError(_misfit(signature, definition, spec, fitting))
+
+
+def _misfit(
+    signature: inspect.Signature, definition: Definition, spec: BuildSpec, fitting: Sequence[bool]
+) -> str:
+    declared, symbol = spec.destination_passing_style, spec.entry_point.partition("::")[2]
     found = f"{symbol}({', '.join(_bare(p) for p in signature.parameters.values())})"
-    forms = {style: f"{symbol}({', '.join(names[style])})" for style in names}
+    forms = {style: f"{symbol}({', '.join(_arguments(definition, style))})" for style in _STYLES}
     if fitting:
-        raise BuildError(
+        return (
             f"{found} does not fit spec.destination_passing_style; "
             f"set that to {str(fitting[0]).lower()}, or write {forms[not fitting[0]]}"
         )
@@ -51,7 +54,11 @@ def takes_destinations(
         True: f"{forms[True]} and fill {', '.join(definition.outputs)}",
     }
     wanted = ", or ".join(remedies.values()) if declared is None else remedies[declared]
-    raise BuildError(f'{found} does not fit "{definition.name}"; write {wanted}')
+    return f'{found} does not fit "{definition.name}"; write {wanted}'
+
+
+def _arguments(definition: Definition, with_destinations: bool) -> list[str]:
+    return [*definition.inputs, *(definition.outputs if with_destinations else ())]
 
 
 def keyword_places(
@@ -103,7 +110,7 @@ def by_keyword(
     function: Callable[..., Any], names: Sequence[str], may_omit: Collection[str]
 ) -> Callable[..., Any]:
     """The function itself, unless it must be called by keyword."""
-    signature = signature_of(function, "run")
+    signature = signature_of(function)
     if not (places := signature and keyword_places(signature, names, may_omit)):
         return function
 

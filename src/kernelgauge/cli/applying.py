@@ -12,13 +12,11 @@ from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import TypeVar
 
-from pydantic import ValidationError
-
-from kernelgauge.cli.console import complain, show
+from kernelgauge.cli.console import show, tell
+from kernelgauge.cli.settings import fields_given, naming_the_flag
+from kernelgauge.dataset.output_files import save_file
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.dataset.writing import replace
-from kernelgauge.errors import InputError, StorageError
-from kernelgauge.formats import reading
+from kernelgauge.errors import InputError
 from kernelgauge.runtime.choosing import explanation
 from kernelgauge.runtime.choosing.decisions import Decision, decide, hardware_in
 from kernelgauge.runtime.choosing.lock_file import LOCK_NAME, lock_agrees, lock_text
@@ -36,7 +34,7 @@ T = TypeVar("T")
 
 
 def trace(arguments: Namespace) -> None:
-    _find_program(arguments)
+    _require_program(arguments)
     make_folder(arguments.dataset)
     config = one_call_per_size()
     config.filter_policy = arguments.keep or config.filter_policy
@@ -46,13 +44,16 @@ def trace(arguments: Namespace) -> None:
 
 
 def apply(arguments: Namespace) -> None:
-    _find_program(arguments)
-    launch = Launch(applying=_configs(arguments), lock=arguments.lock and arguments.lock.absolute())
+    _require_program(arguments)
+    launch = Launch(
+        applying=_apply_configs(arguments), lock=arguments.lock and arguments.lock.absolute()
+    )
     # Compiling here fills the caches, so each of the program's processes only loads.
+    # It takes torch, which the other commands here do without.
     winners = import_module("kernelgauge.runtime.applying.winners").Winners(
         arguments.dataset.absolute(), launch.applying, launch.lock
     )
-    _check_names(arguments, winners.definitions)
+    _require_known_names(arguments, winners.definitions)
     winners.prepare_current()
     if not winners.won:
         _log.warning('no kernel wins in this dataset; "kernelgauge explain" says why')
@@ -76,23 +77,14 @@ def explain(arguments: Namespace) -> None:
 def lock(arguments: Namespace) -> None:
     rows = [decision.row for decision in _decide(arguments)[1]]
     path = arguments.output or arguments.dataset / LOCK_NAME
-    try:
-        if path.exists() and not path.is_file():
-            raise OSError("it is a folder or a device")
-        replace(path, lock_text(rows).encode())
-    except (OSError, ValueError) as error:
-        raise StorageError(f"{path}: can't be written ({error}); name another --output") from None
+    save_file(path, lock_text(rows).encode())
     won = sum(bool(row.picks()) for row in rows)
-    complain(f"{path}: pins {len(rows)} sizes, of which {won} get a kernel", "")
+    tell(f"{path}: pins {len(rows)} sizes, of which {won} get a kernel")
 
 
-def _configs(arguments: Namespace) -> ApplyConfigRegistry:
-    given = {n: v for n, v in vars(arguments).items() if n in ApplyConfig.model_fields}
-    try:
-        config = ApplyConfig(**{name: value for name, value in given.items() if value is not None})
-    except ValidationError as error:
-        name, _, rest = reading.explain(error).partition(":")
-        raise InputError(f"--{name.replace('_', '-')}:{rest}") from None
+def _apply_configs(arguments: Namespace) -> ApplyConfigRegistry:
+    with naming_the_flag():
+        config = ApplyConfig(**fields_given(ApplyConfig, arguments))
     return ApplyConfigRegistry(per_definition=_for_selected(arguments, config))
 
 
@@ -100,15 +92,15 @@ def _for_selected(arguments: Namespace, config: T) -> dict[str, T]:
     return dict.fromkeys(arguments.definitions or ["*"], config)
 
 
-def _check_names(arguments: Namespace, known: Collection[str]) -> None:
+def _require_known_names(arguments: Namespace, known: Collection[str]) -> None:
     for pattern in arguments.definitions or ():
         if pattern not in known and not any(fnmatchcase(name, pattern) for name in known):
             raise InputError(f'the dataset has no definition "{pattern}"; check its name')
 
 
 def _decide(arguments: Namespace) -> tuple[TraceSet, list[Decision]]:
-    configs, dataset = _configs(arguments), TraceSet.from_path(arguments.dataset)
-    _check_names(arguments, dataset.definitions)
+    configs, dataset = _apply_configs(arguments), TraceSet.from_path(arguments.dataset)
+    _require_known_names(arguments, dataset.definitions)
     measured = hardware_in(dataset)
     if not measured:
         raise InputError(f'{arguments.dataset}: has no results; make them with "kernelgauge run"')
@@ -121,7 +113,7 @@ def _decide(arguments: Namespace) -> tuple[TraceSet, list[Decision]]:
     return dataset, decide(dataset, sorted(set(arguments.hardware or measured)), configs)
 
 
-def _find_program(arguments: Namespace) -> None:
+def _require_program(arguments: Namespace) -> None:
     if not shutil.which(name := arguments.program[0]):
         raise InputError(f'"{name}" is no program; write its command line, as in: -- python app.py')
 

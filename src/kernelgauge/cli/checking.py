@@ -4,84 +4,85 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NoReturn
 
 from kernelgauge.authoring import packing, watching
-from kernelgauge.authoring.problems import Problems, problem_beside
-from kernelgauge.cli.console import Follower, complain, config_from
-from kernelgauge.cli.flags.common import FLAGS
+from kernelgauge.authoring.lookup import Lookup
+from kernelgauge.cli.console import tell
+from kernelgauge.cli.kernel_argument import open_lookup, solution_in_files
+from kernelgauge.cli.progress import RunProgress
+from kernelgauge.cli.settings import benchmark_config, fields_given, flag_of
 from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
-from kernelgauge.formats import Solution, Trace
+from kernelgauge.formats import Solution
 from kernelgauge.report.run_table import render_one
 
-_Evaluate = Callable[[Follower], None]
-_LOCAL_ONLY = ("reference", "dataset", "config")
+_Evaluate = Callable[[RunProgress], None]
 
 
 def check(arguments: Namespace) -> int:
-    if arguments.reference and (arguments.definition or arguments.dataset):
-        raise InputError("--reference stands for the definition; drop --definition and --dataset")
+    evaluating = _on_this_machine if arguments.remote is None else _on_server
+    with evaluating(arguments) as evaluate:
+        if arguments.watch:
+            _check_every_save(arguments, evaluate)
+        return _check_once(arguments, evaluate)
 
+
+def _check_once(arguments: Namespace, evaluate: _Evaluate) -> int:
+    progress = RunProgress(arguments.json)
+    with progress.showing(render_one):
+        evaluate(progress)
+    progress.require_a_verdict(arguments.kernel)
+    return 0 if all(trace.is_successful() for trace in progress.traces()) else 1
+
+
+def _check_every_save(arguments: Namespace, evaluate: _Evaluate) -> NoReturn:
     def files() -> list[Path]:
         return [*packing.files_of(arguments.kernel), *filter(None, [arguments.reference])]
 
-    with _remotely(arguments) if arguments.remote is not None else _here(arguments) as evaluate:
-        while arguments.watch:
-            state = watching.state_of(files)
-            try:
-                _once(arguments, evaluate)
-            except KernelgaugeError as error:
-                if not state:  # there is nothing to watch
-                    raise
-                complain(f"error: {error}")
-            complain(f"watching {arguments.kernel}; Ctrl-C stops", "dim")
-            watching.wait_for_change(files, state)
-        return _once(arguments, evaluate)
+    while True:
+        state = watching.state_of(files)
+        try:
+            _check_once(arguments, evaluate)
+        except KernelgaugeError as error:
+            if not state:  # there is nothing to watch
+                raise
+            tell(f"error: {error}", "red")
+        tell(f"watching {arguments.kernel}; Ctrl-C stops", "dim")
+        watching.wait_for_change(files, state)
 
 
 @contextmanager
-def _here(arguments: Namespace) -> Iterator[_Evaluate]:
-    coordinator = Coordinator(config_from(arguments), stay_warm=arguments.watch)
+def _on_this_machine(arguments: Namespace) -> Iterator[_Evaluate]:
+    coordinator = Coordinator(benchmark_config(arguments), stay_warm=arguments.watch)
 
-    def evaluate(follower: Follower) -> None:
-        solution = _solution(arguments, problems.only_definition)
-        dataset = problems.dataset_for(solution, arguments.reference)
-        coordinator.run(dataset, follower.finished, follower.planned, compile_anyway=True)
+    def evaluate(progress: RunProgress) -> None:
+        dataset = lookup.dataset_for(_read_kernel(arguments, lookup), arguments.reference)
+        coordinator.run(dataset, progress.finished, progress.planned, compile_anyway=True)
 
-    folder = arguments.dataset or problem_beside(arguments.kernel)
-    with closing(coordinator), closing(Problems(folder, coordinator)) as problems:
+    with closing(coordinator), open_lookup(arguments, coordinator) as lookup:
         yield evaluate
 
 
 @contextmanager
-def _remotely(arguments: Namespace) -> Iterator[_Evaluate]:
+def _on_server(arguments: Namespace) -> Iterator[_Evaluate]:
     from kernelgauge.serving.client import Client
 
-    for name, value in vars(arguments).items():
-        if value is not None and name in (*BenchmarkConfig.model_fields, *_LOCAL_ONLY):
-            flag = FLAGS.get(name, f"--{name.replace('_', '-')}")
-            raise InputError(f"{flag}: the server has its own dataset and settings; drop it")
+    files = [name for name in ("reference", "dataset", "config") if getattr(arguments, name)]
+    if local := [*files, *fields_given(BenchmarkConfig, arguments)]:
+        flag = flag_of(local[0])
+        raise InputError(f"{flag}: the server has its own dataset and settings; drop it")
     client = Client(arguments.remote)
 
-    def evaluate(follower: Follower) -> None:
-        for result in client.evaluate(_solution(arguments, lambda: None)):
-            follower.finished(result)
+    def evaluate(progress: RunProgress) -> None:
+        for result in client.evaluate(_read_kernel(arguments, None)):
+            progress.finished(result)
 
     yield evaluate
 
 
-def _solution(arguments: Namespace, only_definition: Callable[[], str | None]) -> Solution:
-    given = {"definition": arguments.definition, "entry": arguments.entry}
-    solution = packing.solution_from(arguments.kernel, given, arguments.reference, only_definition)
-    complain(f"checking {solution.spec.entry_point}", "dim")
+def _read_kernel(arguments: Namespace, lookup: Lookup | None) -> Solution:
+    solution = solution_in_files(arguments, lookup)
+    tell(f"checking {solution.spec.entry_point}", "dim")
     return solution
-
-
-def _once(arguments: Namespace, evaluate: _Evaluate) -> int:
-    follower = Follower(arguments.json)
-    with follower.showing(render_one):
-        evaluate(follower)
-    traces = [result for result in follower.results if isinstance(result, Trace)]
-    follower.require_a_verdict(arguments.kernel)
-    return int(not all(trace.is_successful() for trace in traces))

@@ -6,23 +6,27 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from kernelgauge.cli.arguments import parser
+from kernelgauge.cli.parser import parser
 from kernelgauge.errors import KernelgaugeError, StorageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0 when done, 1 for a wrong kernel or a failure to write, 2 on bad input."""
-    arguments = parser().parse_args(argv)
+    top = parser()
+    arguments = top.parse_args(argv)
+    if arguments.command is None:
+        top.print_help(sys.stderr)
+        return 2
     try:
         from kernelgauge.cli import console
 
         console.show_notices(getattr(arguments, "log_level", "INFO"))
-        module = import_module(f"kernelgauge.cli.{arguments.module}")
+        module = import_module(f"kernelgauge.cli.{arguments.group}")
         command = getattr(module, arguments.command.replace("-", "_"))
         try:
             return command(arguments) or 0
         except KernelgaugeError as error:
-            console.complain(f"error: {error}")
+            console.tell(f"error: {error}", "red")
             return 1 if isinstance(error, StorageError) else 2
     except KeyboardInterrupt:
         if arguments.command == "run":

@@ -2,60 +2,70 @@
 
 import tempfile
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from kernelgauge.cli.console import Follower, complain, config_from
-from kernelgauge.cli.stressing import stress
+from kernelgauge.cli.console import tell
+from kernelgauge.cli.progress import RunProgress
+from kernelgauge.cli.settings import benchmark_config
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import unknown_names
+from kernelgauge.evaluating.stress import run_stress
 from kernelgauge.formats import Trace
 from kernelgauge.report.run_table import render
+from kernelgauge.report.stress_table import render_stress
 
 
 def run(arguments: Namespace) -> None:
     folders = [*arguments.datasets, *arguments.local]
     if not folders:
         raise InputError('no dataset was named; write "kernelgauge run DATASET", or try the demo')
-    config, follower = config_from(arguments), Follower(arguments.json)
+    config, progress = benchmark_config(arguments), RunProgress(arguments.json)
     datasets = [TraceSet.from_path(folder) for folder in folders]
-    # One file of settings may serve many datasets, so a name in it that is absent only warns.
-    flagged = {name: getattr(arguments, name) for name in ("definitions", "solutions", "constants")}
-    if problems := unknown_names(BenchmarkConfig(**flagged), datasets):
-        raise InputError("\n".join(problems))
-    save, resume, runs = arguments.save_results, arguments.resume, []
-    with follower.showing(render), closing(Coordinator(config)) as coordinator:
+    _require_known_names(arguments, datasets)
+    save, resume = arguments.save_results, arguments.resume
+    runs: list[tuple[TraceSet, list[Trace]]] = []
+    with progress.showing(render), closing(Coordinator(config)) as coordinator:
         for dataset in datasets:
             stored = [t for own in dataset.traces.values() for t in own] if resume else []
-            done = len(follower.results)
-            coordinator.run(dataset, follower.finished, follower.planned, save, resume)
-            runs.append(
-                (dataset, stored + [r for r in follower.results[done:] if isinstance(r, Trace)])
-            )
-    follower.require_a_verdict(", ".join(map(str, folders)))
+            earlier = len(progress.traces())
+            coordinator.run(dataset, progress.finished, progress.planned, save, resume)
+            runs.append((dataset, stored + progress.traces()[earlier:]))
+    progress.require_a_verdict(", ".join(map(str, folders)))
     if arguments.stress:
-        stress(runs, config, arguments.json, save)
+        progress = RunProgress(arguments.json, prints_traces=False)
+        with progress.showing(render_stress):
+            run_stress(runs, config, progress.finished, progress.planned, save)
 
 
 def demo(arguments: Namespace) -> None:
-    from kernelgauge.starter.catalog import SLOW_TO_BUILD, write_starter  # numpy is slow to import
+    # numpy is slow to import
+    from kernelgauge.starter.writing import SLOW_TO_BUILD, WRONG_ON_PURPOSE, write_starter
 
-    config, follower = config_from(arguments), Follower(arguments.json)
+    config, progress = benchmark_config(arguments), RunProgress(arguments.json)
     with (
         tempfile.TemporaryDirectory(prefix="kernelgauge-") as scratch,
-        follower.showing(render),
+        progress.showing(render),
         closing(Coordinator(config)) as coordinator,
     ):
         folder = arguments.output or Path(scratch)
         write_starter(folder, large=coordinator.uses_gpus())
         dataset = TraceSet.from_path(folder)
         names = [solution.name for own in dataset.solutions.values() for solution in own]
-        config.solutions = [name for name in names if name not in SLOW_TO_BUILD]
-        coordinator.run(dataset, follower.finished, follower.planned, save=True)
-    follower.require_a_verdict("the starter dataset")
+        config.solutions = [name for name in names if name != SLOW_TO_BUILD]
+        coordinator.run(dataset, progress.finished, progress.planned, save=True)
+    progress.require_a_verdict("the starter dataset")
+    tell(f"{WRONG_ON_PURPOSE} is wrong on purpose, to show a rejection.")
     if arguments.output:
-        left = ", ".join(SLOW_TO_BUILD)
-        complain(f"The dataset and its results are in {folder}; run it for {left} too", "")
+        tell(f'The dataset and its results are in {folder}; "kernelgauge report" reads them.')
+
+
+def _require_known_names(arguments: Namespace, datasets: Sequence[TraceSet]) -> None:
+    """Only those in flags: one settings file may serve many datasets, so a name there warns."""
+    flagged = {name: getattr(arguments, name) for name in ("definitions", "solutions", "constants")}
+    if problems := unknown_names(BenchmarkConfig(**flagged), datasets):
+        raise InputError("\n".join(problems))

@@ -5,29 +5,31 @@ from argparse import Namespace
 from contextlib import closing, suppress
 from pathlib import Path
 
-from kernelgauge.cli.console import complain, config_from
+from kernelgauge.cli.console import tell
+from kernelgauge.cli.settings import benchmark_config
+from kernelgauge.cli.signals import stop_as_on_ctrl_c
 from kernelgauge.evaluating.extras import requiring
 from kernelgauge.serving.access import Access, take_token
 
 
 def serve(arguments: Namespace) -> None:
-    access, config = Access(arguments.host, take_token()), config_from(arguments)
+    access, config = Access(arguments.host, take_token()), benchmark_config(arguments)
     with requiring("serve", "kernelgauge serve"):
         from kernelgauge.serving import server
 
     def ready(url: str, store: Path) -> None:
-        complain(f"Serving{' with a token' * bool(access.token)}; the tasks are in {store}", "")
+        tell(f"Serving{' with a token' if access.token else ''}; the tasks are in {store}")
         print(url, flush=True)
 
     options = server.Options(
-        dataset=arguments.local,
+        dataset=arguments.dataset or arguments.local,
         access=access,
         port=arguments.port,
         store=arguments.store,
         max_queue=arguments.max_queue,
         max_body_bytes=arguments.max_body_mb << 20,
     )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stop_as_on_ctrl_c(signal.SIGTERM)
     with suppress(KeyboardInterrupt):  # the usual way to stop it
         server.serve(options, config, ready)
 
@@ -38,7 +40,7 @@ def mcp(arguments: Namespace) -> None:
     with requiring("mcp", "kernelgauge mcp"):
         from kernelgauge.serving import mcp_server
 
-    config = config_from(arguments)
+    config = benchmark_config(arguments)
     with closing(McpTools(arguments.dataset, config, arguments.save_results)) as tools:
         if arguments.dataset:
             tools.list_definitions()  # a wrong path stops it now

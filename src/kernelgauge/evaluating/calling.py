@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import increment_version
 from torch.utils.dlpack import from_dlpack
 
-from kernelgauge.building.runnable import ReturnError, returned_values
+from kernelgauge.building.returns import ReturnError, returned_values
 from kernelgauge.checking.inputs import Scalar
 from kernelgauge.checking.layout import Layout, Span
 from kernelgauge.evaluating.rejection import Rejection

@@ -14,8 +14,8 @@ import torch
 from kernelgauge.building.builder import build
 from kernelgauge.building.cache import own_extensions
 from kernelgauge.building.needs import blame_machine
-from kernelgauge.building.python import describe
-from kernelgauge.building.runnable import resolve
+from kernelgauge.building.runnable import own_function
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.allocations import GuardedAllocations
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import BuildError, UnavailableError
@@ -102,7 +102,7 @@ class _Candidate:
             with self._own_memory():
                 caller.move(shift=order.is_lean)
         slots = [self._arena.address + call * size for call in range(order.calls)]
-        function, takes_destinations = resolve(
+        function, takes_destinations = own_function(
             self._runnable, caller.inputs, caller.destinations, lambda: caller.refill(slots[0])
         )
         room = _GUARDED_ALLOCATION_BYTES + (0 if order.is_lean else 2 * size)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kernelgauge.building import python
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.layout import bytes_of
 from kernelgauge.errors import BuildError, InputError
 from kernelgauge.evaluating.devices import claim_device
@@ -51,7 +52,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     except (InputError, BuildError) as error:
         derived = Derived(problem=str(error))
     except Exception as error:  # noqa: BLE001 - the reference's own
-        derived = Derived(problem=python.describe(error))
+        derived = Derived(problem=describe(error))
     channel.send(derived)
 
 
@@ -65,7 +66,7 @@ def serve_sizes(descriptor: int) -> None:
         except (InputError, BuildError) as error:
             derived = Derived(problem=str(error))
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the problem's own
-            derived = Derived(problem=python.describe(error))
+            derived = Derived(problem=describe(error))
         channel.send(derived)
 
 

@@ -2,11 +2,17 @@
 
 import ast
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from kernelgauge.dataset.blobs import without_blobs
+from kernelgauge.dataset.layout import place_of
 from kernelgauge.dataset.traceset import TraceSet
+from kernelgauge.dataset.writing import append
 from kernelgauge.errors import InputError
+from kernelgauge.evaluating.config import BenchmarkConfig
+from kernelgauge.evaluating.coordinator import Coordinator
+from kernelgauge.evaluating.plan import Skip
 from kernelgauge.evaluating.sizing import sized
 from kernelgauge.formats import Definition, DType, RandomInput, SafetensorsInput, Trace, Workload
 from kernelgauge.formats.definition import sizes_of
@@ -20,6 +26,33 @@ _STRETCHES = {
     "negated": (-1.0, 0.0),  # for generators that give only positive values
 }
 _FLOATS = (DType.FLOAT64, DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+
+
+def run_stress(
+    runs: Sequence[tuple[TraceSet, Sequence[Trace]]],
+    config: BenchmarkConfig,
+    finished: Callable[[Trace | Skip], None],
+    planned: Callable[[int, int], None],
+    save: bool,
+) -> None:
+    """`runs` has each dataset with the results that decide which solutions are tried."""
+    untimed = config.model_copy(update={"profile_baseline": False})
+    outcomes: dict[str, list[Trace]] = {}
+
+    def keep(result: Trace | Skip) -> None:
+        if isinstance(result, Trace):
+            outcomes.setdefault(result.definition, []).append(result)
+        finished(result)
+
+    with contextlib.closing(Coordinator(untimed)) as coordinator:
+        for dataset, results in runs:
+            variants = stressed(dataset, results, config.timeout_seconds)
+            outcomes.clear()
+            coordinator.run(variants, keep, planned)
+            if save and dataset.root:
+                for name, traces in outcomes.items():
+                    place = place_of(variants.definitions[name])
+                    append(dataset.root, Path(f"stress/{place}.jsonl"), traces)
 
 
 def stressed(dataset: TraceSet, results: Sequence[Trace], limit_s: float) -> TraceSet:

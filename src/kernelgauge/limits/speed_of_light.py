@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from kernelgauge.building.builder import build_reference
-from kernelgauge.building.python import describe
-from kernelgauge.building.runnable import returned_values
+from kernelgauge.building.returns import returned_values
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.layout import Layout
 from kernelgauge.formats import Cache, Clock, Definition, DType, Measurement, Settings
 from kernelgauge.formats.limit import Limit

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kernelgauge.building.builder import build_reference
-from kernelgauge.building.runnable import returned_values
+from kernelgauge.building.returns import returned_values
 from kernelgauge.checking.layout import bytes_of
 from kernelgauge.formats import Definition
 from kernelgauge.formats.dtypes import torch_dtype

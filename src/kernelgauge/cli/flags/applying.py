@@ -7,11 +7,11 @@ from kernelgauge.cli.flags.common import NewCommand, add_log_level
 
 
 def add_commands(command: NewCommand) -> None:
-    _add_trace(command("trace", "applying", "run a program and record its calls as workloads"))
-    _add_apply(command("apply", "applying", "run a program with the winning kernels in it"))
-    explain = command("explain", "applying", "say which kernels apply would choose, and why")
+    _add_trace(command("trace", "run a program and record its calls as workloads"))
+    _add_apply(command("apply", "run a program with the winning kernels in it"))
+    explain = command("explain", "say which kernels apply would choose, and why")
     explain.add_argument("--json", action="store_true", help="print one choice per line")
-    lock = command("lock", "applying", "pin the choices in a file that can be reviewed")
+    lock = command("lock", "pin the choices in a file that can be reviewed")
     lock.add_argument(
         "--output", type=Path, metavar="FILE", help="default: DATASET/apply.lock.json"
     )
@@ -92,4 +92,3 @@ def _add_apply(command: ArgumentParser) -> None:
         choices=["fallback_only", "use_nearest", "use_def_best"],
         help="for sizes that were not tested (default: fallback_only)",
     )
-    add("--aot-ratio", type=float, metavar="SHARE", help="of winners to build ahead (default: 1)")

@@ -1,18 +1,17 @@
 """`report` and its views."""
 
-import math
-from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Callable, Sequence
+from argparse import ArgumentParser
 from pathlib import Path
 
-from kernelgauge.cli.flags.common import NewCommand, add_log_level
+from kernelgauge.cli.flags.common import NewCommand, add_datasets, add_log_level
+from kernelgauge.cli.flags.values import listed, not_negative, one_of
 
 _CONDITIONS = ("hardware", "clock", "cache")
 _FAILURES = ("slower", "broken", "missing", "rejected")
 
 
 def add_commands(command: NewCommand) -> None:
-    report = command("report", "reporting", "rank, compare, merge or draw stored results")
+    report = command("report", "rank, compare, merge or draw stored results")
     views = report.add_subparsers(dest="view", required=True, metavar="VIEW")
 
     def view(name: str, summary: str) -> ArgumentParser:
@@ -32,7 +31,7 @@ def add_commands(command: NewCommand) -> None:
     )
     summary.add_argument(
         "--p",
-        type=_listed(_number),
+        type=listed(not_negative),
         metavar="LIST",
         help="for fast_p and win@p (default: 0,0.5,0.8,1,1.5,2)",
     )
@@ -42,14 +41,8 @@ def add_commands(command: NewCommand) -> None:
     page.add_argument("--output", type=Path, required=True, metavar="FILE", help="the page")
     _add_compare(view("compare", "two solutions or two runs, workload by workload"))
     merge = view("merge", "several datasets as a new one")
-    _add_datasets(merge)
+    add_datasets(merge)
     merge.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="a new folder")
-
-
-def _add_datasets(view: ArgumentParser) -> None:
-    add = view.add_argument
-    add("datasets", nargs="*", type=Path, metavar="DATASET", help="a dataset's folder")
-    add("--local", type=Path, action="append", default=[], metavar="DATASET", help="the same")
 
 
 def _add_selection(view: ArgumentParser) -> None:
@@ -57,7 +50,7 @@ def _add_selection(view: ArgumentParser) -> None:
     add("--definitions", nargs="+", action="extend", default=[], metavar="NAME", help="only these")
     add(
         "--mix",
-        type=_listed(_one_of(_CONDITIONS)),
+        type=listed(one_of(_CONDITIONS)),
         action="extend",
         default=[],
         metavar="LIST",
@@ -66,7 +59,7 @@ def _add_selection(view: ArgumentParser) -> None:
 
 
 def _add_ranking(view: ArgumentParser) -> ArgumentParser:
-    _add_datasets(view)
+    add_datasets(view)
     _add_selection(view)
     view.add_argument(
         "--baseline",
@@ -82,35 +75,13 @@ def _add_compare(view: ArgumentParser) -> None:
     add = view.add_argument
     add("a", metavar="A", help="a dataset, a file of results, or with --local a solution's name")
     add("b", metavar="B", help="likewise")
-    add("--local", "--dataset", type=Path, metavar="DATASET", help="where the solutions are")
+    add("--local", type=Path, metavar="DATASET", help="where the solutions are")
     _add_selection(view)
-    add("--threshold", type=_number, metavar="SHARE", help="least difference (default: 0.02)")
+    add("--threshold", type=not_negative, metavar="SHARE", help="least difference (default: 0.02)")
     add(
         "--fail-on",
-        type=_listed(_one_of(_FAILURES)),
+        type=listed(one_of(_FAILURES)),
         default=["slower", "broken"],
         metavar="LIST",
         help=f"verdicts that exit with 1, among {', '.join(_FAILURES)} (default: the first two)",
     )
-
-
-def _listed(read: Callable[[str], object]) -> Callable[[str], list[object]]:
-    return lambda text: list(dict.fromkeys(read(part.strip()) for part in text.split(",")))
-
-
-def _one_of(choices: Sequence[str]) -> Callable[[str], str]:
-    def read(word: str) -> str:
-        if word not in choices:
-            raise ArgumentTypeError(f'"{word}" is none of {", ".join(choices)}')
-        return word
-
-    return read
-
-
-def _number(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f'"{text}" is not a number of zero or more')

@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from kernelgauge.building.python import describe
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 from kernelgauge.evaluating.devices import is_out_of_memory
 from kernelgauge.evaluating.judging import reference, schedule

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from kernelgauge.building.architecture import local_architecture
 from kernelgauge.building.needs import check_device
-from kernelgauge.building.python import describe
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.layout import Layout, lay_out
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 from kernelgauge.evaluating.arena import Arena

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 
 from kernelgauge.building.builder import build_reference
-from kernelgauge.building.python import describe
-from kernelgauge.building.runnable import returned_values
+from kernelgauge.building.returns import returned_values
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.comparison import errors_of
 from kernelgauge.checking.rules import roundoff_of
 from kernelgauge.checking.sampling import Batch

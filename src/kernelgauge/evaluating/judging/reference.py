@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from kernelgauge.building.builder import build_reference
-from kernelgauge.building.runnable import returned_values
+from kernelgauge.building.returns import returned_values
 from kernelgauge.checking.comparison import errors_of, rms_in_pieces, typical_rms
 from kernelgauge.checking.float64 import run_in_float64
 from kernelgauge.checking.layout import Span, bytes_of

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelgauge.building.python import describe
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.runtime.adapters.operators import Operator, caller_of, name_among
 from kernelgauge.runtime.applying import torch_compile
 from kernelgauge.runtime.applying.call_wrappers import Run, bind, checking_shapes

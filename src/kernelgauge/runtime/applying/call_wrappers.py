@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
-from kernelgauge.building.runnable import ReturnError, returned_values
+from kernelgauge.building.returns import ReturnError, returned_values
 from kernelgauge.formats import Definition
 from kernelgauge.runtime.applying.warm_up import Kernel
 from kernelgauge.runtime.arguments import Call

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from kernelgauge.building.runnable import returned_values
+from kernelgauge.building.returns import returned_values
 from kernelgauge.formats.base import digest
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.runtime.applying.call_wrappers import Run, output_makers, overlaps, written_places

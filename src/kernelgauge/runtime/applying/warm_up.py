@@ -14,7 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelgauge.building import needs
 from kernelgauge.building.builder import build, build_reference
-from kernelgauge.building.runnable import ReturnError, Runnable, resolve, returned_values
+from kernelgauge.building.returns import ReturnError, returned_values
+from kernelgauge.building.runnable import Runnable, own_function
 from kernelgauge.checking.inputs import Inputs
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import BuildError
@@ -58,12 +59,12 @@ def warm_up(
         runnable = build(definition, solution)
         copies = PrivateCopies(definition, solution, constants) if constants else None
         if copies and needs.is_compiled(solution):  # a call would give it our values for good
-            return Kernel(*resolve(runnable, (), fill_inputs=_refuse_trial), copies=copies)
+            return Kernel(*own_function(runnable, (), fill_inputs=_refuse_trial), copies=copies)
         if copies:
             runnable = private_copy(definition, solution)
         inputs = _inputs(definition, workload, root, device)
         reaches = any(_PATCHED.search(source.content) for source in solution.sources)
-        kernel = Kernel(*resolve(runnable, inputs), calls_libraries=reaches, copies=copies)
+        kernel = Kernel(*own_function(runnable, inputs), calls_libraries=reaches, copies=copies)
         if kernel.takes_destinations:
             runnable.call_value_returning(*inputs)
         else:

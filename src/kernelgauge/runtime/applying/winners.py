@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from kernelgauge.building.python import describe
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.dataset.loading import open_dataset
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from kernelgauge.building.python import describe
+from kernelgauge.building.tracebacks import describe
 from kernelgauge.dataset.loading import open_dataset
 from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.runtime import stack

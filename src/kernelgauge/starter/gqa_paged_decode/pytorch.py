@@ -23,6 +23,5 @@ def run(
     scores = torch.einsum("bhgd,bthd->bhgt", grouped, keys) * sm_scale
     scores.masked_fill_(padding[:, None, None], -math.inf)
     output = torch.einsum("bhgt,bthd->bhgd", scores.softmax(-1).nan_to_num(), values)
-    return output.reshape(q.shape).to(q.dtype), scores.logsumexp(-1).view(batch, heads) / math.log(
-        2
-    )
+    lse = scores.logsumexp(-1).view(batch, heads) / math.log(2)
+    return output.reshape(q.shape).to(q.dtype), lse

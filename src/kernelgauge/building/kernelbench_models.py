@@ -20,7 +20,7 @@ run = kernelgauge_weights.as_function(module.{name}, kernelgauge_problem)
 """
 
 
-def with_function(solution: Solution, definition: Definition) -> Solution:
+def with_model_as_function(solution: Solution, definition: Definition) -> Solution:
     """The solution as it is, unless its entry point is a KernelBench problem's `ModelNew`."""
     if solution.get_entry_symbol() != SOLUTION_CLASS:
         return solution

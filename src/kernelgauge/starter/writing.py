@@ -1,10 +1,8 @@
-"""Puts the starter dataset together, with the shapes of Llama 3.1 8B."""
+"""Writes the starter dataset, from its operators' shapes and source files."""
 
 import ast
 import itertools
 import random
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
@@ -12,140 +10,27 @@ import numpy
 import safetensors.numpy
 
 from kernelgauge.dataset.blobs import write_blob
+from kernelgauge.dataset.output_files import require_new_folder
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import write_definition, write_solution
-from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace, Workload
+from kernelgauge.starter.operators import OPERATORS, Operator
 
-SLOW_TO_BUILD = ("silu_and_mul_cuda_torch",)
+WRONG_ON_PURPOSE = "rmsnorm_first_block_only"
+SLOW_TO_BUILD = "silu_and_mul_cuda_torch"
 """The first torch extension on a machine takes longer than all of the demo."""
 
-_Sizes = Mapping[str, int]
 _MAIN = {"py": "main.py", "cpp": "main.cpp", "cu": "kernel.cu"}
 _LANGUAGES = {"triton_kernel": "triton", "cpp": "cpp"} | dict.fromkeys(
     ("cuda", "cuda_torch", "cublas"), "cuda"
 )
 
 
-@dataclass(frozen=True)
-class _Operator:
-    """Tensors are written as "dtype axis axis ..."; a dtype alone is a Python scalar."""
-
-    folder: str
-    name: str
-    op_type: str
-    constants: _Sizes
-    inputs: Mapping[str, str]
-    outputs: Mapping[str, str]
-    small: Sequence[int]
-    large: Sequence[int]
-    """Sizes of the batch axis: `small` for any machine, `large` for a GPU."""
-
-
-_TOKENS = "bfloat16 batch_size hidden_size"
-_HEADS = "bfloat16 batch_size num_qo_heads head_dim"
-_CACHE = "bfloat16 num_pages page_size num_kv_heads head_dim"
-_OPERATORS = (
-    _Operator(
-        "rmsnorm",
-        "rmsnorm_h4096",
-        "rmsnorm",
-        {"hidden_size": 4096},
-        {"hidden_states": _TOKENS, "weight": "bfloat16 hidden_size"},
-        {"output": _TOKENS},
-        small=(1, 64),
-        large=(8192,),
-    ),
-    _Operator(
-        "fused_add_rmsnorm",
-        "fused_add_rmsnorm_h4096",
-        "rmsnorm",
-        {"hidden_size": 4096},
-        {"hidden_states": _TOKENS, "residual": _TOKENS, "weight": "bfloat16 hidden_size"},
-        {"output": _TOKENS},
-        small=(1, 64),
-        large=(8192,),
-    ),
-    _Operator(
-        "silu_and_mul",
-        "silu_and_mul_i14336",
-        "activation",
-        {"gate_up_size": 28672, "intermediate_size": 14336},
-        {"gate_up": "bfloat16 batch_size gate_up_size"},
-        {"output": "bfloat16 batch_size intermediate_size"},
-        small=(1, 16),
-        large=(2048,),
-    ),
-    _Operator(
-        "gemm",
-        "gemm_n1024_k4096",
-        "gemm",
-        {"N": 1024, "K": 4096},
-        {"A": "float16 M K", "B": "float16 N K"},
-        {"C": "float16 M N"},
-        small=(4,),
-        large=(256, 8192),
-    ),
-    _Operator(
-        "fp8_gemm",
-        "gemm_fp8_n1024_k4096",
-        "gemm",
-        {"N": 1024, "K": 4096},
-        {
-            "A": "float8_e4m3fn M K",
-            "A_scale": "float32 M",
-            "B": "float8_e4m3fn N K",
-            "B_scale": "float32 N",
-        },
-        {"C": "bfloat16 M N"},
-        small=(4,),
-        large=(8192,),
-    ),
-    _Operator(
-        "sampling",
-        "top_k_top_p_sampling_from_probs_v128256",
-        "sampling",
-        {"vocab_size": 128256},
-        {
-            "probs": "float32 batch_size vocab_size",
-            "top_k": "int32 batch_size",
-            "top_p": "float32 batch_size",
-        },
-        {"samples": "int64 batch_size"},
-        small=(1,),
-        large=(64,),
-    ),
-    _Operator(
-        "gqa_paged_decode",
-        "gqa_paged_decode_h32_kv8_d128_ps1",
-        "gqa_paged",
-        {"num_qo_heads": 32, "num_kv_heads": 8, "head_dim": 128, "page_size": 1},
-        {
-            "q": _HEADS,
-            "k_cache": _CACHE,
-            "v_cache": _CACHE,
-            "kv_indptr": "int32 len_indptr",
-            "kv_indices": "int32 num_kv_indices",
-            "sm_scale": "float32",
-        },
-        {"output": _HEADS, "lse": "float32 batch_size num_qo_heads"},
-        small=(2,),
-        large=(32,),
-    ),
-)
-
-
 def write_starter(root: Path, large: bool) -> None:
     """Write the dataset into a new or empty folder; `large` adds the sizes that need a GPU."""
-    if root.exists() and (not root.is_dir() or any(root.iterdir())):
-        raise InputError(f'{root}: is not empty; name a new folder, or use "kernelgauge run" on it')
-    for operator in _OPERATORS:
-        folder = files(__package__) / operator.folder
-        by_kind: dict[str, dict[str, str]] = {}
-        for file in sorted(folder.iterdir(), key=lambda file: file.name):
-            kind, _, suffix = file.name.partition(".")
-            if suffix in _MAIN:
-                by_kind.setdefault(kind, {})[_MAIN[suffix]] = file.read_text(encoding="utf-8")
+    require_new_folder(root, 'name a new folder, or use "kernelgauge run" on it')
+    for operator in OPERATORS:
+        by_kind = _sources_by_kind(operator)
         reference, about = (by_kind.pop(kind)["main.py"] for kind in ("reference", "__init__"))
         definition = _definition(operator, reference, about)
         write_definition(root, definition)
@@ -158,7 +43,18 @@ def write_starter(root: Path, large: bool) -> None:
         )
 
 
-def _definition(operator: _Operator, reference: str, about: str) -> Definition:
+def _sources_by_kind(operator: Operator) -> dict[str, dict[str, str]]:
+    """Files with one stem, such as `cuda_torch`, belong together, and get a solution's names."""
+    by_kind: dict[str, dict[str, str]] = {}
+    folder = files(__package__) / operator.folder
+    for file in sorted(folder.iterdir(), key=lambda file: file.name):
+        kind, _, suffix = file.name.partition(".")
+        if suffix in _MAIN:
+            by_kind.setdefault(kind, {})[_MAIN[suffix]] = file.read_text(encoding="utf-8")
+    return by_kind
+
+
+def _definition(operator: Operator, reference: str, about: str) -> Definition:
     axes: dict[str, object] = {}
     tensors: dict[str, dict[str, object]] = {"inputs": {}, "outputs": {}}
     for group, specs in (("inputs", operator.inputs), ("outputs", operator.outputs)):
@@ -181,7 +77,7 @@ def _definition(operator: _Operator, reference: str, about: str) -> Definition:
     )
 
 
-def _solution(operator: _Operator, kind: str, sources: dict[str, str]) -> Solution:
+def _solution(operator: Operator, kind: str, sources: dict[str, str]) -> Solution:
     entry, language = next(iter(sources)), _LANGUAGES.get(kind, "python")
     spec = {
         "language": language,

@@ -5,20 +5,18 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
 
 from kernelgauge.agents import profiling, sanitizing
 from kernelgauge.agents.function_tools import Output, rendered
 from kernelgauge.agents.profile_summary import Profile
 from kernelgauge.agents.sanitizer_summary import Sanitized
 from kernelgauge.agents.subject import Subject, subject_in
-from kernelgauge.authoring import packing
-from kernelgauge.authoring.problems import Problems
-from kernelgauge.cli.console import complain, show
-from kernelgauge.errors import BuildError, InputError
+from kernelgauge.cli.console import show, tell
+from kernelgauge.cli.kernel_argument import open_lookup, solution_in_files_or_dataset
+from kernelgauge.cli.signals import stop_as_on_ctrl_c
+from kernelgauge.errors import BuildError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
-from kernelgauge.formats import Solution
 from kernelgauge.report.plain_text import plain
 
 
@@ -45,34 +43,21 @@ def sanitize(arguments: Namespace) -> int:
 
 
 def _on_subject(arguments: Namespace, work: Callable[[Subject], int]) -> int:
-    for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, which ends the tools too
-        signal.signal(number, signal.default_int_handler)
+    stop_as_on_ctrl_c(signal.SIGTERM, signal.SIGHUP)
     coordinator = Coordinator(BenchmarkConfig())
-    with closing(Problems(arguments.dataset, coordinator)) as problems:
-        with closing(coordinator):
-            solution = _solution(arguments, problems)
-            dataset = problems.dataset_for(solution, arguments.reference)
+    with open_lookup(arguments, coordinator) as lookup:
+        with closing(coordinator):  # so that no judge is on the GPU beside the tool
+            solution = solution_in_files_or_dataset(arguments, lookup)
+            dataset = lookup.dataset_for(solution, arguments.reference)
         chosen = arguments.workload, arguments.device, arguments.timeout
         subject = subject_in(dataset, solution, *chosen, generate=bool(arguments.generate_inputs))
         try:
             return work(subject)
         except BuildError as error:
-            complain(f"{solution.name} does not build: {error}")
+            tell(f"{solution.name} does not build: {error}", "red")
         except profiling.CallFailed as error:
-            complain(str(error))
+            tell(str(error), "red")
     return 1
-
-
-def _solution(arguments: Namespace, problems: Problems) -> Solution:
-    if Path(arguments.kernel).exists():
-        given = {"definition": arguments.definition, "entry": arguments.entry}
-        return packing.solution_from(Path(arguments.kernel), given, arguments.reference)
-    if found := problems.dataset().get_solution(arguments.kernel):
-        return found
-    raise InputError(
-        f'"{arguments.kernel}" is no file, and no solution in the dataset; '
-        "fix the name, or give --dataset"
-    )
 
 
 def _print(found: Profile | Sanitized, output: Output | None) -> None:

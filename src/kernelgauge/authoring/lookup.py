@@ -13,13 +13,17 @@ from kernelgauge.formats import Definition, Solution
 from kernelgauge.formats.text import read_text
 
 
-def problem_beside(kernel: Path) -> Path | None:
+def sol_problem_beside(kernel: Path) -> Path | None:
     """The SOL-ExecBench problem in whose folder a kernel lies."""
-    return kernel.parent if (kernel.parent / sol.DEFINITION).is_file() else None
+    is_inside = kernel.exists() and (kernel.parent / sol.DEFINITION).is_file()
+    return kernel.parent if is_inside else None
 
 
-class Problems:
-    """The dataset is the one named, else $FIB_DATASET_PATH, the current folder, or the starter."""
+class Lookup:
+    """The dataset is the one named, else $FIB_DATASET_PATH, the current folder, or the starter.
+
+    A coordinator is needed for a reference file, and gives the starter its sizes for a GPU.
+    """
 
     def __init__(self, folder: Path | None, coordinator: Coordinator | None = None) -> None:
         here = Path() if Path("definitions").is_dir() or Path(sol.DEFINITION).is_file() else None
@@ -28,12 +32,14 @@ class Problems:
         self._scratch = tempfile.TemporaryDirectory(prefix="kernelgauge-")
         self._dataset: TraceSet | None = None
         self._derived: dict[str, Definition] = {}
-        self.close = self._scratch.cleanup
+
+    def close(self) -> None:
+        self._scratch.cleanup()
 
     def dataset(self) -> TraceSet:
         if self._dataset is None:
             if self._folder is None:
-                from kernelgauge.starter.catalog import write_starter  # numpy is slow to import
+                from kernelgauge.starter.writing import write_starter  # numpy is slow to import
 
                 large = self._coordinator is not None and self._coordinator.uses_gpus()
                 write_starter(Path(self._scratch.name), large)
@@ -41,6 +47,7 @@ class Problems:
         return self._dataset
 
     def only_definition(self) -> str | None:
+        """Its name, if the dataset has just one."""
         names = list(self.dataset().definitions) if self._folder else []
         return names[0] if len(names) == 1 else None
 
@@ -75,5 +82,6 @@ class Problems:
                 self._derived = {source: derive(name, source)}
             except InputError as error:
                 words = str(error).removeprefix("reference.py:")
-                raise InputError(f"{reference}:{' ' * (not words[0].isdigit())}{words}") from None
+                gap = "" if words[:1].isdigit() else " "  # a line's number follows at once
+                raise InputError(f"{reference}:{gap}{words}") from None
         return self._derived[source]

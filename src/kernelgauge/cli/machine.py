@@ -1,0 +1,31 @@
+"""`doctor` and `cache`."""
+
+import sys
+from argparse import Namespace
+
+from rich.filesize import decimal
+from rich.table import Table
+
+from kernelgauge.authoring.doctor import examine
+from kernelgauge.building import cache as build_cache
+from kernelgauge.cli.console import show
+from kernelgauge.report.plain_text import plain
+
+
+def doctor(arguments: Namespace) -> None:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for subject, works, detail in examine():
+        table.add_row(
+            subject, plain("yes", "green") if works else plain("no", "red"), plain(detail)
+        )
+    show([table], sys.stdout)
+
+
+def cache(arguments: Namespace) -> None:
+    if arguments.action == "clear":
+        build_cache.clear()
+    table = Table("", "entries", "size", "", box=None, header_style="dim")
+    for usage in build_cache.usage():
+        about = build_cache.KINDS[usage.kind]
+        table.add_row(usage.kind, str(usage.entries), decimal(usage.size_bytes), about)
+    show([plain(str(build_cache.cache_root())), table], sys.stdout)

@@ -1,0 +1,77 @@
+"""Follows a run: a progress bar while it lasts, and its results at the end."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from rich.console import RenderableType
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from kernelgauge.cli.console import STDERR, show
+from kernelgauge.errors import InputError
+from kernelgauge.evaluating.plan import Skip
+from kernelgauge.formats import Trace
+from kernelgauge.report.plain_text import plain
+
+_log = logging.getLogger(__name__)
+_NOTHING_SELECTED = (
+    "no selected definition has both a solution and a workload; "
+    'add a solution with "kernelgauge pack", or check the names'
+)
+
+
+class RunProgress:
+    """`planned` and `finished` are for the coordinator to call.
+
+    With `as_json`, stdout is kept for traces, each printed as it finishes.
+    """
+
+    def __init__(self, as_json: bool, prints_traces: bool = True) -> None:
+        self._as_json, self._prints_traces = as_json, as_json and prints_traces
+        self._results: list[Trace | Skip] = []
+        self._resumed = 0
+        self._bar = Progress(
+            *("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+            console=STDERR,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not (STDERR.is_terminal and _log.isEnabledFor(logging.INFO)),
+        )
+        self._task = self._bar.add_task("starting", total=None)
+
+    @contextmanager
+    def showing(
+        self, render: Callable[[list[Trace | Skip]], Iterable[RenderableType]]
+    ) -> Iterator[None]:
+        """The results are shown at the end, also of a run that is cut short."""
+        try:
+            with self._bar:
+                yield
+        finally:
+            parts = [*render(self._results)] if self._results else []
+            if self._resumed:
+                parts.append(plain(f"{self._resumed} results were up to date"))
+            show(parts, sys.stderr if self._as_json else sys.stdout)
+
+    def planned(self, owed: int, resumed: int) -> None:
+        self._resumed += resumed
+        self._bar.update(self._task, description="evaluating", total=len(self._results) + owed)
+
+    def finished(self, result: Trace | Skip) -> None:
+        self._results.append(result)
+        self._bar.advance(self._task)
+        if self._prints_traces and isinstance(result, Trace):
+            sys.stdout.buffer.write(f"{result.model_dump_json()}\n".encode())
+            sys.stdout.buffer.flush()
+
+    def traces(self) -> list[Trace]:
+        """The results so far that have a verdict."""
+        return [result for result in self._results if isinstance(result, Trace)]
+
+    def require_a_verdict(self, subject: object) -> None:
+        if not (self._resumed or self.traces()):
+            reasons = (result.reason for result in self._results if isinstance(result, Skip))
+            reason = next(reasons, _NOTHING_SELECTED)
+            raise InputError(f"{subject}: nothing was evaluated: {reason}")
