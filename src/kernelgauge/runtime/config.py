@@ -95,9 +95,8 @@ def get_default_configs() -> TracingConfigRegistry:
 
 def get_attention_only_configs() -> TracingConfigRegistry:
     """One call of attention for each mean length, with its index tensors."""
-    return TracingConfigRegistry(
-        per_definition=dict.fromkeys(("gqa_*", "mla_*"), one_call_per_size())
-    )
+    configs = {pattern: one_call_per_size() for pattern in ("gqa_*", "mla_*")}
+    return TracingConfigRegistry(per_definition=configs)
 
 
 def get_full_configs() -> TracingConfigRegistry:

@@ -30,10 +30,8 @@ def rounded(value: Scalar, dtype: DType) -> Scalar:
 
 
 def call_key(definition: Definition, workload: Workload) -> CallKey:
-    scalars = scalars_of(definition, workload).items()
-    return tuple(var_axes_of(definition, workload).values()), tuple(
-        (n, repr(v)) for n, v in scalars
-    )
+    sizes, scalars = var_axes_of(definition, workload), scalars_of(definition, workload)
+    return tuple(sizes.values()), tuple((name, repr(value)) for name, value in scalars.items())
 
 
 def label(definition: Definition, workload: Workload) -> str:

@@ -24,9 +24,7 @@ def bind(
     definition: Definition, kernel: Kernel, call: Call, device: torch.device, refuse: Refuse
 ) -> Run:
     """Each wrapper costs every hit some time, so only those that this call needs are put on."""
-    in_style = functools.cache(
-        lambda function: _in_style(definition, kernel, function, call, device)
-    )
+    in_style = functools.cache(functools.partial(_in_style, definition, kernel, call, device))
     run = in_style(kernel.function)
     if copies := kernel.copies:
 
@@ -80,7 +78,7 @@ def _wants_zeros(definition: Definition) -> bool:
 
 
 def _in_style(
-    definition: Definition, kernel: Kernel, function: Run, call: Call, device: torch.device
+    definition: Definition, kernel: Kernel, call: Call, device: torch.device, function: Run
 ) -> Run:
     """The function in the calling style of the call, whichever it has itself."""
     names, inputs = [*definition.outputs], len(definition.inputs)
@@ -107,10 +105,8 @@ def _in_style(
         return tuple(outputs) or None
 
     def tidying(*args: Any) -> Any:
-        values = [
-            _dense_and_own(v, kernel.shares_results)
-            for v in returned_values(function(*args), names)
-        ]
+        returned = returned_values(function(*args), names)
+        values = [_dense_and_own(value, kernel.shares_results) for value in returned]
         return values[0] if len(values) == 1 else tuple(values) or None
 
     if call.with_destinations:

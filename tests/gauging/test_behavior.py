@@ -1,9 +1,7 @@
-"""The plugin's decisions, without a pytest run around them."""
+"""What a call did, how that is put back and stored, and whether it is the same another time."""
 
 import dataclasses
 import functools
-import gc
-import inspect
 import io
 import json
 import math
@@ -20,15 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgauge.errors import InputError, StorageError
-from kernelgauge.formats import Estimate, Measurement
 from kernelgauge.gauging.comparing.behavior import sameness
 from kernelgauge.gauging.comparing.speed import pace
-from kernelgauge.gauging.diverting.targets import instrument, parse_target
-from kernelgauge.gauging.records import GaugedCall, Timing, Verdict
 from kernelgauge.gauging.repeating.muting import muted
 from kernelgauge.gauging.repeating.side_effects import Refused, on_trial
 from kernelgauge.gauging.results import baseline
-from kernelgauge.gauging.results.conclusion import failures
 from kernelgauge.gauging.state.observation import fingerprint, observe
 from kernelgauge.gauging.state.snapshots import Snapshot
 from kernelgauge.gauging.state.surroundings import Surroundings
@@ -269,134 +263,3 @@ def test_saving_touches_only_its_own_files(tmp_path):
     assert json.loads((tmp_path / "baseline.json").read_text())["calls"] == []
     with pytest.raises(StorageError, match="can't be written"):
         baseline.prepare(tmp_path / "baseline.json")
-
-
-def timing(device_us, host_us, clock="cupti", **fields):
-    def estimate(us):
-        return us and Estimate(median_ms=us / 1e3, low_ms=us * 0.995e-3, high_ms=us * 1.005e-3)
-
-    found = Measurement(device=estimate(device_us), host=estimate(host_us), clock=clock, cache="cold", gated=True)  # fmt: skip
-    return Timing(measurement=found, samples=20, **{"hardware": "a", "yardstick_ms": 1} | fields)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "speed"),
-    [
-        (timing(100, 20), timing(106, 20), "slower"),
-        (timing(100, 20), timing(102, 60), "can't tell"),
-        (timing(10, 40), timing(12, 40, yardstick_ms=2), "slower"),
-        (timing(10, 40), timing(10, 80), "slower"),
-        (timing(10, 40), timing(5, 80), "slower"),
-        (timing(100, 20), timing(5, 40), "faster"),
-        (timing(1, 40), timing(1.1, 40), "can't tell"),
-        (timing(100, 20), timing(200, 20, clock="events"), "can't tell"),
-        (timing(100, 20), timing(200, 20, hardware="b"), "can't tell"),
-        (timing(None, 900), timing(100, 20, hardware="b"), "faster"),
-        (timing(None, 100), timing(None, 120), "slower"),
-        (timing(None, 100), timing(None, 120, yardstick_ms=1.2), "can't tell"),
-        (timing(None, 100), timing(None, 100, yardstick_ms=0.5), "can't tell"),
-        (timing(None, 100, unrest=0.2), timing(None, 120), "can't tell"),
-    ],
-)
-def test_speed(old, new, speed):
-    assert pace(old, new).speed == speed
-
-
-@pytest.mark.parametrize(
-    ("speed", "ratio", "percent", "fails"),
-    [("slower", 1.2, 10, True), ("slower", 1.2, 25, False), ("slower", 9, None, False), ("can't tell", 2, 0, False)],
-)  # fmt: skip
-def test_only_a_sure_slowdown_past_the_limit_fails(speed, ratio, percent, fails):
-    found = Verdict(behavior="same", speed=speed, ratio=ratio)
-    call = GaugedCall(target="", test="", site="", order=1, place="", verdict=found)
-    assert bool(failures([call], percent)) == fails
-
-
-SOURCE = """
-import functools, math, operator
-def every(a, /, b=2, *rest, c, d=4, **more): return a, b, rest, c, d, more
-def make(n): return lambda *, k=1: n * k
-closure = make(3)
-@functools.wraps(every)
-def decorated(*args, **kwargs): return every(*args, **kwargs)
-class Base:
-    def value(self): return 1
-    def __call__(self, n): return n
-    @property
-    def size(self): return 1
-class Left(Base):
-    def more(self): return super().value() + 1
-    @functools.cache
-    def cached(self): return 5
-    @functools.singledispatchmethod
-    def by_type(self, n): pass
-left, other = Left(), Base()
-negate = operator.methodcaller("__neg__")
-ALIASES = [negate], {"n": negate}, functools.partial(negate), lambda n, f=negate: f(n)
-def generate(): yield
-async def later(): pass
-"""
-
-
-@pytest.fixture
-def module():
-    made = types.ModuleType("m")
-    exec(SOURCE, vars(made))
-    return made
-
-
-@pytest.mark.parametrize(
-    ("path", "use", "count"),
-    [
-        ("every", "every(1, c=3, a=9), every(1, 5, 6, c=3, d=0)", 2),
-        ("closure", "closure(), closure(k=2), make(4)()", 2),
-        ("decorated", "decorated(1, c=1), every(1, c=1)", 1),
-        ("Left.value", "left.value(), other.value()", 1),
-        ("Left.more", "left.more()", 1),
-        ("Left.cached", "left.cached()", 1),
-        ("left", "left(1), other(2)", 1),
-        ("left.value", "left.value(), Left().value()", 1),
-        (
-            "negate",
-            "negate(1), ALIASES[0][0](1), ALIASES[1]['n'](1), ALIASES[2](1), ALIASES[3](1)",
-            5,
-        ),
-    ],
-)
-def test_a_diverted_function_answers_as_before(module, path, use, count):
-    expected, signature, calls = eval(use, vars(module)), inspect.signature(module.every), []
-
-    def handler(function, args, kwargs):
-        calls.append(args)
-        return function(*args, **kwargs)
-
-    undo = instrument(parse_target(f"m:{path}"), module, handler)
-    assert (eval(use, vars(module)), inspect.signature(module.every)) == (expected, signature)
-    undo()
-    assert (eval(use, vars(module)), len(calls)) == (expected, count)
-
-
-def test_aliases_are_found_whatever_their_age(module):
-    gc.collect()  # the collector lists the young first
-    instrument(parse_target("m:negate"), module, lambda *_: "diverted")
-    assert [module.ALIASES[0][0](1), module.ALIASES[2](1)] == ["diverted"] * 2
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("m.every", "write package.module:function"),
-        ("src/m.py:every", "as it is imported"),
-        ("m.py:every", "as it is imported"),
-        ("m:Left", "that is a class"),
-        ("m:Left.size", "that is a property"),
-        ("m:Left.mor", "Left has no mor; did you mean more?"),
-        ("m:Left.by_type", "made anew for each use"),
-        ("m:generate", "after the call has returned"),
-        ("m:later", "after the call has returned"),
-        ("m:ALIASES.count", "can't be replaced"),
-    ],
-)
-def test_what_cannot_be_gauged(module, text, words):
-    with pytest.raises(InputError, match=words):
-        instrument(parse_target(text), module, print)
