@@ -117,7 +117,7 @@ class Winners:
 def _pinned(root: Path, configs: ApplyConfigRegistry, lock: Path) -> tuple[TraceSet, list[Row]]:
     """It reads no results."""
     top, contents = open_dataset(root, results=False)
-    dataset = TraceSet(top, **vars(contents))
+    dataset = TraceSet(top, contents.definitions, contents.solutions)
     if _sets_any(configs, "max_atol", "max_rtol", "other_hardware"):
         _log.warning("%s pins the choices; give tolerances and other_hardware to lock", lock)
     return dataset, [row for row in current_rows(lock, dataset) if configs.get(row.definition)]
