@@ -1,10 +1,12 @@
 """`kernelgauge mcp`, through the official client."""
 
 import asyncio
+import json
 import os
 import re
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from dialects import MODEL, kernelbench
@@ -40,7 +42,15 @@ CALLS = {
 def session(tmp_path_factory):
     root = tmp_path_factory.mktemp("mcp")
     dataset(root, solution(), workload(), workload(rows=2))
-    arguments = [*COMMAND[1:], "mcp", "--dataset", str(root), "--device", "cpu"]
+    page = (Path(__file__).parents[2] / "docs/agents.md").read_text()
+    (example,) = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
+    listed = json.loads(example)["mcpServers"]["kernelgauge"]["args"]
+    arguments = [
+        *COMMAND[1:],
+        *(str(root) if a == "DATASET" else a for a in listed),
+        "--device",
+        "cpu",
+    ]
     server = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
 
     async def talk():

@@ -1,8 +1,11 @@
 """A real server on loopback."""
 
 import json
+import re
 import socket
 from contextlib import closing
+from functools import partial
+from pathlib import Path
 
 import httpx
 import psutil
@@ -90,6 +93,19 @@ def test_another_dialects_solution_is_taken_and_needs_no_content_type(server):
     assert statuses(server.task(receipt["task_id"])) == ["PASSED"] * 2
     refused = server.http.post("/evaluate", content=body, headers={"Content-Type": "text/plain"})
     assert refused.status_code == 422 and "Content-Type: application/json" in refused.text
+
+
+def test_the_manuals_client_gets_its_verdicts(server, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    (example,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    Path("solution.json").write_text(solution("def run(x): return x * 2.0").model_dump_json())
+    with_token = partial(httpx.Client, headers=server.http.headers, trust_env=False)
+    monkeypatch.setattr(httpx, "Client", with_token)
+    names = {}
+    exec(example.replace("http://127.0.0.1:8000", server.url), names)
+    names["server"].close()
+    assert capsys.readouterr().out == "PASSED None\n" * 2
 
 
 def test_a_reference_that_died_once_is_run_again_for_the_next_task(server, folder):

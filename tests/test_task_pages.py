@@ -1,0 +1,59 @@
+"""The commands on the pages about reports, validating and dialects, run as they are written.
+
+tests/serving runs the examples of the server and of MCP.
+"""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from dialects import MODEL, MODEL_NEW, sol_problem, write
+from making import dataset, solution, workload
+from ranked import timed
+
+from kernelgauge.cli.main import main
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def with_results():
+    slow, fast = (
+        solution(name="SLOW", author="baseline"),
+        solution("def run(x): return 2 * x", "FAST"),
+    )
+    results = [
+        timed(slow, 900, clock="host", cache="warm"),
+        timed(fast, 800, clock="host", cache="warm"),
+    ]
+    for name in ("DATASET", "OTHER"):
+        dataset(Path(name), slow, fast, workload(rows=1)).add_traces(results)
+
+
+def with_problems():
+    sol_problem(Path("PROBLEMS"))
+    write(Path(), {"KernelBench/level1/19_ReLU.py": MODEL, "new.py": MODEL_NEW})
+
+
+@pytest.mark.parametrize(
+    ("page", "prepare", "commands", "written"),
+    [
+        ("reports.md", with_results, 8, ["report.html", "BOTH/traces"]),
+        ("limits.md", with_results, 1, []),
+        ("validating.md", with_results, 4, ["DATASET/reports", "report.txt"]),
+        ("dialects.md", with_problems, 3, ["PROBLEMS/traces", "FOLDER/definitions"]),
+    ],
+)
+def test_the_commands_run(tmp_path, monkeypatch, capsys, page, prepare, commands, written):
+    monkeypatch.chdir(tmp_path)
+    prepare()
+    found = []
+    for block in re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
+        for line in filter(None, block.splitlines()):
+            command, _, target = line.partition("#")[0].partition(">")
+            found.append(main(shlex.split(command)[1:]))
+            printed = capsys.readouterr().out
+            if target:
+                Path(target.strip()).write_text(printed)
+                Path("old.jsonl").write_text(printed)  # an earlier run, with the same times
+    assert (found, [name for name in written if not Path(name).exists()]) == ([0] * commands, [])
