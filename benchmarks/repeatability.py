@@ -36,7 +36,7 @@ def multiplying(size):
     return functools.partial(torch.mm, a, b, out=c)
 
 
-def medians_us(_):
+def medians_us(cores):
     calls = {
         "5 µs spin": functools.partial(spin, 5),
         "Negate 10 MB": negating(10),
@@ -45,13 +45,16 @@ def medians_us(_):
         "GEMM of 1024³": multiplying(1024),
         "GEMM of 3072³": multiplying(3072),
     }
-    ours = {name: 1e3 * kernelgauge.measure(fn).latency_ms for name, fn in calls.items()}
-    return {name: (ours[name], 1e3 * do_bench(calls[name], return_mode="median")) for name in ours}
+    with busy_cores(cores):
+        ours = {name: kernelgauge.measure(fn).latency_ms for name, fn in calls.items()}
+        theirs = {name: do_bench(fn, return_mode="median") for name, fn in calls.items()}
+    return {name: (1e3 * ours[name], 1e3 * theirs[name]) for name in calls}
 
 
 @contextlib.contextmanager
 def busy_cores(count):
-    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    command = ["sh", "-c", "while :; do :; done"]
+    spinners = [subprocess.Popen(command) for _ in range(count)]
     try:
         yield
     finally:
@@ -67,8 +70,7 @@ def spread(values):
 def processes():
     targets = {}
     for cores, limit in ((0, 0.01), (len(os.sched_getaffinity(0)), 0.02)):
-        with busy_cores(cores):
-            found = in_fresh_processes(medians_us, range(PROCESSES))
+        found = in_fresh_processes(medians_us, [cores] * PROCESSES)
         print(f"{PROCESSES} processes, {cores} busy cores; the range is from lowest to highest")
         rows = []
         for name in found[0]:

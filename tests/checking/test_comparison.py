@@ -1,4 +1,5 @@
 import math
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from making import definition
 
-from kernelgauge.checking import pieces
+from kernelgauge.checking import pieces, row_errors
 from kernelgauge.checking.comparison import errors_of, is_tail_of_noise, typical_rms
 from kernelgauge.checking.explaining import explain
 from kernelgauge.checking.float64 import run_in_float64
@@ -178,3 +179,32 @@ def test_pieces_give_the_errors_of_the_whole(monkeypatch, shape, rule):
     assert (pieced.absolute, pieced.element, pieced.objection) == (1, whole.element, None)
     assert pieced.unmatched == whole.unmatched
     assert pieced.l2 >= whole.l2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("shape", [(70_000, 64), (3, 211, 7172), (1, 4_200_004), (4_200_004, 1)])
+def test_the_kernel_for_large_outputs_agrees_with_torch(monkeypatch, dtype, shape):
+    torch.manual_seed(0)
+    count, own = math.prod(shape), rule(dtype)
+    # As in frames, calls lie apart, and by different strides.
+    expected, found = (torch.randn(8, count + gap, device="cuda").to(dtype)[:, :count].view(8, *shape) for gap in (4, 512))  # fmt: skip
+    expected.flatten(1)[:, : count // 3] *= 30
+    found.copy_(expected * (1 + 0.002 * torch.randn_like(expected)))
+    flat = found.flatten(1)
+    flat[0], flat[2, 0], flat[3, -1], flat[4, count // 2] = expected[0].flatten(), 900, 9, -9
+    flat[6, -1], flat[7, 12345] = math.nan, math.inf
+    assert row_errors.suits_kernel(found, expected)
+    batches = [slice(0, 6), slice(6, 7), slice(7, 8)]
+    by_kernel = [e for at in batches for e in errors_of(found[at], expected[at], own)]
+    monkeypatch.setattr(row_errors, "_FEWEST_ELEMENTS", math.inf)
+    by_torch = [e for at in batches for e in errors_of(found[at], expected[at], own)]
+    for ours, theirs in zip(by_kernel, by_torch, strict=True):
+        assert astuple(ours)[:4] == pytest.approx(astuple(theirs)[:4], rel=1e-4)
+    assert [call for call, errors in enumerate(by_kernel) if errors.element > 0.1] == [
+        2,
+        3,
+        4,
+        6,
+        7,
+    ]

@@ -273,7 +273,8 @@ def test_an_exception_is_placed_in_the_solutions_own_file(device):
         results(device)["raises"].kernelgauge.reason
         == "first call: main.py:2: KeyError: 'no such tile'"
     )
-    assert "Traceback" in results(device)["raises"].log
+    frames = results(device)["raises"].log.partition("Traceback")[2]
+    assert (frames.count('File "'), frames.count("main.py")) == (1, 1)
 
 
 def test_output_is_capped(device):

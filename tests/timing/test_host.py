@@ -1,13 +1,16 @@
 """`measure` and `compare` by the host's clock."""
 
 import gc
+import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 import kernelgauge as kg
+from kernelgauge.timing.measuring import Method, call_of, measure_call
 from kernelgauge.timing.once import Once, measure_once
 
 
@@ -87,3 +90,21 @@ def test_without_gpu_work_neither_torch_nor_a_gpu_clock_is_used():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "host False\n"
     assert 'the clock "cupti" times a GPU, and none is in use' in done.stderr
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux's account")
+def test_a_time_taken_on_a_crowded_core_says_so():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    spin = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    rivals = [subprocess.Popen(spin, stdout=subprocess.PIPE) for _ in range(3)]
+    try:
+        for rival in rivals:
+            rival.stdout.readline()
+        measurement = measure_call(call_of(sum, [range(500_000)]), None, Method(samples=9))
+    finally:
+        os.sched_setaffinity(0, cores)
+        for rival in rivals:
+            rival.kill()
+            rival.communicate()
+    assert "other work took the cores" in measurement.warnings[0]

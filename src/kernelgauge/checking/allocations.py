@@ -43,7 +43,8 @@ class GuardedAllocations(TorchFunctionMode):
         """Say which tensor was written past its end, if any."""
         for tensor, size, block in self._guarded:
             resized = tensor.nbytes != size
-            if not resized and (count := int((block[size:] != _BAND_BYTE).sum())):
+            # On the host: loading torch's GPU kernels for this would slow each process's start.
+            if not resized and (count := int((block[size:].cpu() != _BAND_BYTE).sum())):
                 dtype = str(tensor.dtype).removeprefix("torch.")
                 return (
                     f"wrote {count} bytes out of bounds: past the end of the {dtype} tensor "

@@ -6,15 +6,20 @@ from dataclasses import astuple, dataclass, replace
 import torch
 
 from kernelgauge.checking import pieces
+from kernelgauge.checking.row_errors import row_errors, suits_kernel
 from kernelgauge.checking.rules import USUAL_SHARE, Rule, Scaled, Tolerance
 
 # A mask's value is at least this large, and this many times larger than any other.
 _LEAST_MASK, _MASK_GAP = 9e3, 64
 _LEAST_SQUARABLE = 1e-15  # in float32
+_EPSILON = 1e-8  # in FlashInfer-Bench's relative error
 _ONLY_ZEROS = "an output of zeros only"
 # Outliers are noise if they are this rare, this near the others' rms and this near the limit.
 _OUTLIER_SHARE, _OUTLIER_RMS, _OUTLIER_CAP = 1e-5, 20, 3
 _COARSE = 0.1  # limits from here up are for quantised values, whose errors are bounded
+
+_Columns = list[torch.Tensor]
+"""For each call: the first four fields of Errors, and the largest expected size."""
 
 
 @dataclass(frozen=True)
@@ -128,28 +133,46 @@ def _in_pieces(found: torch.Tensor, expected: torch.Tensor, rule: Rule, least_rm
 
 def _scaled(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> list[Errors] | None:
     """The usual case, in few passes over memory. None for extreme or non-finite values."""
-    wanted = _rows(expected, copy=True)
-    got = found.reshape(wanted.shape)
-    gaps = (wanted - (got if got.itemsize > 1 else got.float())).abs_()
-    row_norms = torch.linalg.vector_norm(wanted, dim=2, keepdim=True)
-    count = wanted[0].numel()
-    rms = torch.linalg.vector_norm(row_norms, dim=1, keepdim=True) / math.sqrt(count)
-    floor = rms.clamp_(min=_least_scale(found, least_rms))
-    sizes = wanted.abs_()
-    scale = sizes + torch.maximum(row_norms / math.sqrt(wanted.shape[2]), floor)
-    peaks = _largest(sizes)
-    columns = [
-        _largest(gaps),
-        _largest(torch.div(gaps, sizes.add_(1e-8), out=sizes)),
-        _largest(torch.div(gaps, scale, out=scale)),
-        torch.linalg.vector_norm(torch.linalg.vector_norm(gaps, dim=2), dim=1)
-        / (floor.flatten() * math.sqrt(count)),
-        peaks,
-    ]
-    rows = torch.stack(columns, dim=1).tolist()
+    columns_of = _columns_by_kernel if suits_kernel(found, expected) else _columns_by_torch
+    rows = torch.stack(columns_of(found, expected, _least_scale(found, least_rms)), dim=1).tolist()
     if all(math.isfinite(sum(row)) and _LEAST_SQUARABLE < row[4] < _LEAST_MASK for row in rows):
         return [Errors(*row[:4]) for row in rows]
     return None
+
+
+def _columns_by_torch(found: torch.Tensor, expected: torch.Tensor, least: float) -> _Columns:
+    wanted = _rows(expected, copy=True)
+    got = found.reshape(wanted.shape)
+    gaps = (wanted - (got if got.itemsize > 1 else got.float())).abs_()
+    floors, norms = _floors(torch.linalg.vector_norm(wanted, dim=2), wanted.shape[2], least)
+    sizes = wanted.abs_()
+    scale, peaks = sizes + floors[..., None], _largest(sizes)
+    return [
+        _largest(gaps),
+        _largest(torch.div(gaps, sizes.add_(_EPSILON), out=sizes)),
+        _largest(torch.div(gaps, scale, out=scale)),
+        torch.linalg.vector_norm(torch.linalg.vector_norm(gaps, dim=2), dim=1) / norms,
+        peaks,
+    ]
+
+
+def _columns_by_kernel(found: torch.Tensor, expected: torch.Tensor, least: float) -> _Columns:
+    rows = row_errors(found, expected, _EPSILON)
+    floors, norms = _floors(rows.norms, pieces.row_width(found.shape[1:]), least)
+    return [
+        _largest(rows.gaps),
+        _largest(rows.shares),
+        _largest(row_errors(found, expected, floors).shares),
+        torch.linalg.vector_norm(rows.gap_norms, dim=1) / norms,
+        _largest(rows.peaks),
+    ]
+
+
+def _floors(row_norms: torch.Tensor, width: int, least: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rms that each row's errors are measured against, and the norm for each call's."""
+    root_count = math.sqrt(row_norms.shape[1] * width)
+    rms = (torch.linalg.vector_norm(row_norms, dim=1) / root_count).clamp_(min=least)
+    return torch.maximum(row_norms / math.sqrt(width), rms[:, None]), rms * root_count
 
 
 def _scaled_with_care(
@@ -160,7 +183,7 @@ def _scaled_with_care(
     ordinary_gaps = gaps.where(_ordinary(sizes) | gaps.isinf(), 0).flatten(1)
     columns = [
         _largest(gaps),
-        _largest((gaps / (sizes + 1e-8)).nan_to_num(math.inf, math.inf)),
+        _largest((gaps / (sizes + _EPSILON)).nan_to_num(math.inf, math.inf)),
         _largest(gaps / scale),
         torch.linalg.vector_norm(ordinary_gaps, dim=1, dtype=torch.float64) / norms,
     ]
@@ -215,7 +238,7 @@ def _exactly(found: torch.Tensor, expected: torch.Tensor) -> list[Errors]:
     if torch.equal(got, wanted):
         return [Errors()] * len(wanted)
     gaps = (got.double() - wanted.double()).abs()
-    columns = [_largest(gaps), _largest(gaps / (wanted.double().abs() + 1e-8))]
+    columns = [_largest(gaps), _largest(gaps / (wanted.double().abs() + _EPSILON))]
     columns.append(_largest((got != wanted).double()))
     rows = torch.stack(columns, dim=1).tolist()
     return [Errors(gap, share, math.inf if wrong else 0.0) for gap, share, wrong in rows]
@@ -224,7 +247,7 @@ def _exactly(found: torch.Tensor, expected: torch.Tensor) -> list[Errors]:
 def _by_tolerance(found: torch.Tensor, expected: torch.Tensor, rule: Tolerance) -> list[Errors]:
     got, wanted = (t.reshape(len(t), -1) for t in _as_floats(found, expected, rule))
     gaps = (got - wanted).abs().masked_fill(got == wanted, 0)
-    sizes = wanted.abs().clamp(min=rule.atol) if rule.name == "sol" else wanted.abs() + 1e-8
+    sizes = wanted.abs().clamp(min=rule.atol) if rule.name == "sol" else wanted.abs() + _EPSILON
     objections = {}
     if rule.name != "kernelbench":
         objections["NaN and infinity"] = ~got.isfinite().all(1)
@@ -262,7 +285,7 @@ def _outside(got: torch.Tensor, wanted: torch.Tensor, rule: Tolerance) -> torch.
     gaps = (got - wanted).abs()
     if rule.name == "sol":
         return ~(gaps <= rule.atol + rule.rtol * wanted.abs())
-    return (gaps > rule.atol) & (gaps / (wanted.abs() + 1e-8) > rule.rtol)
+    return (gaps > rule.atol) & (gaps / (wanted.abs() + _EPSILON) > rule.rtol)
 
 
 def _rows(stacked: torch.Tensor, copy: bool = False) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Checked calls into the CUDA driver, which any framework's kernels go through."""
 
+import ctypes
 import functools
 import platform
 import sys
@@ -35,6 +36,24 @@ def check(returned: tuple[Any, ...]) -> Any:
         _, text = cuda().cuGetErrorString(status)
         raise DriverError(f"CUDA error: {(text or b'unknown').decode()} ({status.name})")
     return returned[-1]
+
+
+class Kernel:
+    """A launch whose 64-bit arguments are packed once."""
+
+    def __init__(
+        self, module: Any, name: str, *arguments: int, blocks: int = 1, threads: int = 1
+    ) -> None:
+        function = check(cuda().cuModuleGetFunction(module, name.encode()))
+        self._values = [ctypes.c_uint64(argument) for argument in arguments]
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
+        self._arguments = ctypes.addressof(self._pointers) if arguments else 0
+        self._launch = functools.partial(
+            cuda().cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, 0
+        )
+
+    def __call__(self, stream: Any) -> None:
+        check(self._launch(stream, self._arguments, 0))
 
 
 def active_gpu() -> int | None:

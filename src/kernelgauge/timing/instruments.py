@@ -5,31 +5,13 @@ import functools
 from importlib.resources import files
 from typing import Any
 
-from kernelgauge.timing.driver import attribute, check, cuda
+from kernelgauge.timing.driver import Kernel, attribute, check, cuda
 
 GATE, EVICT, BEGIN, END = (f"kernelgauge_{name}" for name in ("gate", "evict", "begin", "end"))
 
 _OPEN, _LIMIT_NS, _EXPIRED, _CYCLES, _HELD_NS, _START_NS = _WORDS = range(6)
 _PTX = files(__package__).joinpath("instruments.ptx").read_bytes() + b"\0"
 _EVICT_THREADS = 512
-
-
-class _Kernel:
-    """A launch whose 64-bit arguments are packed once."""
-
-    def __init__(
-        self, module: Any, name: str, *arguments: int, blocks: int = 1, threads: int = 1
-    ) -> None:
-        function = check(cuda().cuModuleGetFunction(module, name.encode()))
-        self._values = [ctypes.c_uint64(argument) for argument in arguments]
-        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
-        self._arguments = ctypes.addressof(self._pointers) if arguments else 0
-        self._launch = functools.partial(
-            cuda().cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, 0
-        )
-
-    def __call__(self, stream: Any) -> None:
-        check(self._launch(stream, self._arguments, 0))
 
 
 class Instruments:
@@ -42,24 +24,22 @@ class Instruments:
         pinned = int(check(api.cuMemHostAlloc(len(_WORDS) * 8, api.CU_MEMHOSTALLOC_DEVICEMAP)))
         self._board = (ctypes.c_uint64 * len(_WORDS)).from_address(pinned)
         mapped = int(check(api.cuMemHostGetDevicePointer(pinned, 0)))
-        self._gate = _Kernel(self._module, GATE, mapped)
-        self.begin = _Kernel(self._module, BEGIN)
-        self.end = _Kernel(self._module, END)
+        self._gate = Kernel(self._module, GATE, mapped)
+        self.begin = Kernel(self._module, BEGIN)
+        self.end = Kernel(self._module, END)
         self.events = [check(api.cuEventCreate(0)) for _ in range(2)]
         self._link = check(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self._full_ghz = attribute(gpu, "CLOCK_RATE") / 1e6
         self._keeps_lines = attribute(gpu, "MAX_PERSISTING_L2_CACHE_SIZE") > 0
 
     @functools.cached_property
-    def evict(self) -> _Kernel:
+    def evict(self) -> Kernel:
         """Reads twice the size of L2. The buffer is allocated on first use."""
         size = 2 * attribute(self._gpu, "L2_CACHE_SIZE")
         buffer = check(cuda().cuMemAlloc(size))
         check(cuda().cuMemsetD8(buffer, 0, size))
         blocks = 4 * attribute(self._gpu, "MULTIPROCESSOR_COUNT")
-        return _Kernel(
-            self._module, EVICT, int(buffer), size, blocks=blocks, threads=_EVICT_THREADS
-        )
+        return Kernel(self._module, EVICT, int(buffer), size, blocks=blocks, threads=_EVICT_THREADS)
 
     def release_persisting_lines(self) -> None:
         """Lines that a kernel pinned in L2 would survive the eviction."""

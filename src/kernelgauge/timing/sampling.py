@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from kernelgauge.formats import Cache, Clock
 from kernelgauge.gc_pause import collector_paused
+from kernelgauge.timing.crowding import watch_waiting
 
 _GATE_SLACK_NS = 3_000_000
 _LONGEST_GATE_NS = 250_000_000
@@ -63,6 +64,8 @@ class Sample:
     device_ns: int | None = None
     gated: bool = False
     clock_share: float = 1.0
+    waiting_share: float = 0.0
+    """On the CPU, how much of its batch's time a thread waited for a core."""
     unjoined: bool = False
     """Work went on after the call had returned and its stream had moved on."""
     kernels: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -94,7 +97,14 @@ class CpuSampler:
 
     def run(self, calls: Sequence[Call], timed: bool = True) -> list[Sample]:
         with collector_paused():
-            return [self._sample(call, "host" if timed else None) for call in calls]
+            if not timed:
+                return [self._sample(call, None) for call in calls]
+            waiting = watch_waiting()
+            samples = [self._sample(call, "host") for call in calls]
+        share = waiting()
+        for sample in samples:
+            sample.waiting_share = share
+        return samples
 
     def _sample(self, call: Call, clock: Clock | None) -> Sample:
         now, run = self._now, call.run

@@ -14,6 +14,7 @@ ENOUGH = 16
 FEWEST_UNTRACED = 5
 
 _THROTTLED = 0.75
+_CROWDED = 0.3
 _KERNELS_LISTED = 32
 
 
@@ -99,4 +100,9 @@ def _warnings(samples: Sequence[Sample], measurement: Measurement) -> list[str]:
     share = median(sample.clock_share for sample in samples)
     if share < _THROTTLED:
         warnings.append(f"the GPU ran at {share:.0%} of its highest clock")
+    if median(sample.waiting_share for sample in samples) > _CROWDED:
+        warnings.append(
+            "other work took the cores, so the time may be far too long; "
+            "stop it, or set OMP_NUM_THREADS=1"
+        )
     return warnings

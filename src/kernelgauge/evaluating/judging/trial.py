@@ -75,11 +75,12 @@ class Trial:
 
     def _time(self) -> list[Sample]:
         settings, sets = self._job.settings, self.case.sets
-        self._call(schedule.warm_up(sets, settings))
-        seen, started = set(self._history), time.monotonic()
-        order = self._next_sets(schedule.first_batch(settings, self.case.layout.size))
-        samples = self._call(order)
-        self._call_s = (time.monotonic() - started) / len(order)
+        warm_up = schedule.warm_up(sets, settings)
+        seen, started = {*self._history, *warm_up}, time.monotonic()
+        count = schedule.first_batch(settings, self.case.layout.size)
+        order = schedule.order(count, sets, self._history + warm_up, self._shuffler)
+        samples = self._call(warm_up + order)[len(warm_up) :]  # a batch has a cost of its own
+        self._call_s = (time.monotonic() - started) / len(warm_up + order)
         groups: dict[bool, list[Sample]] = {True: [], False: []}
         for index, sample in zip(order, samples, strict=True):
             groups[index in seen].append(sample)
