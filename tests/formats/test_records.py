@@ -12,7 +12,7 @@ import kernelgauge as kg
 from kernelgauge.errors import InputError
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.reading import parse
-from kernelgauge.formats.solution import solution_hash
+from kernelgauge.formats.solution import language_of, solution_hash
 
 RECORDS = [definition(), solution(), workload(inputs={"x": {"type": "random"}}), result()]
 JSON = st.recursive(
@@ -196,3 +196,16 @@ def test_no_method_of_a_public_record_is_promised_by_accident():
     for kind in [kg.TraceSet, *(own for own in records if issubclass(own, BaseModel))]:
         found = {name for name in set(dir(kind)) - set(dir(BaseModel)) if name[0] != "_"}
         assert found == set(PROMISED.get(kind, "").split()), kind
+
+
+@pytest.mark.parametrize(
+    ("source", "language"),
+    [
+        ("import torch, numpy as np, triton.language as tl", "triton"),
+        ("import torch; import triton", "triton"),
+        ("def run():\n    from tilelang import jit", "tilelang"),
+        ("import torch, tritonic\n# import triton\nfrom own import triton", "python"),
+    ],
+)
+def test_a_language_is_known_by_any_form_of_import(source, language):
+    assert language_of({"main.py": source}) == language

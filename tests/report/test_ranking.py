@@ -300,7 +300,6 @@ def test_odd_results_break_no_report(tmp_path, capsys):
         (["best", "ROOT", "--definitions", "doubel"], 'did you mean "double"'),
         (["best", "ROOT", "--baseline", "slo"], 'did you mean "slow"'),
         (["best", "ROOT", "--baseline", "ann"], 'has 2 solutions by "ann"'),
-        (["html", "ROOT", "--output", "ROOT"], "is a folder"),
         (["html", "ROOT", "EMPTY", "--output", "page.html"], "a page shows one dataset"),
         (["html", "EMPTY", "--output", "page.html"], "has no results"),
     ],
@@ -310,6 +309,11 @@ def test_bad_input_is_named(root, tmp_path, capsys, arguments, words):
         capsys, *({"ROOT": root, "EMPTY": tmp_path}.get(a, a) for a in arguments)
     )
     assert (status, out, words in errors) == (2, "", True)
+
+
+def test_a_page_never_takes_the_place_of_a_folder(root, capsys):
+    status, _, errors = report(capsys, "html", root, "--output", root)
+    assert (status, "is a folder" in errors) == (1, True)
 
 
 def test_each_of_several_datasets_is_ranked_by_itself(root, tmp_path, capsys):

@@ -19,6 +19,8 @@ from kernelgauge.agents.mcp_tools import McpTools
 SLOW = "import time\ndef run(x):\n    print('noise')\n    time.sleep(0.01)\n    return x + x"
 FAST = "from .own import twice\ndef run(x, y): twice(x, y)"
 OWN = {"own.py": "import torch\ndef twice(x, y): torch.add(x, x, out=y)"}
+# It is wrong in its first process alone.
+FLAKY = "import os\nFIRST = not os.path.exists(MARK := os.environ['MARK'])\nopen(MARK, 'w')\ndef run(x): return x + x + FIRST"
 CALLS = {
     "listed": ("list_definitions", {}),
     "read": ("get_definition", {"definition": "double"}),
@@ -30,6 +32,8 @@ CALLS = {
     "fenced": ("evaluate", {"definition": "double", "source": "```python\ndef run(x): pass\n```"}),
     "part": ("evaluate", {"definition": "double", "source": QUICK_C, "workloads": ["rows2"]}),
     "no workload": ("evaluate", {"definition": "double", "source": SLOW, "workloads": ["x"]}),
+    "flaky": ("evaluate", {"definition": "double", "source": FLAKY, "workloads": ["rows2"]}),
+    "retried": ("evaluate", {"definition": "double", "source": FLAKY}),
     "slow": ("evaluate", {"definition": "double", "source": SLOW}),
     "fast": ("evaluate", {"definition": "double", "source": FAST, "files": OWN}),
     "best": ("best_so_far", {"definition": "double", "with_source": True}),
@@ -51,7 +55,8 @@ def session(tmp_path_factory):
         "--device",
         "cpu",
     ]
-    server = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+    environment = os.environ | {"MARK": str(root / ".mark")}
+    server = StdioServerParameters(command=sys.executable, args=arguments, env=environment)
 
     async def talk():
         async with Client(server) as client:
@@ -82,6 +87,8 @@ def test_the_tools_are_described(session):
         ("fenced", True, "Markdown fence"),
         ("part", False, r"^PASSED: double_\w+ passed 1 of 1 workloads\nrows2[^\n]*speed$"),
         ("no workload", True, "such as rows5, rows2"),
+        ("flaky", False, "^REJECTED"),
+        ("retried", False, "^PASSED.*2 of 2.*the same source was rejected before"),
         ("slow", False, "^PASSED.*2 of 2.*best so far"),
         ("fast", False, "^PASSED.*best so far"),
         ("best", False, r"^Best: double_\w+ \(python\).*Then double_\w+: .*out=y"),

@@ -50,6 +50,8 @@ class McpTools:
         self._coordinator = Coordinator(self._config, stay_warm=True)
         self._lookup, self._save = Lookup(folder, self._coordinator), save
         self._lock, self._recent = threading.RLock(), dict[str, Solution]()
+        self._rejected: set[str] = set()
+        """Their names, so that a kernel that is wrong now and again can't win by a retry."""
 
     def close(self) -> None:
         self._coordinator.close()
@@ -90,7 +92,8 @@ class McpTools:
         """
         own = self._definition(definition)
         if own.dialect == "kernelbench":
-            return _MODEL_CONVENTION + re.sub(r"\bModel\b", "ModelNew", written_reference(own))
+            model = stubs.stub(own, "python", SupportedBindings(binding), _AUTHOR)
+            return _MODEL_CONVENTION + model.sources[0].content
         stub = stubs.stub(own, language, SupportedBindings(binding), _AUTHOR)
         names = {"inputs": ", ".join(own.inputs), "outputs": ", ".join(own.outputs) or "no outputs"}
         return f"{_CONVENTION.format(**names)}\n\n{stub.sources[0].content}"
@@ -120,12 +123,15 @@ class McpTools:
         self._coordinator.run(alone, results.append, compile_anyway=True)
         answer = verdicts.verdict(solution.name, results)
         traces = [result for result in results if isinstance(result, Trace)]
-        is_whole = len(traces) == len(workloads_named(dataset, own.name, None))
-        is_right = is_whole and all(trace.is_successful() for trace in traces)
-        # A kept solution that fails later must lose its place.
-        if is_right or dataset.get_solution(solution.name):
-            answer += self._keep(own, solution, traces)
-        return f"{answer}\n{self._standing(solution)}" if is_right else answer
+        if not all(trace.is_successful() for trace in traces):
+            self._rejected.add(solution.name)
+            is_kept = dataset.get_solution(solution.name) is not None  # and must lose its place
+            return answer + self._keep(own, solution, traces) if is_kept else answer
+        if solution.name in self._rejected:
+            return f"{answer}\nIt has no rank: the same source was rejected before."
+        if len(traces) < len(workloads_named(dataset, own.name, None)):
+            return answer
+        return f"{answer}{self._keep(own, solution, traces)}\n{self._standing(solution)}"
 
     def profile(
         self,
@@ -190,8 +196,8 @@ class McpTools:
         """Returns a line to add if it could not be written."""
         with self._lock:
             dataset = self._dataset()
-            is_new = dataset.get_solution(solution.name) is None
-            dataset.solutions.setdefault(definition.name, []).extend([solution] * is_new)
+            if dataset.get_solution(solution.name) is None:
+                dataset.solutions.setdefault(definition.name, []).append(solution)
             dataset.traces.setdefault(definition.name, []).extend(traces)
             if self._save and dataset.root:
                 parts = {definition.name: definition}, {definition.name: [solution]}

@@ -20,7 +20,7 @@ from kernelgauge.formats.base import Model, Text, Texts, digest
 
 _LONGEST_FILE_NAME = 255
 COMPILED_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
-_PYTHON_IMPORT = r"^\s*(?:import|from) {}\b"
+_PYTHON_IMPORT = r"(?:^|;)[ \t]*(?:import (?:[\w. ]+,[ \t]*)*|from ){}\b"
 
 
 class SupportedLanguages(str, Enum):

@@ -16,9 +16,9 @@ from string import Template
 from pydantic_core import to_json
 
 from kernelgauge import __version__
+from kernelgauge.dataset.output_files import save_file
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.dataset.writing import replace
-from kernelgauge.errors import InputError, StorageError, UnavailableError
+from kernelgauge.errors import InputError, UnavailableError
 from kernelgauge.report.boards import Board
 from kernelgauge.report.output import Report, Section
 from kernelgauge.report.page_data import page_data
@@ -32,13 +32,7 @@ def write_page(path: Path, title: str, dataset: TraceSet, boards: Sequence[Board
         raise InputError(f'{dataset.root}: has no results to show; "kernelgauge run" makes them')
     data = page_data(dataset, boards) | {"title": printable(title), "release": __version__}
     page = _page(to_json(data, inf_nan_mode="null")).encode()
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path}: is a folder or a device; name a file, such as report.html")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace(path, page)
-    except OSError as error:
-        raise StorageError(f"{path}: can't be written ({error}); name another file") from None
+    save_file(path, page)
     row = {"path": str(path), "bytes": len(page)}
     return Report("html", [*row], [Section("", (), [row])], [str(path)])
 

@@ -18,6 +18,7 @@ from kernelgauge.dataset.layout import (
     solution_file,
     workloads_file,
 )
+from kernelgauge.dataset.output_files import require_new_folder
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import replace
 from kernelgauge.errors import InputError, StorageError
@@ -42,8 +43,7 @@ def merge(folders: Sequence[Path], output: Path) -> Report:
         if output.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{output}: is inside {folder}; name a new folder beside it")
     try:
-        if output.exists() and (not output.is_dir() or any(output.iterdir())):
-            raise InputError(f"{output}: is not empty; name a new folder")
+        require_new_folder(output)
         target = output.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".merging-", dir=target.parent) as scratch:
