@@ -85,7 +85,11 @@ def test_the_tools_are_described(session):
         ("wrong", False, r'^REJECTED.*output "y" at \[.*Compare with the reference'),
         ("raises", False, 'kernel.py:2: AttributeError[^\n]*\n +File "kernel.py", line 2, in run'),
         ("fenced", True, "Markdown fence"),
-        ("part", False, r"^PASSED: double_\w+ passed 1 of 1 workloads\nrows2[^\n]*speed$"),
+        (
+            "part",
+            False,
+            r"^PASSED: double_\w+ passed 1 of 1 workloads\nrows2[^\n]*speed(\nWarning[^\n]*)*$",
+        ),
         ("no workload", True, "such as rows5, rows2"),
         ("flaky", False, "^REJECTED"),
         ("retried", False, "^PASSED.*2 of 2.*the same source was rejected before"),
