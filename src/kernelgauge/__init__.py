@@ -54,8 +54,8 @@ if TYPE_CHECKING:
         enable_tracing,
     )
     from kernelgauge.runtime.tracing.policies import PolicyRegistry, WorkloadEntry
+    from kernelgauge.timing.comparing import Comparison, compare
     from kernelgauge.timing.measuring import measure
-    from kernelgauge.timing.rivals import Comparison, compare
 
 __version__ = "0.1.0"
 
@@ -115,7 +115,7 @@ _HOMES = dict.fromkeys(__all__, "formats") | {
     "Benchmark": "evaluating.benchmark",
     "BenchmarkConfig": "evaluating.config",
     "BuildError": "errors",
-    "Comparison": "timing.rivals",
+    "Comparison": "timing.comparing",
     "FFI_PROMPT": "agents",
     "FFI_PROMPT_SIMPLE": "agents",
     "KernelgaugeError": "errors",
@@ -127,7 +127,7 @@ _HOMES = dict.fromkeys(__all__, "formats") | {
     "apply": "runtime.dispatch",
     "apply_stats": "runtime.enabling",
     "build": "building.builder",
-    "compare": "timing.rivals",
+    "compare": "timing.comparing",
     "disable_apply": "runtime.enabling",
     "disable_tracing": "runtime.enabling",
     "enable_apply": "runtime.enabling",

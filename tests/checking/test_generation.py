@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from making import definition, tensor
 
 from kernelgauge.checking import fp4
-from kernelgauge.checking.tables import make_tables
-from kernelgauge.checking.values import fill_for
+from kernelgauge.checking.index_tables import make_tables
+from kernelgauge.checking.random_values import fill_for
 
 
 def tables(shapes, sizes, seed=0, **specs):

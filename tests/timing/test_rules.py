@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgauge.timing.activity import Activity, in_gpu_time, windows
+from kernelgauge.timing.comparing import verdict_on
 from kernelgauge.timing.instruments import BEGIN, END, GATE
-from kernelgauge.timing.rivals import verdict_on
 from kernelgauge.timing.sampling import Gating, Sample
 from kernelgauge.timing.series import is_settled, summarise
 from kernelgauge.timing.statistics import median_interval, warm_up_length

@@ -19,7 +19,7 @@ from kernelgauge.building.toolchain import LIBRARIES, library_file
 from kernelgauge.errors import BuildError, UnavailableError
 from kernelgauge.formats import Solution
 from kernelgauge.formats.solution import SupportedBindings
-from kernelgauge.timing.tracing import demangled
+from kernelgauge.timing.cupti import demangled
 
 _Entry = tuple[Callable[..., Any], inspect.Signature | None]
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from kernelgauge.checking.generated import Make, generate
+from kernelgauge.checking.custom_inputs import Make, generate
+from kernelgauge.checking.index_tables import make_tables
 from kernelgauge.checking.layout import Layout, Span, bytes_of
-from kernelgauge.checking.tables import make_tables
-from kernelgauge.checking.values import fill_for, plain
+from kernelgauge.checking.random_values import fill_for, plain
 from kernelgauge.checking.variation import vary
 from kernelgauge.dataset.blobs import blob_path
 from kernelgauge.errors import InputError

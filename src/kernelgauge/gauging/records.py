@@ -6,7 +6,7 @@ from pydantic import Field
 
 from kernelgauge.formats import Measurement
 from kernelgauge.formats.base import Model, versioned
-from kernelgauge.timing.rivals import Verdict as Speed
+from kernelgauge.timing.comparing import Verdict as Speed
 
 VERSION = 1
 BEHAVIOR_MODE = "behavior mode"

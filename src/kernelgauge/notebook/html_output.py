@@ -5,7 +5,7 @@ from html import escape
 
 from kernelgauge.formats import Estimate, Measurement
 from kernelgauge.formats.measurement import format_time
-from kernelgauge.timing.rivals import Comparison
+from kernelgauge.timing.comparing import Comparison
 
 _WIDTH, _HEIGHT, _LABEL_WIDTH, _PAD = 420, 72, 70, 8
 _MOST_DOTS = 400

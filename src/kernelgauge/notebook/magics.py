@@ -21,9 +21,9 @@ from kernelgauge.formats import Measurement
 from kernelgauge.notebook.flags import Request, parse_line
 from kernelgauge.notebook.html_output import comparison_html, measurement_html
 from kernelgauge.notebook.statements import callable_of
+from kernelgauge.timing.comparing import Comparison, compare_calls
 from kernelgauge.timing.frameworks import gpu_of
 from kernelgauge.timing.measuring import call_of, measure_call
-from kernelgauge.timing.rivals import Comparison, compare_calls
 from kernelgauge.timing.sampling import Call
 
 _TIMEIT_SECONDS, _COMPARE_SECONDS = 0.5, 2.0

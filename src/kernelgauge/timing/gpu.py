@@ -10,10 +10,10 @@ from kernelgauge.errors import UnavailableError
 from kernelgauge.formats import Cache, Clock
 from kernelgauge.gc_pause import collector_paused
 from kernelgauge.timing.activity import in_gpu_time, windows
+from kernelgauge.timing.cupti import tracer
 from kernelgauge.timing.driver import check, cuda, current_stream, on_gpu
 from kernelgauge.timing.instruments import instruments_of
 from kernelgauge.timing.sampling import Call, Gating, Sample
-from kernelgauge.timing.tracing import tracer
 
 # An empty kernel adds more than this to the time between two events.
 _LEAST_LAUNCH_NS = 700

@@ -11,7 +11,7 @@ from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.comparison import errors_of
 from kernelgauge.checking.rules import roundoff_of
 from kernelgauge.checking.sampling import Batch
-from kernelgauge.checking.selections import with_choice_of
+from kernelgauge.checking.top_k_ties import with_choice_of
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.devices import is_broken, is_out_of_memory
 from kernelgauge.evaluating.judging.case import Case

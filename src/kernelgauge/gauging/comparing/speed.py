@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kernelgauge.formats import Estimate, Measurement
 from kernelgauge.gauging.records import Timing
-from kernelgauge.timing.rivals import Verdict as Speed
+from kernelgauge.timing.comparing import Verdict as Speed
 
 
 class Margin(NamedTuple):
