@@ -8,7 +8,6 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import TypeVar
 
@@ -48,6 +47,8 @@ def apply(arguments: Namespace) -> None:
     launch = Launch(
         applying=_apply_configs(arguments), lock=arguments.lock and arguments.lock.absolute()
     )
+    if not arguments.dataset.exists():  # said before torch is loaded
+        raise InputError(f"{arguments.dataset}: is not a folder; name a dataset's top folder")
     # Compiling here fills the caches, so each of the program's processes only loads.
     # It takes torch, which the other commands here do without.
     winners = import_module("kernelgauge.runtime.applying.winners").Winners(
@@ -55,7 +56,9 @@ def apply(arguments: Namespace) -> None:
     )
     _require_known_names(arguments, winners.definitions)
     winners.prepare_current()
-    if not winners.won:
+    if not winners.rows:
+        _log.warning('there are no results to choose from; make them with "kernelgauge run"')
+    elif not winners.won:
         _log.warning('no kernel wins in this dataset; "kernelgauge explain" says why')
     _become_program(arguments, launch)
 
@@ -94,7 +97,8 @@ def _for_selected(arguments: Namespace, config: T) -> dict[str, T]:
 
 def _require_known_names(arguments: Namespace, known: Collection[str]) -> None:
     for pattern in arguments.definitions or ():
-        if pattern not in known and not any(fnmatchcase(name, pattern) for name in known):
+        selection = ApplyConfigRegistry(per_definition={pattern: ApplyConfig()})
+        if not any(map(selection.get, known)):
             raise InputError(f'the dataset has no definition "{pattern}"; check its name')
 
 
