@@ -11,7 +11,7 @@ from kernelgauge.timing.activity import Activity, in_gpu_time, windows
 from kernelgauge.timing.comparing import verdict_on
 from kernelgauge.timing.instruments import BEGIN, END, GATE
 from kernelgauge.timing.sampling import Gating, Sample
-from kernelgauge.timing.series import is_settled, summarise
+from kernelgauge.timing.series import is_refined, is_settled, summarise
 from kernelgauge.timing.statistics import median_interval, warm_up_length
 
 
@@ -49,6 +49,14 @@ def test_sampling_stops_when_tight_or_at_the_timers_resolution():
     assert is_settled(samples([992, 1024] * 10))
     assert not is_settled(samples([10_000, 11_000] * 10))
     assert not is_settled(samples([10_000] * 5))
+
+
+def test_sampling_goes_on_past_one_percent_only_while_that_is_cheap():
+    jittery = samples([10_000, 10_064] * 10)
+    assert is_settled(jittery) and not is_refined(jittery)
+    jittery[-1].finished_ns += 11_000_000
+    assert is_refined(jittery)
+    assert is_refined(samples([10_000] * 20))
 
 
 def test_a_minority_of_gated_or_unthrottled_samples_never_stands_for_the_rest():

@@ -17,7 +17,7 @@ from kernelgauge.timing.frameworks import awaited, gpu_of, jax_stream
 from kernelgauge.timing.gpu import GpuSampler
 from kernelgauge.timing.locking import device_lock
 from kernelgauge.timing.sampling import Call, CpuSampler, Gating, Sample, Sampler
-from kernelgauge.timing.series import is_settled, summarise, usable
+from kernelgauge.timing.series import is_refined, summarise, usable
 
 _FEWEST_ROUNDS = 3
 _FIRST_BATCH = 20
@@ -61,13 +61,13 @@ def measure(
 ) -> Measurement:
     """Time `fn(*args)`, on the GPU if the process uses one and by the host's clock otherwise.
 
-    The call is repeated until the median is known within 1% or `max_seconds` have passed.
+    It is repeated until the median is known within 1% or better, or `max_seconds` have passed.
     """
     return measure_call(call_of(fn, args), gpu_of(args), Method(clock, cache, max_seconds))
 
 
 def measure_call(call: Call, gpu: int | None, method: Method) -> Measurement:
-    _, (measurement,) = sample_in_turn([call], gpu, method, lambda series: is_settled(series[0]))
+    _, (measurement,) = sample_in_turn([call], gpu, method, lambda series: is_refined(series[0]))
     return measurement
 
 

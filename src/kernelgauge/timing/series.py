@@ -13,6 +13,7 @@ ENOUGH = 16
 
 FEWEST_UNTRACED = 5
 
+_REFINED, _REFINING_NS = 0.002, 11_000_000
 _THROTTLED = 0.75
 _CROWDED = 0.3
 _KERNELS_LISTED = 32
@@ -35,6 +36,19 @@ def usable(samples: Sequence[Sample], warmed_up: bool = False) -> list[Sample]:
 def is_settled(samples: Sequence[Sample]) -> bool:
     kept = usable(samples)
     return len(kept) >= ENOUGH and is_tight([sample.latency_ns for sample in kept])
+
+
+def is_refined(samples: Sequence[Sample]) -> bool:
+    """Settled, and sampled on while that is cheap and can still move the median.
+
+    The first 20 samples of a short kernel leave its median up to 0.6% off.
+    """
+    if not is_settled(samples):
+        return False
+    times_ns = [sample.latency_ns for sample in usable(samples)]
+    low_ns, high_ns = median_interval(times_ns)
+    spent_ns = samples[-1].finished_ns - samples[0].called_ns
+    return high_ns - low_ns <= _REFINED * median(times_ns) or spent_ns >= _REFINING_NS
 
 
 def summarise(
