@@ -1,6 +1,6 @@
 """Whether fresh processes read the same time, and how often `compare` is right.
 
-    python benchmarks/repeatability.py [processes] [compare]
+    python benchmarks/repeatability.py [processes] [placement] [compare]
 
 Exits 1 if a target is missed.
 """
@@ -36,8 +36,8 @@ def multiplying(size):
     return functools.partial(torch.mm, a, b, out=c)
 
 
-def medians_us(cores):
-    calls = {
+def kernels():
+    return {
         "5 µs spin": functools.partial(spin, 5),
         "Negate 10 MB": negating(10),
         "Negate 32 MB": negating(32),
@@ -45,6 +45,10 @@ def medians_us(cores):
         "GEMM of 1024³": multiplying(1024),
         "GEMM of 3072³": multiplying(3072),
     }
+
+
+def medians_us(cores):
+    calls = kernels()
     with busy_cores(cores):
         ours = {name: kernelgauge.measure(fn).latency_ms for name, fn in calls.items()}
         theirs = {name: do_bench(fn, return_mode="median") for name, fn in calls.items()}
@@ -81,6 +85,19 @@ def processes():
             targets[f"{name} with {cores} busy cores: within {limit:.0%}"] = spread(ours) < limit
         table(["Kernel", "Median", "Range", "Standard deviation", "Range of do_bench"], rows)
     return targets
+
+
+def placement():
+    """How much of that is where the tensors lie, and not the timer."""
+    made = [kernels() for _ in range(PROCESSES)]
+    print(f"{PROCESSES} measurements in one process")
+    rows = []
+    for name, first in made[0].items():
+        same = [kernelgauge.measure(first).latency_ms for _ in made]
+        moved = [kernelgauge.measure(own[name]).latency_ms for own in made]
+        rows.append([name, f"{spread(same):.2%}", f"{spread(moved):.2%}"])
+    table(["Kernel", "Range on the same tensors", "Range on new tensors"], rows)
+    return {}
 
 
 def rivals():
@@ -122,8 +139,9 @@ def compare():
 
 def main():
     targets = {}
-    for section in sys.argv[1:] or ["processes", "compare"]:
-        targets |= {"processes": processes, "compare": compare}[section]()
+    sections = {section.__name__: section for section in (processes, placement, compare)}
+    for name in sys.argv[1:] or sections:
+        targets |= sections[name]()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     return report(targets)
 

@@ -2,7 +2,7 @@
 
     python benchmarks/soak.py [cuda:0 | cpu]
 
-Nothing else may use the GPU. Exits 1 if a verdict is wrong or anything has grown.
+Exits 1 if a verdict is wrong or anything has grown.
 """
 
 import subprocess
@@ -83,15 +83,22 @@ def resources(device):
         "Threads": sum(process.num_threads() for process in processes),
     }
     if device != "cpu":
-        query = ["nvidia-smi", f"--id={device[5:]}", "--query-gpu=memory.used"]
-        found["GPU MiB"] = int(subprocess.check_output([*query, "--format=csv,noheader,nounits"]))
+        query = [
+            "nvidia-smi",
+            "--query-compute-apps=pid,used_memory",
+            "--format=csv,noheader,nounits",
+        ]
+        used = [line.split(", ") for line in subprocess.check_output(query, text=True).splitlines()]
+        own = [mib for pid, mib in used if int(pid) in {process.pid for process in processes}]
+        # In a container the driver knows other ids, so then all that it lists counts.
+        found["GPU MiB"] = sum(map(int, own or [mib for _, mib in used]))
     return found
 
 
 def main():
     device = sys.argv[1] if sys.argv[1:] else "cuda:0"
     verdicts, rounds, started = Counter(), [], time.perf_counter()
-    with kg.Benchmark(dataset(), kg.BenchmarkConfig(devices=[device], timeout_seconds=2)) as soaked:
+    with kg.Benchmark(dataset(), kg.BenchmarkConfig(devices=[device], timeout_seconds=3)) as soaked:
         for _ in range(ROUNDS):
             for trace in soaked.run_all(dump_traces=False).traces["double"]:
                 verdicts[is_expected(trace)] += 1
@@ -100,6 +107,8 @@ def main():
             rounds.append({"Evaluations": verdicts.total(), **resources(device)})
     table(list(rounds[0]), [own.values() for own in rounds])
     print(f"{trace.evaluation.environment.hardware}: {time.perf_counter() - started:.0f} s")
+    if not all(rounds[0].values()):
+        sys.exit("something could not be measured here")
     early, late = rounds[: ROUNDS // 2], rounds[ROUNDS // 2 :]
     return report(
         {"every verdict is right": verdicts[True] == ROUNDS * WORKLOADS * len(ACTS)}

@@ -114,6 +114,11 @@ def measure(arguments, work):
     return found
 
 
+def kernels_own_s(trace):
+    record = trace.evaluation.kernelgauge
+    return record.checked_calls * record.measurement.latency_ms / 1e3 if record.measurement else 0
+
+
 def show(state, sweeps):
     ours = sweeps[None]
     print(f"\n{state} caches, on {ours.traces[0].evaluation.environment.hardware}")
@@ -132,6 +137,8 @@ def show(state, sweeps):
             for peer, own in sweeps.items()
         ],
     )
+    own_s = sum(map(kernels_own_s, ours.traces))
+    print(f"the solutions' own kernels ran for {own_s:.1f} s of the calls")
     outside_s = ours.whole_s - ours.stages_s.total()
     stages = [*ours.stages_s.most_common(), ("start-up, waiting for compilers, exit", outside_s)]
     print(", ".join(f"{stage} {spent_s:.1f} s" for stage, spent_s in stages))
