@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from making import definition
 
 from kernelgauge.checking import pieces, row_errors
-from kernelgauge.checking.comparison import errors_of, is_tail_of_noise, typical_rms
+from kernelgauge.checking.comparison import errors_of
+from kernelgauge.checking.default_rule import is_tail_of_noise, typical_rms
 from kernelgauge.checking.explaining import explain
 from kernelgauge.checking.float64 import run_in_float64
 from kernelgauge.checking.rules import Scaled, Tolerance, rule_for

@@ -122,3 +122,23 @@ def test_the_real_run_compiles_nothing_and_autotunes_well(triton_cache, tmp_path
     # The other's timer takes the first configuration, which spins for 3 us, to be the faster.
     for ours, theirs in zip(found["tuned"], found["own_timer"], strict=True):
         assert theirs.performance.latency_ms - ours.performance.latency_ms > 0.002
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
+def test_an_inline_extension_is_built_before_its_turn(tmp_path):
+    source = """
+        import ctypes, os, time
+        from torch.utils.cpp_extension import load_inline
+        CUDA = '''__global__ void twice(float* x, float* y) { y[blockIdx.x] = 2 * x[blockIdx.x]; }
+        extern "C" void launch(float* x, float* y, int count) { twice<<<count, 1>>>(x, y); }'''
+        started = time.time()
+        path = load_inline("twice", "", CUDA, is_python_module=False, no_implicit_headers=True)
+        print("was built:", os.path.getmtime(path) < started)
+        launch = ctypes.CDLL(path).launch
+        def run(x, y):
+            launch(ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(y.data_ptr()), x.numel())
+    """
+    found = evaluate(dataset(tmp_path, solution(source), *WORKLOADS), "cuda")["sum"]
+    assert [evaluation.status for evaluation in found] == ["PASSED"] * 3, found[0].log
+    assert "was built: True" in found[0].log

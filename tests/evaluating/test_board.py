@@ -17,7 +17,7 @@ from kernelgauge.evaluating.executing.board import Board, Building, Seat
 from kernelgauge.evaluating.executing.executor import Executor
 from kernelgauge.evaluating.messages import Compiled, Hello, Report
 from kernelgauge.evaluating.plan import select
-from kernelgauge.evaluating.processes.children import Child, Lost
+from kernelgauge.evaluating.processes.children import Child, Lost, last_error
 
 
 def hello(architecture="sm_90a"):
@@ -101,6 +101,12 @@ def test_a_slow_build_holds_up_no_later_run_on_a_gpu():
     assert [isinstance(work, Building) or work.run is later for work in board.assign()] == [
         True
     ] * 2
+
+
+def test_a_failed_process_is_explained_by_its_exception_and_not_by_the_advice_after_it():
+    printed = "Traceback\ntorch.AcceleratorError: CUDA error: out of memory\nCompile with DSA.\n"
+    assert last_error(printed) == "torch.AcceleratorError: CUDA error: out of memory"
+    assert last_error("one\ntwo\n") == "two"
 
 
 def test_a_dropped_child_closes_its_handles(recwarn):

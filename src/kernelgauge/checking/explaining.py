@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from kernelgauge.checking.comparison import Errors, element_errors
+from kernelgauge.checking.comparison import element_errors
+from kernelgauge.checking.deviation import Errors
 from kernelgauge.checking.guards import holds_poison
 from kernelgauge.checking.layout import bytes_of
 from kernelgauge.checking.pieces import Piece

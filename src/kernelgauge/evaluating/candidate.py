@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from kernelgauge.building.builder import build
 from kernelgauge.building.cache import own_extensions
 from kernelgauge.building.needs import blame_machine
 from kernelgauge.building.runnable import own_function
-from kernelgauge.building.tracebacks import describe
+from kernelgauge.building.tracebacks import describe, users_traceback
 from kernelgauge.checking.allocations import GuardedAllocations
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import BuildError, UnavailableError
@@ -32,7 +31,6 @@ from kernelgauge.timing.measuring import sampler_for
 from kernelgauge.timing.sampling import Call, Gating
 
 _GUARDED_ALLOCATION_BYTES = 1 << 26
-_OUR_FILES = (f"{Path(__file__).parents[1]}{os.sep}", "<frozen importlib")
 
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
@@ -68,7 +66,7 @@ class _Candidate:
             except (UnavailableError, Rejection):
                 raise
             except BaseException as error:  # noqa: BLE001 - whatever the solution raises
-                _print_own_frames(error)
+                print(users_traceback(error), end="", file=sys.stderr)
                 raise self._diagnose(error) from None
         except UnavailableError as error:
             return Reply(unavailable=str(error))
@@ -140,17 +138,6 @@ class _Candidate:
         if isinstance(origin, SystemExit):
             return Rejection("exit", f"tried to exit its process: {words}")
         return Rejection("build_error" if self._caller is None else "exception", words)
-
-
-def _print_own_frames(error: BaseException) -> None:
-    """The traceback, from where it enters the solution."""
-    whole = traceback.TracebackException.from_exception(error)
-    part: traceback.TracebackException | None = whole
-    while part is not None:
-        while len(part.stack) > 1 and part.stack[0].filename.startswith(_OUR_FILES):
-            del part.stack[0]
-        part = part.__cause__ or part.__context__
-    print(*whole.format(), sep="", end="", file=sys.stderr)
 
 
 def _call_within(guards: GuardedAllocations, function: Callable[..., Any], *args: Any) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import socket
 import subprocess
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,13 +11,10 @@ from kernelgauge.building import cache
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.messages import Derive, Derived
 from kernelgauge.evaluating.processes.channel import Channel
+from kernelgauge.evaluating.processes.children import launch
 from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import definition_hash
 
-_LAUNCHER = (
-    "import sys; fd, *sys.path[:] = sys.argv[1:]; "
-    "from kernelgauge.evaluating.deriving import serve_sizes; serve_sizes(int(fd))"
-)
 _LEAST_LIMIT_S = 120  # the first answer waits for torch's import
 
 
@@ -71,14 +67,8 @@ def _remember(definition: Definition, channel: Channel) -> Definition:
 def _sizer(limit_s: float) -> Iterator[Channel]:
     ours, theirs = socket.socketpair()
     with ours:
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-c", _LAUNCHER, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+        quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        process = launch("kernelgauge.evaluating.deriving", "serve_sizes", theirs, **quiet)
         ours.settimeout(max(limit_s, _LEAST_LIMIT_S))
         try:
             yield Channel(ours)

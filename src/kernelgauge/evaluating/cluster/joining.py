@@ -21,7 +21,7 @@ from ray.exceptions import RayError
 
 from kernelgauge.errors import InputError, UnavailableError
 from kernelgauge.evaluating.cluster import head
-from kernelgauge.evaluating.processes.children import TOKEN_VARIABLE
+from kernelgauge.evaluating.processes.children import TOKEN_VARIABLE, last_error
 
 _CONNECT_S = 10
 _EXIT_WAIT_S = 60
@@ -66,7 +66,7 @@ def local_ray(**options: Any) -> Iterator[str]:
             assert process.stdout is not None
             if not (address := process.stdout.read().decode()):
                 process.wait()
-                last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                last = last_error(log.read_text(errors="replace"))
                 raise UnavailableError(f"a local Ray did not start ({last}); drop --executor ray")
             yield address
         finally:

@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from kernelgauge.checking.comparison import Errors, element_errors, errors_of, is_tail_of_noise
+from kernelgauge.checking.comparison import element_errors, errors_of
+from kernelgauge.checking.default_rule import is_tail_of_noise
+from kernelgauge.checking.deviation import Errors
 from kernelgauge.checking.explaining import explain
 from kernelgauge.checking.layout import Span
 from kernelgauge.checking.pieces import Piece, pieces_of

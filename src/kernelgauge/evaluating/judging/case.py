@@ -65,8 +65,6 @@ class Case:
         self.bytes = rows * layout.size
         self._expected: dict[Span, torch.Tensor] = {}
         self._allocate(rows)
-        self.kept: dict[tuple[Span, int], bytes] = {}
-        """The fingerprints of the expected outputs, in a case that takes any."""
         self.least_rms: dict[Span, float] = {}
         self.reference: Measurement | None = None
         self.own_errors: dict[tuple[Span, int, Piece], tuple[float, float]] = {}
@@ -96,17 +94,8 @@ class Case:
 
     def keep(self, frames: torch.Tensor, sent: torch.Tensor, sets: Sequence[int]) -> None:
         """Take the outputs in these frames as the expected ones."""
-        for span, rows in self._expected.items():
-            if fingerprint := self.fingerprint(span, frames[0]):
-                if self.kept.get((span, sets[0])) == fingerprint:
-                    continue
-                self.kept[span, sets[0]] = fingerprint
-            found = frames[:, span.start : span.start + rows.shape[1]].view(torch.int64)
-            if _is_range(sets):
-                rows.view(torch.int64)[sets[0] : sets[-1] + 1] = found
-            else:
-                for row, index in enumerate(sets):
-                    rows.view(torch.int64)[index] = found[row]
+        for span in self.rules:
+            self._keep_output(span, frames, sets)
         # What the reference itself overwrites is scratch space: a solution may do either.
         if sets[0] == 0:
             self.read_only = [s for s in self.read_only if not self.changed(s, sent, frames).any()]
@@ -117,10 +106,6 @@ class Case:
 
     def describe_change(self, span: Span, sent: torch.Tensor, frame: torch.Tensor) -> str:
         return first_change(span.view(sent), span.view(frame))
-
-    def fingerprint(self, span: Span, frame: torch.Tensor) -> bytes:
-        """Stands for an output's bits, where comparing them again would be slow."""
-        return b""
 
     def expected(self, span: Span, sets: Sequence[int]) -> torch.Tensor:
         return span.numbers(_pick(self._expected[span], sets)[:, : span.size])
@@ -136,6 +121,15 @@ class Case:
     def _speed_of_light(self) -> SpeedOfLight:
         scalars, heads = self.inputs.scalars, self.heads[: self.sets]
         return SpeedOfLight(self.definition, self.settings, self.layout, scalars, heads)
+
+    def _keep_output(self, span: Span, frames: torch.Tensor, sets: Sequence[int]) -> None:
+        rows = self._expected[span].view(torch.int64)
+        found = frames[:, span.start : span.start + padded(span)].view(torch.int64)
+        if _is_range(sets):
+            rows[sets[0] : sets[-1] + 1] = found
+        else:
+            for row, index in enumerate(sets):
+                rows[index] = found[row]
 
     def _allocate(self, rows: int) -> None:
         self.heads = torch.empty((rows, self.layout.head), dtype=torch.uint8, device=self.device)

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelgauge.checking.comparison import Errors, errors_of
+from kernelgauge.checking.comparison import errors_of
+from kernelgauge.checking.deviation import Errors
 from kernelgauge.checking.guards import POISONS, holds_poison
 from kernelgauge.checking.layout import Span
 from kernelgauge.checking.rules import Scaled, Tolerance
 from kernelgauge.checking.sampling import fault_in
 from kernelgauge.evaluating.judging.appeal import appeal
 from kernelgauge.evaluating.judging.case import Case
+from kernelgauge.evaluating.judging.lean_case import LeanCase
 from kernelgauge.evaluating.judging.operators import Draws, differs_by_ties, objection
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Correctness
@@ -85,14 +87,8 @@ class Inspector:
         first_call: int,
     ) -> None:
         case, tied = self._case, set[int]()
-        if any(fingerprints := tuple(case.fingerprint(span, frames[0]) for span in found)):
-            index = sets[0]  # such a case has one call in a batch
-            is_exact = fingerprints == tuple(case.kept[span, index] for span in found)
-            # Another ecosystem's rule may refuse even the reference's own NaN.
-            is_exact &= all(isinstance(case.rules[span], Scaled) for span in found)
-            if is_exact or (index, fingerprints) in self._right:
-                return
-            self._right.add((index, fingerprints))  # or else the trial ends below
+        if isinstance(case, LeanCase) and self._is_known_right(case, [*found], frames[0], sets[0]):
+            return
         for span, got in found.items():
             rule, expected = case.rules[span], case.expected(span, sets)
             for row, errors in enumerate(errors_of(got, expected, rule, case.least_rms[span])):
@@ -107,6 +103,18 @@ class Inspector:
                     what = "output" if span in case.layout.outputs else "in-place input"
                     reason = f'{what} "{span.name}"{words}{_which(first_call + row)}'
                     raise Rejection("wrong_values", reason)
+
+    def _is_known_right(
+        self, case: LeanCase, spans: Sequence[Span], frame: torch.Tensor, index: int
+    ) -> bool:
+        """Whether its batch's one call gave the reference's bits, or some that have passed."""
+        fingerprints = tuple(case.fingerprint(span, frame) for span in spans)
+        is_exact = fingerprints == tuple(case.kept[span, index] for span in spans)
+        # Another ecosystem's rule may refuse even the reference's own NaN.
+        is_exact &= all(isinstance(case.rules[span], Scaled) for span in spans)
+        is_known = is_exact or (index, fingerprints) in self._right
+        self._right.add((index, fingerprints))  # if the comparison fails, the trial ends
+        return is_known
 
     def _check_memory(self, frames: torch.Tensor, sent: torch.Tensor, first_call: int) -> None:
         case, guards, read_only = self._case, self._case.guards, self._case.read_only

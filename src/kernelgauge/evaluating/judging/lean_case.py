@@ -34,6 +34,8 @@ class LeanCase(Case):
         self._variations: dict[int, bool | None] = {}
         self._sent: dict[tuple[int, Span], torch.Tensor] = {}
         self._last = 0
+        self.kept: dict[tuple[Span, int], bytes] = {}
+        """The fingerprints of the expected outputs, by set."""
 
     def fill(self, sets: Sequence[int], boldly: bool | None = None) -> None:
         self._variations |= dict.fromkeys(sets, boldly)
@@ -67,7 +69,14 @@ class LeanCase(Case):
         return Limit(note="the workload leaves no memory to count its work in")
 
     def fingerprint(self, span: Span, frame: torch.Tensor) -> bytes:
+        """Stands for an output's bits, since comparing them again would be slow."""
         return self._fingerprint(span, frame).cpu().numpy().tobytes()
+
+    def _keep_output(self, span: Span, frames: torch.Tensor, sets: Sequence[int]) -> None:
+        fingerprint = self.fingerprint(span, frames[0])
+        if self.kept.get((span, sets[0])) != fingerprint:
+            self.kept[span, sets[0]] = fingerprint
+            super()._keep_output(span, frames, sets)
 
     def _allocate(self, rows: int) -> None:
         large = sum(span.size for span in self.rules if span.size > _SMALL_BYTES)

@@ -7,7 +7,8 @@ import torch
 
 from kernelgauge.building.builder import build_reference
 from kernelgauge.building.returns import returned_values
-from kernelgauge.checking.comparison import errors_of, rms_in_pieces, typical_rms
+from kernelgauge.checking.comparison import errors_of
+from kernelgauge.checking.default_rule import rms_in_pieces, typical_rms
 from kernelgauge.checking.float64 import run_in_float64
 from kernelgauge.checking.layout import Span, bytes_of
 from kernelgauge.checking.pieces import pieces_of

@@ -7,6 +7,7 @@ it, as dying does, kills the child; the server answers on it with the exit statu
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -16,19 +17,16 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.messages import Message
 from kernelgauge.evaluating.processes.channel import Channel, M, Output, pack
 
-# Not multiprocessing's launcher, which would import the caller's main module again.
-_LAUNCHER = (
-    "import sys; fd, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from kernelgauge.evaluating.processes.forkserver import serve; serve(int(fd))"
-)
 STOPPED = "the fork server has stopped; look above for its error"
 TOKEN_VARIABLE = "KERNELGAUGE_TOKEN"
 _SECRETS = (TOKEN_VARIABLE, "RAY_AUTH_TOKEN")
+_EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")
 _EXIT_WAIT_S = 30
 _LAST_WORDS_S = 2
 
@@ -55,20 +53,45 @@ def without_secrets() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _SECRETS}
 
 
+def last_error(printed: str) -> str:
+    """The last exception's line, which CUDA follows with advice; without one, the last line."""
+    lines = printed.strip().split("\n")
+    return next(filter(_EXCEPTION.match, reversed(lines)), lines[-1])
+
+
+def launch(
+    module: str, function: str, channel: socket.socket, **options: Any
+) -> "subprocess.Popen[bytes]":
+    """Call `function(descriptor)` in a new Python, and close this end of the channel.
+
+    Multiprocessing's launcher would import the caller's main module again.
+    """
+    code = (
+        "import sys; fd, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+        f"from {module} import {function}; {function}(int(fd))"
+    )
+    with channel:
+        return subprocess.Popen(
+            [sys.executable, "-u", "-c", code, str(channel.fileno()), *map(str, sys.path)],
+            stdout=subprocess.DEVNULL,
+            pass_fds=[channel.fileno()],
+            env=without_secrets(),
+            **options,
+        )
+
+
 class ForkServer:
     def __init__(self) -> None:
         if sys.platform != "linux":
             raise UnavailableError("evaluating needs Linux; use a Linux machine, or WSL")
         self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _LAUNCHER, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.PIPE,  # never written to: its end tells the server of ours
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                env=without_secrets(),
-            )
+        self._process = launch(
+            "kernelgauge.evaluating.processes.forkserver",
+            "serve",
+            theirs,
+            stdin=subprocess.PIPE,  # never written to: its end tells the server of ours
+            start_new_session=True,
+        )
         self._closing, self._preloaded = threading.Lock(), set[str]()
 
     def preload(self, package: str) -> None:
@@ -162,8 +185,7 @@ class Child:
         return self._output.take()
 
     def last_words(self) -> str:
-        """The last line that it printed, which after a traceback is the error."""
-        return self.take_output().strip().rpartition("\n")[2]
+        return last_error(self.take_output())
 
     def has_ended(self) -> bool:
         if self._printed.closed:
