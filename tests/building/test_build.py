@@ -5,6 +5,7 @@ import torch
 from making import definition, solution
 
 import kernelgauge as kg
+from kernelgauge.building.needs import blame_machine
 from kernelgauge.building.tracebacks import users_traceback
 from kernelgauge.errors import UnavailableError
 
@@ -123,6 +124,11 @@ def test_a_traceback_has_the_users_files_and_none_of_ours(source, files):
         kg.build(definition(), solution(source))(torch.ones(1, 64))
     raised.value.__traceback__ = raised.tb.tb_next  # without this test's own frame
     assert re.findall(r'File "(.*)"', users_traceback(raised.value)) == files
+
+
+def test_triton_without_a_gpu_is_told_of_the_interpreter():
+    with pytest.raises(kg.KernelgaugeError, match="needs a GPU; set TRITON_INTERPRET=1"):
+        blame_machine(RuntimeError("0 active drivers ([]). There should only be one."), solution())
 
 
 def test_a_missing_return_is_named():

@@ -1,4 +1,4 @@
-"""check, new, pack, unpack, export, cache and doctor, as processes."""
+"""check, new, pack, unpack, export, cache and doctor, mostly as processes."""
 
 import json
 import os
@@ -59,10 +59,14 @@ def test_a_reference_that_seeds_itself_still_catches_a_stored_answer(tmp_path):
         (["--reference", "ref.py"], "def run(x, a=1, b=0): pass\ndef get_inputs(): return {'x': 1, 'b': 5}", "without a gap"),
     ],
 )  # fmt: skip
-def test_check_exits_2_when_it_can_give_no_verdict(tmp_path, arguments, reference, words):
+def test_check_exits_2_when_it_can_give_no_verdict(
+    tmp_path, monkeypatch, capfd, arguments, reference, words
+):
     write(tmp_path, {"ref.py": reference, "k.py": RIGHT})
-    done = cli("check", "k.py", *arguments, *ON_CPU, cwd=tmp_path)
-    assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr
+    monkeypatch.chdir(tmp_path)
+    assert main(["check", "k.py", *arguments, *ON_CPU]) == 2
+    errors = capfd.readouterr().err
+    assert words in errors and "Traceback" not in errors
 
 
 @pytest.mark.nvcc

@@ -1,4 +1,4 @@
-"""The command, as a process."""
+"""`run`, mostly as a process."""
 
 import contextlib
 import itertools
@@ -12,6 +12,7 @@ import pytest
 from making import COMMAND, cli, dataset, json_lines, solution, started_cli, wait_for, workload
 
 import kernelgauge as kg
+from kernelgauge.cli.main import main
 
 NOISY = "import os\ndef run(x): os.write(1, b'noise\\n'); return x * 2"
 
@@ -112,13 +113,14 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
         (["set"], {"set/solutions/tests/test/double/sum.json": "{}"}, "sum.json: name: is missing; add it"),
     ],
 )  # fmt: skip
-def test_bad_input_exits_2_with_a_remedy(tmp_path, arguments, files, words):
+def test_bad_input_exits_2_with_a_remedy(tmp_path, monkeypatch, capfd, arguments, files, words):
     dataset(tmp_path / "set")
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    done = cli("run", "--json", *arguments, cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert words in done.stderr and "Traceback" not in done.stderr
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", "--json", *arguments]) == 2
+    printed = capfd.readouterr()
+    assert not printed.out and words in printed.err and "Traceback" not in printed.err
 
 
 @pytest.mark.parametrize(

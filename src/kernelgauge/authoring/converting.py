@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from kernelgauge.authoring.explicit_style import explicit_solution, positional_reference
 from kernelgauge.building.kernelbench_models import with_model_as_function
 from kernelgauge.dataset.blobs import blob_path, file_hash, workload_hash, write_blob
-from kernelgauge.dataset.layout import path_part, place_of
+from kernelgauge.dataset.layout import results_file, workloads_file
 from kernelgauge.dataset.output_files import require_new_folder
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import append, write_definition, write_solution
@@ -29,7 +29,7 @@ from kernelgauge.formats.definition import definition_hash, sizes_of
 from kernelgauge.formats.solution import solution_hash
 
 _log = logging.getLogger(__name__)
-_DTYPES_THAT_IT_LACKS = {DType.FLOAT64, DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64}
+_INEXPRESSIBLE_DTYPES = {DType.FLOAT64, DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64}
 _SIZING_LIMIT_S = 300
 
 
@@ -58,7 +58,7 @@ def convert(dataset: TraceSet, output: Path) -> list[str]:
 
 def _obstacle(definition: Definition) -> str | None:
     dtypes = {spec.dtype for spec in (definition.inputs | definition.outputs).values()}
-    if lacking := sorted(dtype.value for dtype in dtypes & _DTYPES_THAT_IT_LACKS):
+    if lacking := sorted(dtype.value for dtype in dtypes & _INEXPRESSIBLE_DTYPES):
         return f"FlashInfer-Trace has no {lacking[0]}; use the source dataset as it is"
     return None if definition.reference else "it has no reference; add one"
 
@@ -75,7 +75,7 @@ class _Conversion:
         self._blobs: dict[str, str] = {}
 
     def write(self) -> None:
-        dataset, name, place = self._dataset, self._old.name, f"{place_of(self._new)}.jsonl"
+        dataset, name = self._dataset, self._old.name
         write_definition(self._output, self._new)
         authors: dict[str | None, str] = {}
         for solution in dataset.solutions.get(name, ()):
@@ -85,10 +85,10 @@ class _Conversion:
             write_solution(self._output, self._new, explicit)
         files: dict[Path, list[Trace]] = {}
         for trace in dataset.workloads.get(name, ()):
-            files.setdefault(Path("workloads", place), []).append(self._trace(trace))
+            files.setdefault(workloads_file(self._new), []).append(self._trace(trace))
         for trace in dataset.traces.get(name, ()):
-            author = path_part(authors.get(trace.solution, "unknown"))
-            files.setdefault(Path("traces", author, place), []).append(self._trace(trace))
+            author = authors.get(trace.solution, "unknown")
+            files.setdefault(results_file(self._new, author), []).append(self._trace(trace))
         for path, traces in files.items():
             append(self._output, path, traces)
 

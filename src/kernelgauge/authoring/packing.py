@@ -24,7 +24,7 @@ from kernelgauge.dataset.writing import write_files, write_solution
 from kernelgauge.errors import InputError
 from kernelgauge.formats import BuildSpec, Solution
 from kernelgauge.formats.reading import explain
-from kernelgauge.formats.solution import language_of
+from kernelgauge.formats.solution import language_of, sources_of
 from kernelgauge.formats.text import read_text
 
 if sys.version_info >= (3, 11):
@@ -58,7 +58,7 @@ def solution_from(
     given = {key: own for key, own in (given | {"author": author}).items() if own is not None}
     fields = {"name": path.absolute().stem, "author": "unknown"} | stored | given
     fields["spec"] = _complete_build(path, build, texts, entry)
-    fields["sources"] = [{"path": file, "content": text} for file, text in texts.items()]
+    fields["sources"] = sources_of(texts)
     fields["definition"] = fields.get("definition") or default_definition()
     if not fields["definition"]:
         raise InputError(
@@ -114,8 +114,7 @@ def _read(path: Path, reference: Path | None) -> tuple[_Table, _Table, dict[str,
         files = [file for file in files if file == path or file.resolve() != reference.resolve()]
     if not files:
         raise InputError(f"{root}: holds no source files; name the folder that has them")
-    # An empty file, such as __init__.py, is not allowed in a solution.
-    return stored, build, {f.relative_to(root).as_posix(): read_text(f) or "\n" for f in files}
+    return stored, build, {f.relative_to(root).as_posix(): read_text(f) for f in files}
 
 
 def _complete_build(path: Path, build: _Table, texts: dict[str, str], entry: str | None) -> _Table:

@@ -6,7 +6,7 @@ import re
 from kernelgauge.dataset.kernelbench import SOLUTION_CLASS
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, DType, Solution, TensorSpec
-from kernelgauge.formats.definition import ADDED_BELOW
+from kernelgauge.formats.definition import written_reference
 from kernelgauge.formats.solution import SupportedBindings
 
 _CPP_WORDS = re.compile(
@@ -118,7 +118,7 @@ def _model(definition: Definition, is_native: bool) -> str:
             f'"{definition.name}" is solved by a class {SOLUTION_CLASS}; choose the language '
             "python, and build CUDA in it with torch's load_inline"
         )
-    return re.sub(r"\bModel\b", SOLUTION_CLASS, definition.reference.partition(ADDED_BELOW)[0])
+    return re.sub(r"\bModel\b", SOLUTION_CLASS, written_reference(definition))
 
 
 def _function(definition: Definition, language: str, binding: SupportedBindings) -> str:

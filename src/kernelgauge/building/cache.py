@@ -35,8 +35,8 @@ class Usage:
 def cache_root() -> Path:
     if own := os.environ.get("KERNELGAUGE_CACHE_PATH"):
         return Path(own).expanduser().absolute()
-    if of_flashinfer_bench := os.environ.get("FIB_CACHE_PATH"):
-        return Path(of_flashinfer_bench).expanduser().absolute() / "kernelgauge"
+    if shared := os.environ.get("FIB_CACHE_PATH"):
+        return Path(shared).expanduser().absolute() / "kernelgauge"
     return user_cache_path("kernelgauge")
 
 
