@@ -1,6 +1,5 @@
 """Which evaluations a run owes: the selection, less what `resume` finds done."""
 
-import difflib
 import logging
 import secrets
 from collections.abc import Collection, Iterable, Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from kernelgauge.dataset.blobs import missing_blobs, without_blobs, workload_hash
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.errors import InputError
+from kernelgauge.errors import InputError, suggestion
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.evaluating.sizing import sized
@@ -144,7 +143,5 @@ def unknown_names(config: BenchmarkConfig, datasets: Sequence[TraceSet]) -> list
     ):
         for name in asked or ():
             if name not in known:
-                near = difflib.get_close_matches(name, known, 1)
-                remedy = f'did you mean "{near[0]}"?' if near else "check its name"
-                problems.append(f'the dataset has no {kind} "{name}"; {remedy}')
+                problems.append(f'the dataset has no {kind} "{name}"; {suggestion(name, known)}')
     return problems
