@@ -105,6 +105,7 @@ def main():
                 if not is_expected(trace):
                     print(f"{trace.solution}: {trace.evaluation.status}, {trace.evaluation.log}")
             rounds.append({"Evaluations": verdicts.total(), **resources(device)})
+            print(rounds[-1], f"{time.perf_counter() - started:.0f} s", file=sys.stderr)
     table(list(rounds[0]), [own.values() for own in rounds])
     print(f"{trace.evaluation.environment.hardware}: {time.perf_counter() - started:.0f} s")
     if not all(rounds[0].values()):
