@@ -19,7 +19,8 @@ def _keep(barrier, lock):
 
 def _in_turn(function, argument):
     _barrier.wait()
-    with _lock:
-        found = function(argument)
-    _barrier.wait()  # ending a CUDA context would disturb the next one's turn
-    return found
+    try:
+        with _lock:
+            return function(argument)
+    finally:
+        _barrier.wait()  # ending a CUDA context would disturb the next one's turn

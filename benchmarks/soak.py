@@ -76,8 +76,10 @@ def is_expected(trace):
 def resources(device):
     """Of this process and all that it has started."""
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    # Without mapped files, whose share changes with what else runs on the machine.
+    memories = [process.memory_info() for process in processes]
     found = {
-        "Host MB": round(sum(process.memory_full_info().pss for process in processes) / 1e6),
+        "Host MB": round(sum(own.rss - own.shared for own in memories) / 1e6),
         "Descriptors": sum(process.num_fds() for process in processes),
         "Processes": len(processes),
         "Threads": sum(process.num_threads() for process in processes),

@@ -24,6 +24,10 @@ class Sweep:
     stages_s: Counter
     """Kernelgauge's own account of its judge's time."""
 
+    @property
+    def passed(self):
+        return sum(trace.is_successful() for trace in self.traces)
+
 
 def copy(dataset, folder, share=1.0):
     """Without results, and with a seeded sample of each definition's workloads."""
@@ -66,7 +70,7 @@ def sweep(peer, folder, caches, flags=()):
     )
     whole_s = time.perf_counter() - started
     traces = [trace for own in TraceSet.from_path(folder).traces.values() for trace in own]
-    if done.returncode or not traces:
+    if not traces:
         sys.exit(f"{command} gave {len(traces)} results:\n{(done.stdout + done.stderr)[-4000:]}")
     (folder / "run.log").write_text(done.stderr)
     times = [datetime.fromisoformat(trace.evaluation.timestamp) for trace in traces]

@@ -110,7 +110,8 @@ def measure(arguments, work):
             folder = copy(dataset, work / f"{state}{number}", arguments.sample)
             caches = work / f"caches{number if state == 'cold' else 0}"
             found[state][peer] = own = sweep(peer, folder, caches, flags)
-            print(f"{state}, {peer or 'Kernelgauge'}: {own.whole_s:.1f} s", flush=True)
+            tool = peer or "Kernelgauge"
+            print(f"{state}, {tool}: {own.passed} passed in {own.whole_s:.1f} s", flush=True)
     return found
 
 
@@ -127,7 +128,7 @@ def show(state, sweeps):
         [
             [
                 peer or "Kernelgauge",
-                f"{sum(trace.is_successful() for trace in own.traces)} of {len(own.traces)}",
+                f"{own.passed} of {len(own.traces)}",
                 f"{own.whole_s:.1f} s",
                 f"{len(own.traces) / own.whole_s:.2f}",
                 f"{own.whole_s / ours.whole_s:.1f}",
@@ -153,9 +154,9 @@ def main():
             continue
         show(state, sweeps)
         ours, target = sweeps.pop(None), TARGETS.get((arguments.section, state))
-        targets[f"{state}: all pass"] = all(trace.is_successful() for trace in ours.traces)
+        targets[f"{state}: all pass"] = ours.passed == len(ours.traces)
         for peer, own in sweeps.items() if target else ():
-            is_met = own.whole_s >= target * ours.whole_s and len(own.traces) == len(ours.traces)
+            is_met = own.whole_s >= target * ours.whole_s and own.passed == len(ours.traces)
             targets[f"{state}: the whole command is {target} times as fast as {peer}"] = is_met
     return report(targets)
 

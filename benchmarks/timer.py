@@ -7,9 +7,11 @@ serves one at a time. Exits 1 if a target is missed.
 """
 
 import functools
+import math
 import statistics
 import sys
 import time
+import traceback
 
 import torch
 from fresh import in_fresh_processes
@@ -82,7 +84,11 @@ def read_all(timer):
         "Eager RMSNorm, 16 rows": lambda: eager_rmsnorm(x, x[0]),
         "Negate 8 MB": lambda: torch.neg(large, out=negated),
     }
-    return {name: read(timer, fn) for name, fn in calls.items()}
+    try:
+        return {name: read(timer, fn) for name, fn in calls.items()}
+    except Exception:  # noqa: BLE001 - the other timers' figures still stand
+        traceback.print_exc()
+        return dict.fromkeys(calls, (math.nan, math.nan))
 
 
 def main():
