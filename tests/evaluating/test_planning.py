@@ -13,6 +13,7 @@ from kernelgauge.evaluating.executing.dispatch import Dispatcher
 from kernelgauge.evaluating.judging import schedule
 from kernelgauge.evaluating.plan import select
 from kernelgauge.formats import Settings
+from kernelgauge.timing.series import COLD_CALLS, FEWEST_UNTRACED, past_cold_start
 
 
 def test_layers_of_settings(tmp_path):
@@ -61,3 +62,11 @@ def test_each_job_is_handed_out_once(judges, solutions, workloads, budget_bytes)
     assert sorted(handed) == sorted((job.solution.name, job.workload.uuid) for job in jobs)
     assert all(len({job.solution.name for job in stint}) == 1 for stint in stints)
     assert len(stints) > 1 or judges == 1 or len(jobs) == 1
+
+
+@given(st.integers(0, 600), st.floats(1e-5, 0.09), st.integers(1, 200))
+def test_untimed_batches_fit_and_leave_enough_calls_for_the_hosts_time(made, call_s, capacity):
+    batches = schedule.untimed_batches(made, call_s, capacity)
+    kept = [past_cold_start(range(count), schedule.KEPT_OF_BATCH) for count in batches]
+    assert max(batches) <= capacity and sum(map(len, kept)) >= FEWEST_UNTRACED
+    assert capacity < 7 or min(map(min, kept)) == COLD_CALLS

@@ -11,7 +11,7 @@ from kernelgauge.timing.activity import Activity, in_gpu_time, windows
 from kernelgauge.timing.comparing import verdict_on
 from kernelgauge.timing.instruments import BEGIN, END, GATE
 from kernelgauge.timing.sampling import Gating, Sample
-from kernelgauge.timing.series import is_refined, is_settled, summarise
+from kernelgauge.timing.series import is_refined, is_settled, past_cold_start, summarise
 from kernelgauge.timing.statistics import median_interval, warm_up_length
 
 
@@ -73,6 +73,13 @@ def test_host_time_comes_from_untraced_calls():
     untraced = samples([None] * 5, host_ns=300, clock=None)
     found = summarise(samples([400] * 9), "cold", [], untraced)
     assert (found.host_ms, found.limited_by) == (300e-6, "device")
+
+
+def test_a_batchs_cold_first_calls_are_left_out_of_the_hosts_time():
+    batch = [Sample(0, ns, ns, None) for ns in (328, 111, 115, 59, 44, 41, 40, 39, 41, 40)]
+    assert [sample.host_ns for sample in past_cold_start(batch)] == [44, 41, 40, 39, 41, 40]
+    assert past_cold_start(batch[:6]) == batch[1:6]
+    assert past_cold_start(batch[:2]) == batch[:2]
 
 
 def test_a_call_that_launches_nothing_has_only_a_host_time():

@@ -17,11 +17,10 @@ from kernelgauge.timing.frameworks import awaited, gpu_of, jax_stream
 from kernelgauge.timing.gpu import GpuSampler
 from kernelgauge.timing.locking import device_lock
 from kernelgauge.timing.sampling import Call, CpuSampler, Gating, Sample, Sampler
-from kernelgauge.timing.series import is_refined, summarise, usable
+from kernelgauge.timing.series import UNTRACED_CALLS, is_refined, past_cold_start, summarise, usable
 
 _FEWEST_ROUNDS = 3
 _FIRST_BATCH = 20
-_UNTRACED_ROUNDS = 9
 _MOST_ROUNDS = 2000
 
 repeating: ContextVar[bool] = ContextVar("repeating", default=False)
@@ -141,11 +140,12 @@ def _sample(
         round_ns = (time.monotonic_ns() - started_ns) // rounds
     counted = method.samples is not None  # then no call is added, and no slow start dropped
     if series[0][-1].clock == "cupti" and not counted:
-        rounds = int(min(_UNTRACED_ROUNDS, method.max_seconds * 1e9 / 4 / max(1, round_ns or 0)))
+        rounds = int(min(UNTRACED_CALLS, method.max_seconds * 1e9 / 4 / max(1, round_ns or 0)))
         untraced = sampler.run([*calls] * rounds, timed=False)
+    on_host = [past_cold_start(untraced[index :: len(calls)]) for index in range(len(calls))]
     return series, [
-        summarise(samples, sampler.cache, sampler.warnings, untraced[index :: len(calls)], counted)
-        for index, samples in enumerate(series)
+        summarise(samples, sampler.cache, sampler.warnings, own, counted)
+        for samples, own in zip(series, on_host, strict=True)
     ]
 
 

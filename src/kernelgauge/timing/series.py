@@ -12,6 +12,9 @@ ENOUGH = 16
 """Fewer samples than this never end a measurement before its time is up."""
 
 FEWEST_UNTRACED = 5
+COLD_CALLS = 4
+"""The first calls of a batch take the host from 5 times down to 1.3 times as long as the rest."""
+UNTRACED_CALLS = COLD_CALLS + FEWEST_UNTRACED + 1
 
 _REFINED, _REFINING_NS = 0.002, 11_000_000
 _THROTTLED = 0.75
@@ -31,6 +34,11 @@ def usable(samples: Sequence[Sample], warmed_up: bool = False) -> list[Sample]:
     unthrottled = [sample for sample in timed if sample.clock_share >= _THROTTLED]
     timed = unthrottled if 2 * len(unthrottled) > len(timed) else timed
     return timed if warmed_up else timed[warm_up_length([sample.latency_ns for sample in timed]) :]
+
+
+def past_cold_start(batch: Sequence[Sample], keep: int = FEWEST_UNTRACED) -> list[Sample]:
+    """The samples of one batch that show the host's usual time, but at least the last `keep`."""
+    return list(batch[max(0, min(COLD_CALLS, len(batch) - keep)) :])
 
 
 def is_settled(samples: Sequence[Sample]) -> bool:

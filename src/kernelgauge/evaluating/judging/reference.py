@@ -22,7 +22,7 @@ from kernelgauge.evaluating.judging.operators import Draws, differs_by_ties, obj
 from kernelgauge.formats import DType, Measurement
 from kernelgauge.timing.measuring import sampler_for
 from kernelgauge.timing.sampling import Sample
-from kernelgauge.timing.series import FEWEST_UNTRACED, summarise, usable
+from kernelgauge.timing.series import UNTRACED_CALLS, past_cold_start, summarise, usable
 
 _BUDGET_S = 5.0
 _FEWEST_SETS = 5
@@ -115,12 +115,12 @@ def _timed_calls(case: Case, run: _Runs, affordable: int) -> None:
     if case.settings.profile_baseline:
         timed = max(_TIMED_CALLS, schedule.requested_calls(case.settings))
         timed = max(_FEWEST_SAMPLES, min(timed, affordable))
-        count = max(count, timed, min(timed + FEWEST_UNTRACED, affordable))
+        count = max(count, timed, min(timed + UNTRACED_CALLS, affordable))
     sets = [(call + 1) % case.sets for call in range(count)]
     samples = run(sets[:timed], timed=True)
     if not usable(samples):  # the clock lost its records and has fallen back
         samples = run(sets[:timed], timed=True)
-    untraced = run(sets[timed:])
+    untraced = past_cold_start(run(sets[timed:]))
     if samples:
         sampler = run.sampler
         case.reference = _in_short(summarise(samples, sampler.cache, sampler.warnings, untraced))

@@ -6,7 +6,7 @@ from statistics import median
 
 from kernelgauge.formats import Settings
 from kernelgauge.timing.sampling import Sample
-from kernelgauge.timing.series import FEWEST_UNTRACED, usable
+from kernelgauge.timing.series import FEWEST_UNTRACED, UNTRACED_CALLS, usable
 from kernelgauge.timing.statistics import median_interval
 
 TIMED_SETS = 24
@@ -15,6 +15,8 @@ FINAL_SETS = 2
 ALL_SETS = WARM_UP_SETS + TIMED_SETS + FINAL_SETS
 MOST_CALLS = 512
 FEWEST_IN_BATCH = 8
+KEPT_OF_BATCH = 3
+"""However short an untimed batch is, its last calls count for the host's time."""
 SETTLING_S = 0.015
 """How long timing may go on for a tighter interval."""
 
@@ -55,10 +57,17 @@ def first_batch(settings: Settings, frame_bytes: int) -> int:
     return max(TIMED_SETS + repeats, requested_calls(settings))
 
 
-def untimed_calls(made: int, call_s: float) -> int:
-    """Calls after timing. They give the host's time untraced, and a rare fault more chances."""
-    cheap = min(_CHEAP_CALLS - made, int(_CHEAP_S / call_s))
-    return max(FEWEST_UNTRACED if call_s < _SLOW_CALL_S else 0, cheap)
+def untimed_batches(made: int, call_s: float, capacity: int) -> list[int]:
+    """The calls after timing, in batches that fit the arena.
+
+    They give the host's time untraced, and a rare fault more chances.
+    """
+    if call_s >= _SLOW_CALL_S:
+        return []
+    if capacity < UNTRACED_CALLS:
+        return [capacity] * -(-FEWEST_UNTRACED // min(capacity, KEPT_OF_BATCH))
+    cheap = min(_CHEAP_CALLS - made, int(_CHEAP_S / call_s), capacity)
+    return [max(UNTRACED_CALLS, cheap)]
 
 
 def drawing_calls(draws: int, per_call: int, call_s: float, spent_s: float, limit_s: float) -> int:

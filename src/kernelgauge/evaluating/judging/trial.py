@@ -15,7 +15,7 @@ from kernelgauge.evaluating.messages import Job, Open, Order, Reply, Run
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Measurement, Phase
 from kernelgauge.timing.sampling import Sample
-from kernelgauge.timing.series import is_settled, summarise, usable
+from kernelgauge.timing.series import is_settled, past_cold_start, summarise, usable
 
 _UNJOINED = (
     "work went on after the call had returned, on another stream or thread; "
@@ -34,6 +34,7 @@ class Trial:
         assert roster.current is not None, "the solution is built first"
         self._roster = roster
         self._job, self.case, self._candidate, self._arena = job, case, roster.current, arena
+        self._capacity = 1 if case.is_lean else arena.capacity(case.layout.size)
         self._history: list[int] = []
         self._shuffler = random.Random(job.seed)
         self._unjoined, self._gain, self._call_s = 0, 1.0, 0.0
@@ -79,8 +80,10 @@ class Trial:
         seen, started = {*self._history, *warm_up}, time.monotonic()
         count = schedule.first_batch(settings, self.case.layout.size)
         order = schedule.order(count, sets, self._history + warm_up, self._shuffler)
-        samples = self._call(warm_up + order)[len(warm_up) :]  # a batch has a cost of its own
-        self._call_s = (time.monotonic() - started) / len(warm_up + order)
+        made = self._call(warm_up + order)  # together, since a batch has a cost of its own
+        samples = made[len(warm_up) :]
+        warming_s = sum(own.finished_ns - own.called_ns for own in made[: len(warm_up)]) / 1e9
+        self._call_s = (time.monotonic() - started - warming_s) / len(order)
         groups: dict[bool, list[Sample]] = {True: [], False: []}
         for index, sample in zip(order, samples, strict=True):
             groups[index in seen].append(sample)
@@ -102,8 +105,11 @@ class Trial:
         return samples
 
     def _untimed_calls(self) -> list[Sample]:
-        count = schedule.untimed_calls(len(self._history), self._call_s)
-        return self._call(self._next_sets(count), timed=False)
+        samples = []
+        for count in schedule.untimed_batches(len(self._history), self._call_s, self._capacity):
+            batch = self._call(self._next_sets(count), timed=False)
+            samples += past_cold_start(batch, schedule.KEPT_OF_BATCH)
+        return samples
 
     def _final_checks(self) -> list[Sample]:
         """New addresses and changed recordings; the last call has its allocations guarded.
@@ -148,7 +154,7 @@ class Trial:
     @stopwatch.stage("checking")
     def _call(self, sets: Sequence[int], timed: bool = True, final: bool = False) -> list[Sample]:
         case, size = self.case, self.case.layout.size
-        step, samples = 1 if case.is_lean else self._arena.capacity(size), []
+        step, samples = self._capacity, []
         for start in range(0, len(sets), step):
             batch = sets[start : start + step]
             frames = self._arena.frames(len(batch), size)
