@@ -7,10 +7,12 @@ import pytest
 from making import dataset, evaluate, solution, workload
 
 import kernelgauge as kg
+from kernelgauge.building.cache import cache_root
 from kernelgauge.evaluating.ahead.orders import needs_building, order_for
 from kernelgauge.evaluating.executing.local import LocalSite
 from kernelgauge.evaluating.messages import Compiled, Hello
 from kernelgauge.evaluating.plan import select
+from kernelgauge.formats.solution import solution_hash
 
 pytest.importorskip("triton")
 
@@ -82,15 +84,68 @@ def test_a_rehearsal_caches_every_kernel_and_no_timing(station, triton_cache, tm
         "import os; os._exit(1)",
         "import ctypes; ctypes.string_at(0)",
         "import time; time.sleep(600)",
-        "import os; [os.system(f'echo nonsense, and more >/proc/{os.getpid()}/fd/{n}') for n in range(3, 30)]",
+        "import os; [os.write(n, b'nonsense, and more') for n in range(3, 99) if 'socket' in os.path.realpath(f'/proc/self/fd/{n}')]",
     ],
 )
-def test_nothing_in_a_rehearsal_counts_against_a_solution(station, tmp_path, act):
-    mark = tmp_path / "ran"
-    own = solution(f"open({str(mark)!r}, 'w')\n{act}", language="triton", files={"a.txt": "triton"})
-    order = order_for(jobs_of(tmp_path / "data", own, timeout_seconds=3), HOPPER)
+def test_nothing_in_a_rehearsal_counts_against_a_solution(station, triton_cache, tmp_path, act):
+    mark = triton_cache / tmp_path.name
+    own = solution(f"open({str(mark)!r}, 'w')  # triton\n{act}")
+    order = order_for(jobs_of(tmp_path, own, timeout_seconds=2), HOPPER)
     assert station.compile(order) == Compiled()
     assert mark.exists()
+
+
+INLINE = "load_inline('one', 'int one;', is_python_module=False, no_implicit_headers=True{})"
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        INLINE.format(", build_directory=SHARED"),
+        "os.environ['TORCH_EXTENSIONS_DIR'] = SHARED; " + INLINE.format(""),
+        "open(f'{SHARED}/kernel.cu', 'w')",
+        "os.makedirs(f'{SHARED}/build')",
+        "os.system(f'touch {SHARED}/kernel.so')",
+        "subprocess.run(['touch', f'{SHARED}/kernel.so'])",
+        "shutil.rmtree(SHARED)",
+    ],
+)
+def test_a_rehearsal_leaves_alone_a_folder_that_other_solutions_may_build_in(
+    station, triton_cache, tmp_path, act
+):
+    (shared := tmp_path / "shared").mkdir()
+    mark = triton_cache / tmp_path.name
+    source = f"""
+        import os, shutil, subprocess, triton
+        from torch.utils.cpp_extension import load_inline
+        SHARED = {str(shared)!r}
+        try:
+            {act}
+        except PermissionError:
+            open({str(mark)!r}, "w")
+    """
+    station.compile(order_for(jobs_of(tmp_path / "data", solution(source)), HOPPER))
+    assert mark.exists() and not [*shared.iterdir()]
+
+
+def test_a_rehearsal_builds_an_inline_extension_in_the_solutions_own_folder(station, tmp_path):
+    own = solution(f"from torch.utils.cpp_extension import load_inline\n{INLINE.format('')}")
+    station.compile(order_for(jobs_of(tmp_path, own), HOPPER))
+    assert (cache_root() / "extensions" / solution_hash(own)[:32] / "one/one.so").exists()
+
+
+@pytest.mark.gpu
+def test_a_rehearsal_gets_no_gpu_by_naming_one(station, triton_cache, tmp_path):
+    mark = triton_cache / tmp_path.name
+    source = f"""
+        import os, triton
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+        from cuda.bindings import driver
+        with open({str(mark)!r}, "w") as file:
+            file.write(driver.cuInit(0)[0].name)
+    """
+    station.compile(order_for(jobs_of(tmp_path, solution(source)), HOPPER))
+    assert mark.read_text() == "CUDA_ERROR_NO_DEVICE"
 
 
 @pytest.mark.parametrize(

@@ -63,8 +63,13 @@ def entry(
     return folder
 
 
+def sources_root() -> Path:
+    """Where Python solutions and references are imported from."""
+    return cache_root() / "python"
+
+
 @contextmanager
-def own_extensions(key: str) -> Iterator[None]:
+def own_extensions(key: str) -> Iterator[Path]:
     """Give what this process builds with torch's `load_inline` a folder of its own.
 
     Torch keeps builds by the name that their author chose, and waits for ever on the lock file of
@@ -77,7 +82,7 @@ def own_extensions(key: str) -> Iterator[None]:
         for stale in folder.glob("*/lock"):
             stale.unlink()
     with lock:
-        yield
+        yield folder
 
 
 @contextmanager

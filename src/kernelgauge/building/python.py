@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kernelgauge.building.cache import cache_root, writable
+from kernelgauge.building.cache import sources_root, writable
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.errors import BuildError
 from kernelgauge.formats.base import digest
@@ -21,7 +21,7 @@ def load(sources: Mapping[str, str], entry_point: str, key: str) -> Callable[...
     if not entry.endswith(".py"):
         raise BuildError(f'spec.entry_point: "{entry}" is not Python; name a .py file')
     # Triton reads a kernel's source from its file, so the files must really exist.
-    folder = cache_root() / "python" / digest(sorted(sources.items()))[:32]
+    folder = sources_root() / digest(sorted(sources.items()))[:32]
     _write(folder, sources)
     package = f"kernelgauge_built_{key[:32]}"
     try:

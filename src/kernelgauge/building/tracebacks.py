@@ -5,7 +5,7 @@ import re
 import traceback
 from pathlib import Path
 
-from kernelgauge.building.cache import cache_root
+from kernelgauge.building.cache import sources_root
 from kernelgauge.errors import BuildError, KernelgaugeError
 
 _HARNESS = (f"{Path(__file__).parents[1]}/", "<frozen importlib", str(Path(importlib.__file__)))
@@ -13,7 +13,7 @@ _HARNESS = (f"{Path(__file__).parents[1]}/", "<frozen importlib", str(Path(impor
 
 def describe(error: BaseException) -> str:
     """An exception in one line, with the last place in the user's own files that it crossed."""
-    root = cache_root() / "python"
+    root = sources_root()
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if isinstance(error, SyntaxError):
@@ -44,4 +44,4 @@ def users_traceback(error: BaseException) -> str:
     if frames is None and not isinstance(error, SyntaxError):  # it may be the harness's own fault
         frames = error.__traceback__
     text = "".join(traceback.format_exception(type(error), error, frames))
-    return re.sub(rf"{re.escape(str(cache_root()))}/python/\w+/", "", text)
+    return re.sub(rf"{re.escape(str(sources_root()))}/\w+/", "", text)

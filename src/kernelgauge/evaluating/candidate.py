@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from kernelgauge.evaluating.calling import Caller
 from kernelgauge.evaluating.devices import claim_device, is_broken, is_out_of_memory
 from kernelgauge.evaluating.messages import Build, Open, Order, Ready, Reply, Run, Share
 from kernelgauge.evaluating.processes.channel import Channel
+from kernelgauge.evaluating.processes.children import die_first_without_memory
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats.solution import solution_hash
 from kernelgauge.timing.locking import trust_callers_lock
@@ -35,8 +35,7 @@ _GUARDED_ALLOCATION_BYTES = 1 << 26
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
     trust_callers_lock()
-    with contextlib.suppress(OSError):  # if the host's memory runs out, this process goes first
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    die_first_without_memory(900)  # but after a rehearsal, whose end costs nothing
     device = claim_device()
     candidate = _Candidate(device, ArenaView(device, descriptors[0], channel.receive(Share).arena))
     channel.send(Ready(pid=os.getpid()))

@@ -9,6 +9,7 @@ from kernelgauge.errors import BuildError, BuildTimeout, UnavailableError
 from kernelgauge.evaluating.ahead.rehearsal import rehearse
 from kernelgauge.evaluating.messages import Compile, Compiled
 from kernelgauge.evaluating.processes.channel import Channel, Output
+from kernelgauge.evaluating.processes.children import die_first_without_memory
 from kernelgauge.formats import Cause
 
 _NICENESS = 19
@@ -20,6 +21,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         Path("/proc/self/autogroup").write_text(str(_NICENESS))
     order = channel.receive(Compile)
     if order.rehearsal:
+        die_first_without_memory(1000)
         rehearse(order, order.rehearsal)
         channel.send(Compiled())
     else:

@@ -7,13 +7,16 @@ import contextlib
 import importlib.util
 import os
 import signal
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from kernelgauge.building.builder import build
-from kernelgauge.building.cache import own_extensions
+from kernelgauge.building.cache import own_extensions, sources_root
 from kernelgauge.evaluating.ahead import imaginary_gpu
+from kernelgauge.evaluating.ahead.confinement import Confinement
 from kernelgauge.evaluating.ahead.orders import builds_extension, uses_triton
 from kernelgauge.evaluating.messages import Compile, Rehearsal
 from kernelgauge.formats import Definition, ScalarInput, Workload
@@ -25,7 +28,7 @@ _PATIENCE_S = 20.0  # for one step, so that a solution that hangs does not wait 
 
 
 def rehearse(order: Compile, rehearsal: Rehearsal) -> None:
-    """Changes torch and Triton for the rest of the process."""
+    """Changes torch and Triton for the rest of the process, whose TMPDIR must be its own."""
     solution, definition, gpu = order.solution, rehearsal.definition, rehearsal.gpu
 
     def allow(seconds: float = _PATIENCE_S) -> None:
@@ -33,19 +36,27 @@ def rehearse(order: Compile, rehearsal: Rehearsal) -> None:
 
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # it would compile for tensors without values
     imaginary_gpu.answer_for(gpu)
+    tempfile.tempdir = None
+    confinement = Confinement(sources_root(), [Path(tempfile.gettempdir())])
     with contextlib.ExitStack() as stack:
         if uses_triton(solution) and importlib.util.find_spec("triton"):
-            from kernelgauge.evaluating.ahead.triton_kernels import compiling_only
+            from kernelgauge.evaluating.ahead.triton_kernels import cache_folder, compiling_only
 
+            confinement.writable.append(cache_folder())
             stack.enter_context(compiling_only(10 * int(gpu["major"]) + int(gpu["minor"]), allow))
         stack.enter_context(imaginary_gpu.ImaginaryTensors())
         stack.enter_context(contextlib.suppress(Exception))
-        with own_extensions(solution_hash(solution)[:32]):
-            allow(order.limit_s if builds_extension(solution) else _PATIENCE_S)
-            runnable = build(definition, solution)
-            for workload in rehearsal.workloads:
-                with contextlib.suppress(Exception):  # most often it has read a value
-                    runnable(*_arguments(definition, workload))
+        if builds_extension(solution):
+            with own_extensions(solution_hash(solution)[:32]) as folder:
+                confinement.writable.append(folder)
+                allow(order.limit_s)
+                build(definition, solution)
+                confinement.writable.pop()  # the folder is ours only while it is locked
+        allow()
+        runnable = build(definition, solution)
+        for workload in rehearsal.workloads:
+            with contextlib.suppress(Exception):  # most often it has read a value
+                runnable(*_arguments(definition, workload))
 
 
 def _arguments(definition: Definition, workload: Workload) -> list[Any]:

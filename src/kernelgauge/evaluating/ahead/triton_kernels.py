@@ -7,6 +7,7 @@ wastes time, and one that is missed here is compiled then.
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,12 @@ def _nothing(*args: Any) -> None:
 _IDLE_KERNEL = SimpleNamespace(
     run=_nothing, launch_metadata=_nothing, function=None, packed_metadata=None
 )
+
+
+def cache_folder() -> Path:
+    folder = Path(triton.knobs.cache.dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -119,8 +120,8 @@ class LocalStation:
     def compile(self, order: Compile) -> Compiled:
         with self._minding_the_server():
             if order.rehearsal:  # it runs the solution's code, so nothing that it says counts
-                with suppress(Ended, OSError, ValueError):
-                    self._compile(order, {"CUDA_VISIBLE_DEVICES": ""}, order.limit_s)
+                with suppress(Ended, OSError, ValueError), TemporaryDirectory(prefix="kg-") as own:
+                    self._compile(order, {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": own}, order.limit_s)
                 return Compiled()
             try:
                 return self._compile(order, {}, None)

@@ -17,6 +17,7 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from kernelgauge.errors import UnavailableError
@@ -51,6 +52,12 @@ class Lost(UnavailableError):
 def without_secrets() -> dict[str, str]:
     """The environment for a process that runs a solution's code."""
     return {name: value for name, value in os.environ.items() if name not in _SECRETS}
+
+
+def die_first_without_memory(eagerness: int) -> None:
+    """If the host's memory runs out, Linux ends this process before less eager ones. Up to 1000."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text(str(eagerness))
 
 
 def last_error(printed: str) -> str:

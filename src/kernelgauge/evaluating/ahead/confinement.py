@@ -1,0 +1,69 @@
+"""Keeps a rehearsed solution from touching files that another solution may be using.
+
+Solutions take turns on a GPU, so many may build in one fixed folder. Rehearsals run side by side,
+and there one solution would end up with another's library. This stops accidents, not attacks.
+"""
+
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_STARTS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"}
+# By audit event, which of its arguments are paths that it changes.
+_CHANGES = {
+    **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"), (0,)),
+    **dict.fromkeys(("os.link", "os.symlink"), (1,)),
+    "os.rename": (0, 1),
+}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class Confinement:
+    """For the rest of the process, code under `sources` gets a PermissionError if it starts a
+    program itself, or writes outside `writable`, which it may not do through a library either.
+    """
+
+    def __init__(self, sources: Path, writable: list[Path]) -> None:
+        self._sources, self.writable = f"{sources}{os.sep}", [Path(os.devnull), *writable]
+        sys.dont_write_bytecode = True
+        sys.addaudithook(self._audit)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _STARTS:
+            files = (file for file in _callers() if not _is_standard(file))
+            if next(files, "").startswith(self._sources):
+                raise PermissionError("a rehearsal starts no program")
+        elif not all(map(self._may_write, _changed_paths(event, arguments))) and any(
+            file.startswith(self._sources) for file in _callers()
+        ):
+            raise PermissionError("a rehearsal writes only to the compilers' caches")
+
+    def _may_write(self, path: str) -> bool:
+        resolved = Path(path).resolve()
+        return any(resolved.is_relative_to(folder.resolve()) for folder in self.writable)
+
+
+def _changed_paths(event: str, arguments: tuple[Any, ...]) -> list[str]:
+    places = (0,) if event == "open" and arguments[2] & _WRITING else _CHANGES.get(event, ())
+    if event in ("os.remove", "os.rmdir") and arguments[1] >= 0:  # inside a tree that was allowed
+        return []
+    return [os.fsdecode(arguments[at]) for at in places if not isinstance(arguments[at], int)]
+
+
+def _callers() -> list[str]:
+    """The files of the running functions, the innermost first."""
+    frame: FrameType | None = sys._getframe()
+    files = []
+    while frame is not None:
+        files.append(frame.f_code.co_filename)
+        frame = frame.f_back
+    return [file for file in files if file != __file__]
+
+
+def _is_standard(file: str) -> bool:
+    is_inside = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return is_inside or file.startswith("<frozen")
