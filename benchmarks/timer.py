@@ -20,7 +20,7 @@ from targets import report, table
 
 import kernelgauge
 
-REPEATS = 5
+REPEATS = 3
 SPINS_US = (2, 10, 100, 1000)
 TWO_KERNELS = "5 µs spin, 200 µs on the host, 5 µs spin"
 
@@ -49,7 +49,8 @@ def flashinfer_cupti(fn):
     from cupti import cupti  # noqa: F401 - without it, FlashInfer would use events
     from flashinfer.testing import bench_gpu_time_with_cupti
 
-    return statistics.median(bench_gpu_time_with_cupti(fn))
+    # FlashInfer-Bench's counts.
+    return statistics.median(bench_gpu_time_with_cupti(fn, dry_run_iters=10, repeat_iters=50))
 
 
 def two_kernels():
@@ -85,10 +86,12 @@ def read_all(timer):
         "Negate 8 MB": lambda: torch.neg(large, out=negated),
     }
     try:
-        return {name: read(timer, fn) for name, fn in calls.items()}
+        found = {name: read(timer, fn) for name, fn in calls.items()}
     except Exception:  # noqa: BLE001 - the other timers' figures still stand
         traceback.print_exc()
         return dict.fromkeys(calls, (math.nan, math.nan))
+    print(timer.__name__, found, file=sys.stderr, flush=True)
+    return found
 
 
 def main():

@@ -108,9 +108,11 @@ INLINE = "load_inline('one', 'int one;', is_python_module=False, no_implicit_hea
         "os.system(f'touch {SHARED}/kernel.so')",
         "subprocess.run(['touch', f'{SHARED}/kernel.so'])",
         "shutil.rmtree(SHARED)",
+        "os.environ['CUDA_VISIBLE_DEVICES'] = '0'",
+        "del os.environ['CUDA_VISIBLE_DEVICES']",
     ],
 )
-def test_a_rehearsal_leaves_alone_a_folder_that_other_solutions_may_build_in(
+def test_a_rehearsal_leaves_alone_the_gpu_and_a_folder_that_others_may_build_in(
     station, triton_cache, tmp_path, act
 ):
     (shared := tmp_path / "shared").mkdir()
@@ -132,20 +134,6 @@ def test_a_rehearsal_builds_an_inline_extension_in_the_solutions_own_folder(stat
     own = solution(f"from torch.utils.cpp_extension import load_inline\n{INLINE.format('')}")
     station.compile(order_for(jobs_of(tmp_path, own), HOPPER))
     assert (cache_root() / "extensions" / solution_hash(own)[:32] / "one/one.so").exists()
-
-
-@pytest.mark.gpu
-def test_a_rehearsal_gets_no_gpu_by_naming_one(station, triton_cache, tmp_path):
-    mark = triton_cache / tmp_path.name
-    source = f"""
-        import os, triton
-        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-        from cuda.bindings import driver
-        with open({str(mark)!r}, "w") as file:
-            file.write(driver.cuInit(0)[0].name)
-    """
-    station.compile(order_for(jobs_of(tmp_path, solution(source)), HOPPER))
-    assert mark.read_text() == "CUDA_ERROR_NO_DEVICE"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Keeps a rehearsed solution from touching files that another solution may be using.
+"""Keeps a rehearsed solution from the GPU, and from files that another solution may be using.
 
 Solutions take turns on a GPU, so many may build in one fixed folder. Rehearsals run side by side,
 and there one solution would end up with another's library. This stops accidents, not attacks.
@@ -19,12 +19,14 @@ _CHANGES = {
     **dict.fromkeys(("os.link", "os.symlink"), (1,)),
     "os.rename": (0, 1),
 }
+_SETS_VARIABLE = {"os.putenv", "os.unsetenv"}
+_WATCHED = {"open", *_CHANGES, *_STARTS, *_SETS_VARIABLE}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Confinement:
-    """For the rest of the process, code under `sources` gets a PermissionError if it starts a
-    program itself, or writes outside `writable`, which it may not do through a library either.
+    """For the rest of the process, code under `sources` gets a PermissionError if it names a GPU,
+    starts a program itself, or writes outside `writable`, even through a library.
     """
 
     def __init__(self, sources: Path, writable: list[Path]) -> None:
@@ -33,7 +35,12 @@ class Confinement:
         sys.addaudithook(self._audit)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _STARTS:
+        if event not in _WATCHED:
+            return
+        if event in _SETS_VARIABLE:
+            if os.fsdecode(arguments[0]) == "CUDA_VISIBLE_DEVICES":
+                raise PermissionError("a rehearsal has no GPU")
+        elif event in _STARTS:
             files = (file for file in _callers() if not _is_standard(file))
             if next(files, "").startswith(self._sources):
                 raise PermissionError("a rehearsal starts no program")

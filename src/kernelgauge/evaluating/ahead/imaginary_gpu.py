@@ -1,14 +1,11 @@
 """Lets a solution's host code run where there is no GPU, on tensors that have no values."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-
-from kernelgauge.timing.driver import cuda
 
 GPU, _META = torch.device("cuda", 0), torch.device("meta")
 _Tensor: Any = torch.Tensor
@@ -39,8 +36,6 @@ def answer_for(properties: Mapping[str, int | str]) -> None:
 
     Synchronising and events still raise, so no code can time itself here and store the outcome.
     """
-    with suppress(RuntimeError, OSError):
-        cuda().cuInit(0)  # it finds no GPU, and won't read CUDA_VISIBLE_DEVICES again
     answers = {
         "is_available": True,
         "device_count": 1,
