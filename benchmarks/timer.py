@@ -42,7 +42,7 @@ def triton_do_bench(fn):
 def cupyx_benchmark(fn):
     from cupyx.profiler import benchmark
 
-    return 1e3 * statistics.median(benchmark(fn, n_repeat=200).gpu_times[0])
+    return 1e3 * statistics.median(benchmark(fn, n_repeat=200, name="fn").gpu_times[0])
 
 
 def flashinfer_cupti(fn):

@@ -2,6 +2,8 @@
 
 import json
 from contextlib import closing
+from importlib.util import cache_from_source
+from pathlib import Path
 
 import pytest
 from making import dataset, evaluate, solution, workload
@@ -128,6 +130,13 @@ def test_a_rehearsal_leaves_alone_the_gpu_and_a_folder_that_others_may_build_in(
     """
     station.compile(order_for(jobs_of(tmp_path / "data", solution(source)), HOPPER))
     assert mark.exists() and not [*shared.iterdir()]
+
+
+def test_a_rehearsal_keeps_the_bytecode_of_what_it_imports(station, tmp_path):
+    (tmp_path / "library.py").write_text("")
+    source = f"import sys  # triton\nsys.dont_write_bytecode = False\nsys.path.append({str(tmp_path)!r})\nimport library"
+    station.compile(order_for(jobs_of(tmp_path / "data", solution(source)), HOPPER))
+    assert Path(cache_from_source(str(tmp_path / "library.py"))).exists()
 
 
 def test_a_rehearsal_builds_an_inline_extension_in_the_solutions_own_folder(station, tmp_path):

@@ -31,7 +31,8 @@ class Confinement:
 
     def __init__(self, sources: Path, writable: list[Path]) -> None:
         self._sources, self.writable = f"{sources}{os.sep}", [Path(os.devnull), *writable]
-        sys.dont_write_bytecode = True
+        if sys.pycache_prefix:
+            self.writable.append(Path(sys.pycache_prefix))
         sys.addaudithook(self._audit)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -51,6 +52,8 @@ class Confinement:
 
     def _may_write(self, path: str) -> bool:
         resolved = Path(path).resolve()
+        if "__pycache__" in resolved.parts:  # or every rehearsal would compile its imports again
+            return True
         return any(resolved.is_relative_to(folder.resolve()) for folder in self.writable)
 
 
