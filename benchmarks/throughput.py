@@ -1,8 +1,8 @@
 """Evaluations per second beside FlashInfer-Bench, and where Kernelgauge's time goes.
 
     python benchmarks/throughput.py rmsnorm SWEEP --peer FOLDER --caches warm
-    python benchmarks/throughput.py sweep SWEEP --peer FOLDER --caches cold --sample 0.25
-    python benchmarks/throughput.py fifty --peer FOLDER
+    python benchmarks/throughput.py sweep SWEEP --peer FOLDER --caches cold --sample 0.1
+    python benchmarks/throughput.py fifty --peer FOLDER --sample 0.5
 
 `rmsnorm` and `sweep` have one solution for each definition, on many workloads; `fifty` has 50
 solutions of one. Each --peer is a folder that holds a version of flashinfer_bench. Every tool's own
