@@ -2,12 +2,14 @@
 #     make test-gpu BIN=/path/to/its/bin
 PYTHON ?= python3
 BIN ?= .venv/bin
-READY := $(if $(filter .venv/bin,$(BIN)),.venv/ready)
+OWN := $(filter .venv/bin,$(BIN))
+READY := $(if $(OWN),.venv/ready)
+INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable
 RUN := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(BIN)/python
 
 .PHONY: demo test test-gpu lint format
 
-demo: $(READY)
+demo: $(if $(OWN),.venv/installed)
 	$(RUN) -m kernelgauge demo
 
 test: $(READY)
@@ -26,7 +28,13 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-.venv/ready: pyproject.toml constraints.txt
+.venv/bin/python:
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+
+.venv/installed: pyproject.toml constraints.txt | .venv/bin/python
+	$(INSTALL) .
 	touch $@
+
+.venv/ready: pyproject.toml constraints.txt | .venv/bin/python
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/installed

@@ -28,6 +28,8 @@ from safetensors.torch import save_file
 from served import Served, is_alive
 
 import kernelgauge as kg
+
+pytest.importorskip("ray")
 from kernelgauge.evaluating.cluster.joining import local_ray
 
 SUITE = Path(__file__).with_name("verdicts")

@@ -80,7 +80,6 @@ def test_a_layer_gets_the_kernel_whose_own_calls_get_none(linear_wins):
     assert (sys.meta_path, kept(x, layer.weight.detach()).sum()) == (before[1], 0)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_what_inspects_linear_still_knows_it(linear_wins):
     class Quantised(torch.Tensor):
         @classmethod
@@ -91,11 +90,19 @@ def test_what_inspects_linear_still_knows_it(linear_wins):
     with kg.enable_apply(linear_wins), torch.no_grad():
         assert F.linear(x, layer.weight.as_subclass(Quantised)) == (True, True)
         assert pickle.loads(pickle.dumps(F.linear)) == copy.deepcopy(F.linear) == LINEAR
-        rewritten = [torch.jit.script(layer), torch.jit.trace(layer, x, check_trace=False)]
-        assert [own(x).sum() for own in rewritten] == [0, 0]
         assert torch.fx.symbolic_trace(layer)(x[:2]).sum() == 0
         with torch.device("cpu"):
             assert layer(x).mean() == 100
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_keeps_the_original_linear(linear_wins):
+    layer, x = torch.nn.Linear(8, 16, bias=False), torch.zeros(6, 8)
+    with kg.enable_apply(linear_wins), torch.no_grad():
+        rewritten = [torch.jit.script(layer), torch.jit.trace(layer, x, check_trace=False)]
+        assert [own(x).sum() for own in rewritten] == [0, 0]
+        assert layer(x).mean() == 100
 
 
 def test_a_later_patch_is_not_undone(linear_wins, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import math
 import signal
 import threading
+import weakref
 from pathlib import Path
 
 import making
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 import kernelgauge as kg
 from kernelgauge.dataset.layout import place_of
 from kernelgauge.dataset.writing import write_definition
+from kernelgauge.gc_pause import collector_paused
 from kernelgauge.runtime.tracing import tracer
 from kernelgauge.runtime.tracing.call_counts import read_counts
 from kernelgauge.runtime.tracing.policies import filter_policy
@@ -183,6 +185,15 @@ def test_no_fault_reaches_the_model(root, caplog):
         assert call(2).sum() == 64
     expected = ["another shape", "no such definition", "can't be written", "'typo' is none of"]
     assert [sum(words in line for line in caplog.messages) for words in expected] == [1] * 4
+
+
+def test_a_fault_keeps_none_of_the_models_tensors_alive(root, caplog):
+    with kg.enable_tracing(root), collector_paused():
+        x = torch.ones(2, 3)  # not the definition's width
+        gather(x, torch.arange(2), 1.0)
+        held = weakref.ref(x)
+        del x
+        assert held() is None and "another shape" in caplog.text
 
 
 def test_what_the_disk_refused_is_written_later_within_the_bound(root, monkeypatch):

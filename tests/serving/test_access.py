@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from making import solution
 
 import kernelgauge as kg
+from kernelgauge.evaluating import extras
 from kernelgauge.evaluating.extras import requiring
 from kernelgauge.serving.access import Access
 from kernelgauge.serving.bodies import Submission
@@ -91,3 +93,13 @@ def test_a_missing_extra_is_named():
         requiring("serve", "it"),
     ):
         import absent_package  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    ("minor", "extra", "is_said"), [(10, "ray", 1), (10, "serve", 0), (11, "mcp", 0)]
+)
+def test_an_extra_that_needs_a_newer_python_says_so(monkeypatch, minor, extra, is_said):
+    monkeypatch.setattr(extras, "sys", SimpleNamespace(version_info=(3, minor, 0)))
+    with pytest.raises(kg.KernelgaugeError) as raised, requiring(extra, "it"):
+        raise ImportError("absent")
+    assert str(raised.value).count("Python 3.11 or later") == is_said

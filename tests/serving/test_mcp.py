@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 from dialects import MODEL, kernelbench
 from making import COMMAND, QUICK_C, dataset, solution, workload
-from mcp import Client, StdioServerParameters
 
 import kernelgauge as kg
 from kernelgauge.agents.mcp_tools import McpTools
+
+pytest.importorskip("mcp")
+from mcp import Client, StdioServerParameters
 
 SLOW = "import time\ndef run(x):\n    print('noise')\n    time.sleep(0.01)\n    return x + x"
 FAST = "from .own import twice\ndef run(x, y): twice(x, y)"

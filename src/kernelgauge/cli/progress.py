@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -47,7 +47,7 @@ class RunProgress:
     ) -> Iterator[None]:
         """The results are shown at the end, also of a run that is cut short."""
         try:
-            with self._bar:
+            with nullcontext() if self._bar.disable else self._bar:  # rich 14.2 would print a line
                 yield
         finally:
             parts = [*render(self._results)] if self._results else []

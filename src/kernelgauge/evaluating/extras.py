@@ -1,9 +1,12 @@
 """Optional dependencies, which load on use."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kernelgauge.errors import UnavailableError
+
+_NEEDS_PYTHON_3_11 = ("mcp", "ray")
 
 
 @contextmanager
@@ -12,7 +15,9 @@ def requiring(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
+        is_too_old = extra in _NEEDS_PYTHON_3_11 and sys.version_info < (3, 11)
+        python = "with Python 3.11 or later, " if is_too_old else ""
         raise UnavailableError(
             f'{purpose} needs the extra "{extra}" ({error}); '
-            f'in a clone of kernelgauge, run: pip install ".[{extra}]"'
+            f'{python}in a clone of kernelgauge, run: pip install ".[{extra}]"'
         ) from None

@@ -19,7 +19,8 @@ class _Twin:
     def __init__(self, original: Function, offer: Function) -> None:
         functools.update_wrapper(self, original)
         self._original, self._offer = original, offer
-        if operator := torch.jit._builtins._find_builtin(original):  # for torch.jit.script
+        has_torchscript = hasattr(torch.jit, "script")  # torch 2.16 has dropped it
+        if has_torchscript and (operator := torch.jit._builtins._find_builtin(original)):
             torch.jit._builtins._register_builtin(self, operator)
             _registered.append(self)
 

@@ -103,6 +103,7 @@ class Tracer(Router):
         except Exception as error:  # noqa: BLE001 - a policy's or the disk's; the model goes on
             words = str(error) if isinstance(error, KernelgaugeError) else describe(error)
             self.warn_once((name, type(error).__name__), f'"{name}" is not fully traced: {words}')
+            error.__traceback__ = None  # from Python 3.12 a cycle, which holds the model's frames
 
     def _record(self, name: str, caller: str, config: TracingConfig, args: Args) -> None:
         if is_transformed() or any(getattr(value, "is_meta", False) for value in args):
