@@ -49,7 +49,8 @@ def run(x, weight, y):
 """
 
 
-def write_fifty(root):
+def write_norm(root, language, sources, row_counts):
+    """A dataset of one RMSNorm, with a solution for each source."""
     rows = {"shape": ["rows", "width"], "dtype": "bfloat16"}
     definition = kg.Definition(
         name="norm",
@@ -60,24 +61,28 @@ def write_fifty(root):
         reference=REFERENCE,
     )
     write_definition(root, definition)
-    spec = {"language": "triton", "target_hardware": ["cuda"], "entry_point": "main.py::run"}
-    choices = itertools.product(("", ".cg"), (256, 512, 1024, 2048, 4096), (1, 2, 4, 8, 16))
-    for number, (cache, block, warps) in enumerate(choices):
-        source = KERNEL.format(cache=cache, block=block, warps=warps)
+    spec = {"language": language, "target_hardware": ["cuda"], "entry_point": "main.py::run"}
+    for number, source in enumerate(sources):
         solution = kg.Solution(
             name=f"norm{number}",
             definition="norm",
             author="benchmark",
-            spec=spec | {"destination_passing_style": True},
+            spec=spec | {"destination_passing_style": language == "triton"},
             sources=[{"path": "main.py", "content": source}],
         )
         write_solution(root, definition, solution)
     inputs = dict.fromkeys(definition.inputs, kg.RandomInput())
-    workloads = [kg.Workload(uuid=str(n), axes={"rows": n}, inputs=inputs) for n in FIFTY_ROWS]
+    workloads = [kg.Workload(uuid=str(n), axes={"rows": n}, inputs=inputs) for n in row_counts]
     kg.TraceSet(root, {"norm": definition}).add_workload_traces(
         [kg.Trace(definition="norm", workload=workload) for workload in workloads]
     )
     return root
+
+
+def write_fifty(root):
+    choices = itertools.product(("", ".cg"), (256, 512, 1024, 2048, 4096), (1, 2, 4, 8, 16))
+    sources = [KERNEL.format(cache=c, block=block, warps=warps) for c, block, warps in choices]
+    return write_norm(root, "triton", sources, FIFTY_ROWS)
 
 
 def parse():

@@ -200,3 +200,24 @@ class TestResume:
         opened.traces["double"] = [result("sum", rows=5)]
         assert "sum/rows5" not in self.owed(opened) and len(self.owed(opened)) == 5
         assert "count as done by name" in caplog.text
+
+
+FAULTING = """
+import os, resource
+def run(x):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    y = sum([x * (n < 2) for n in range(16)])
+    print(os.getpid(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, file=open({!r}, "a"))
+    return y
+"""
+
+
+def test_on_the_cpu_neither_side_pays_for_new_pages_in_its_usual_call(tmp_path):
+    source = FAULTING.format(str(log := tmp_path / "faults"))
+    copies = [solution(source, f"copy{number}") for number in range(3)]
+    evaluate(dataset(tmp_path / "data", definition(source), workload(rows=8192), *copies))
+    by_process = {}
+    for process, faults in map(str.split, log.read_text().splitlines()):
+        by_process.setdefault(process, []).append(int(faults))
+    medians = [sorted(own)[len(own) // 2] for own in by_process.values()]
+    assert len(medians) == 4 and max(medians) < 50  # each temporary has 512 pages

@@ -6,6 +6,7 @@ import os
 import psutil
 import torch
 
+from kernelgauge.evaluating import host_heap
 from kernelgauge.formats import Environment
 from kernelgauge.timing.driver import cuda, hardware_name
 
@@ -13,6 +14,7 @@ from kernelgauge.timing.driver import cuda, hardware_name
 def claim_device() -> torch.device:
     """The process sees one GPU or none, so "cuda" in a solution is always the right one."""
     if not os.environ["CUDA_VISIBLE_DEVICES"]:
+        host_heap.keep_freed_memory()
         return torch.device("cpu")
     device = torch.device("cuda", 0)
     torch.cuda.synchronize(device)  # creates the context
@@ -54,6 +56,14 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return psutil.virtual_memory().available
+
+
+def give_back_memory(device: torch.device) -> None:
+    """What this process has freed, but keeps for its next tensors."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    else:
+        host_heap.give_back_freed_memory()
 
 
 def synchronize(device: torch.device) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
-from kernelgauge.evaluating.devices import is_out_of_memory
+from kernelgauge.evaluating.devices import give_back_memory, is_out_of_memory
 from kernelgauge.evaluating.judging import reference, schedule
 from kernelgauge.evaluating.judging.case import Case
 from kernelgauge.evaluating.judging.lean_case import LeanCase
@@ -32,8 +32,8 @@ class CaseCache:
         room = budget - schedule.case_bytes(frame_bytes, budget)
         while self._cases and sum(case.bytes for case in self._cases.values()) > room:
             del self._cases[next(iter(self._cases))]
-        if self._device.type == "cuda" and torch.cuda.memory_reserved() > 2 * budget:
-            torch.cuda.empty_cache()
+        if self._device.type == "cpu" or torch.cuda.memory_reserved() > 2 * budget:
+            give_back_memory(self._device)
         try:
             case = LeanCase(job, self._device) if is_lean else Case(job, self._device, budget)
             reference.complete(case, 1 if is_lean else slots)
@@ -57,8 +57,7 @@ class CaseCache:
         """Give back all memory that this job does not need."""
         self._cases = {key: case for key, case in self._cases.items() if key == job.case_key}
         gc.collect()  # a frame that only a cycle holds may be a third of the memory
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        give_back_memory(self._device)
 
 
 def _blame(error: BaseException) -> str:
