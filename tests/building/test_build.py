@@ -5,7 +5,7 @@ import torch
 from making import definition, solution
 
 import kernelgauge as kg
-from kernelgauge.building.needs import blame_machine
+from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.tracebacks import users_traceback
 from kernelgauge.errors import UnavailableError
 

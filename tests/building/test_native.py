@@ -13,6 +13,7 @@ from making import QUICK_C, dataset, definition, evaluate, native, solution, wai
 import kernelgauge as kg
 from kernelgauge.authoring.lookup import Lookup
 from kernelgauge.building import architecture, cache, needs, toolchain
+from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.compiling import compiled
 from kernelgauge.building.diagnostics import error_from
 from kernelgauge.building.recipe import recipe_for
@@ -238,7 +239,7 @@ def test_a_missing_tool_or_library_is_a_skip_that_says_what_to_install(
     assert evaluate(dataset(tmp_path, quick(), native("//", "gpu", "k.cu"))) == {}
     assert "install g++" in caplog.text and "CUDA needs a GPU" in caplog.text
     with pytest.raises(UnavailableError, match="pip install helion"):
-        needs.blame_machine(ModuleNotFoundError(name="helion"), hosted)
+        blame_machine(ModuleNotFoundError(name="helion"), hosted)
     monkeypatch.delenv("CXX")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     with pytest.raises(UnavailableError, match="cuda-toolkit"):

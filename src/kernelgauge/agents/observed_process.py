@@ -14,9 +14,9 @@ import psutil
 import torch
 
 from kernelgauge.agents.observing import Ending, Errand
+from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.builder import build
 from kernelgauge.building.cache import own_extensions
-from kernelgauge.building.needs import blame_machine
 from kernelgauge.building.runnable import own_function
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.layout import Span

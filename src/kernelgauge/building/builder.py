@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelgauge.building import architecture, native, needs, python
+from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.compiling import TIME_LIMIT_S
 from kernelgauge.building.kernelbench_models import with_model_as_function
 from kernelgauge.building.prebuilt import library_of
@@ -63,7 +64,7 @@ def _imported(definition: Definition, solution: Solution, key: str) -> Callable[
     try:
         function = python.load(sources, solution.spec.entry_point, key)
     except BuildError as error:
-        needs.blame_machine(error.__cause__, solution)
+        blame_machine(error.__cause__, solution)
         raise
     _refuse_triton_kernel(function, solution.get_entry_symbol())
     if solution.spec.destination_passing_style is not None:

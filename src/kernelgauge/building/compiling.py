@@ -11,7 +11,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelgauge.building import cache, needs, outside_files
+from kernelgauge.building import cache, outside_files
+from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.diagnostics import error_from
 from kernelgauge.building.recipe import (
     LIBRARY,
@@ -62,7 +63,7 @@ def _make(recipe: Recipe, folder: Path, limit_s: float) -> None:
     except subprocess.TimeoutExpired:
         raise BuildTimeout(f"did not compile within {limit_s:g} s") from None
     except BuildError as error:
-        needs.blame_machine(error, recipe.solution)
+        blame_machine(error, recipe.solution)
         raise
     outside_files.record(folder, recipe.link_after)
     for name in objects:

@@ -10,6 +10,7 @@ _ERROR = re.compile(r"(?:fatal |catastrophic )?(?:error|fatal)(?: #\S+)? *: *(.+
 _OWN_PLACE = re.compile(rf"(?:^|[\s\"]|\./){SOURCES}/([^\n]+?)(?::|\()(\d+)[:,)]", re.MULTILINE)
 _OWN_INSTANCE = re.compile(rf"at line (\d+) of {SOURCES}/(.+)")
 _LINKER = re.compile(r"undefined reference to .+|multiple definition of [^;]+|cannot find -l\S+")
+_EXTENSION = re.compile(r"Error building extension '[^']*': (.+)", re.DOTALL)
 _MACHINE_FAULTS = {
     r"not supported on \.target|requires \.target|cannot be compiled for architecture": (
         "it needs another GPU architecture ({}); run it on a GPU that has that feature"
@@ -41,6 +42,12 @@ def error_from(output: str) -> KernelgaugeError:
         if re.search(pattern, words):
             return UnavailableError(remedy.format(words))
     return BuildError(_place(lines, number) + words, log=output)
+
+
+def extension_error(error: BaseException) -> KernelgaugeError | None:
+    """What the compiler said, if this is torch's error for an extension and quotes it."""
+    quoted = _EXTENSION.match(str(error)) if isinstance(error, RuntimeError) else None
+    return error_from(quoted[1]) if quoted else None
 
 
 def _place(lines: list[str], number: int) -> str:

@@ -1,23 +1,17 @@
 """What a solution needs in order to build and run, read from its spec and its includes."""
 
-import errno
 import importlib.util
 import os
 import re
 
-from kernelgauge.errors import BuildError, UnavailableError
+from kernelgauge.errors import UnavailableError
 from kernelgauge.formats import Solution, SupportedLanguages
 from kernelgauge.formats.solution import SupportedBindings
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTILINE)
 _LIBRARY_HEADERS = {"cublas": ("cublas",), "cudnn": ("cudnn",), "cutlass": ("cutlass/", "cute/")}
 _CUDA_HEADERS = ("cuda", "ATen/cuda/", "c10/cuda/")
-_NO_FILE = re.compile(r"(\S+): No such file|cannot find -l(\S+)")
-_NO_GPU = re.compile(
-    "not compiled with CUDA|requires CUDA support|No CUDA GPUs|no NVIDIA driver|0 active drivers"
-    "|cudaErrorNoDevice|cudaErrorInsufficientDriver"
-)
-_INTERPRET = "; set TRITON_INTERPRET=1 to check it on the CPU"
+INTERPRET = "; set TRITON_INTERPRET=1 to check it on the CPU"
 _GPU_PACKAGES = {SupportedLanguages.TRITON: "triton", SupportedLanguages.TILELANG: "tilelang"}
 # Python-hosted kernel languages: the name that each is imported under, and what to install.
 HOSTED = {
@@ -72,7 +66,7 @@ def check_device(solution: Solution, on_gpu: bool) -> None:
         package = _GPU_PACKAGES.get(language)
         interpreted = package == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
         if package and not (on_gpu or interpreted):
-            remedy = _INTERPRET if package == "triton" else ""
+            remedy = INTERPRET if package == "triton" else ""
             raise UnavailableError(f"{language.value} needs a GPU{remedy}")
         if package and importlib.util.find_spec(package) is None:
             raise UnavailableError(f"{package} is not installed; run: pip install {package}")
@@ -84,33 +78,6 @@ def check_device(solution: Solution, on_gpu: bool) -> None:
         for_cpu = all(name.lower() == "cpu" for name in solution.spec.target_hardware)
         if for_cpu or binding_of(solution) is SupportedBindings.TVM_FFI:
             raise UnavailableError("it is C++ for the CPU; choose the device cpu")
-
-
-def blame_machine(error: BaseException | None, solution: Solution) -> None:
-    """Raise UnavailableError if what stopped the solution is this machine's lack."""
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        raise UnavailableError(f"the disk is full ({error}); free space") from None
-    if isinstance(error, RuntimeError) and "Failed to find C compiler" in str(error):
-        raise UnavailableError("Triton needs a C compiler; install gcc") from None
-    if isinstance(error, RuntimeError | AssertionError) and _NO_GPU.search(str(error)):
-        remedy = _INTERPRET if "active drivers" in str(error) else ""  # Triton's words
-        raise UnavailableError(f"it needs a GPU{remedy}") from None
-    if isinstance(error, BuildError) and (lacking := _NO_FILE.search(str(error))):
-        for dependency in solution.spec.dependencies:
-            name = re.split(r"[^a-z0-9]", dependency.lower())[0]
-            if name and (lacking[1] or lacking[2]).lower().startswith(name):
-                raise UnavailableError(
-                    f"{dependency} was not found ({error}); install it"
-                ) from None
-    # Only a known or declared package counts: any other may be made up.
-    installs = HOSTED | {re.split(r"\W", d)[0].lower(): repr(d) for d in solution.spec.dependencies}
-    missing = (error.name or "").lower() if isinstance(error, ModuleNotFoundError) else None
-    if missing == "cuda.tile" and "cuda-tile" in solution.spec.dependencies:
-        installs[missing] = "cuda-tile"
-    if missing in installs:
-        raise UnavailableError(
-            f"{missing} is not installed; run: pip install {installs[missing]}"
-        ) from None
 
 
 def _outside_headers(solution: Solution) -> list[str]:

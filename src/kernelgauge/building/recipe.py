@@ -189,11 +189,9 @@ def _tvm_ffi() -> _Part:
 
 
 def _torch(on_cuda: bool) -> _Part:
-    torch, python = toolchain.torch(), Path(sysconfig.get_path("include"))
+    torch, python = toolchain.torch(), toolchain.python_headers()
     if on_cuda and torch.cuda is None:
         raise UnavailableError(f"torch {torch.version} has no CUDA; install a build that has")
-    if not (python / "Python.h").is_file():
-        raise UnavailableError("Python.h was not found; install Python's headers (python3-dev)")
     folders = [torch.folder / "include", torch.folder / "include/torch/csrc/api/include", python]
     flags = [flag for folder in folders for flag in ("-isystem", str(folder))]
     names = ["torch_python", *["torch_cuda", "c10_cuda"] * on_cuda, "torch", "torch_cpu", "c10"]

@@ -8,6 +8,7 @@ import re
 import runpy
 import shutil
 import subprocess
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +69,13 @@ def nvcc() -> Compiler:
         "nvcc was not found; install the CUDA toolkit (pip install 'cuda-toolkit[nvcc,cccl]'), "
         "or set CUDA_HOME to it"
     )
+
+
+def python_headers() -> Path:
+    folder = Path(sysconfig.get_path("include", "posix_prefix"))  # Debian's default has none
+    if not (folder / "Python.h").is_file():
+        raise UnavailableError("Python.h was not found; install Python's headers (python3-dev)")
+    return folder
 
 
 def header_folder(header: str, remedy: str) -> Path:

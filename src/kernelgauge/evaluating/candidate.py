@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.builder import build
 from kernelgauge.building.cache import own_extensions
-from kernelgauge.building.needs import blame_machine
 from kernelgauge.building.runnable import own_function
 from kernelgauge.building.tracebacks import describe, users_traceback
 from kernelgauge.checking.allocations import GuardedAllocations

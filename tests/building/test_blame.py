@@ -1,0 +1,117 @@
+"""A tool that torch's or Triton's own builders lack is a skip. A fault in the source is not."""
+
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+from making import dataset, evaluate, solution
+
+from kernelgauge.building.blame import blame_machine
+from kernelgauge.building.tracebacks import describe
+from kernelgauge.errors import UnavailableError
+
+
+def inline(source="int one;", name="inline", options=""):
+    return solution(
+        "from torch.utils.cpp_extension import load_inline\n"
+        f"load_inline('one', {source!r}, is_python_module=False, no_implicit_headers=True{options})\n"
+        "def run(x): return x + x",
+        name,
+    )
+
+
+def only_tools(monkeypatch, folder, *names):
+    folder.mkdir()
+    for name in names:
+        (folder / name).symlink_to(shutil.which(name))
+    monkeypatch.setenv("PATH", str(folder))
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.delenv("CC", raising=False)
+
+
+def test_without_a_compiler_right_solutions_are_skipped(tmp_path, monkeypatch, caplog):
+    only_tools(monkeypatch, tmp_path / "bin", "sh", "which")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    compiled = solution("twice = torch.compile(lambda x: x + x)\ndef run(x): return twice(x)")
+    loud = inline(name="loud", options=", verbose=True")
+    assert evaluate(dataset(tmp_path / "data", inline("int two;"), loud, compiled)) == {}
+    assert caplog.text.count("extensions need c++, which was not found; install g++") == 2
+    assert "torch.compile needs g++" in caplog.text
+
+
+def test_our_ninja_serves_without_being_on_the_path(tmp_path, monkeypatch):
+    if not Path(sysconfig.get_path("scripts"), "ninja").exists():
+        pytest.skip("the package's dependencies are not installed beside this Python")
+    only_tools(monkeypatch, tmp_path / "bin", "sh", "which", "c++", "as", "ld")
+    (found,) = evaluate(dataset(tmp_path / "data", inline("int three;")))["inline"]
+    assert found.status == "PASSED"
+
+
+def test_a_wrong_extension_is_rejected_in_the_compilers_words_and_cuda_waits_for_a_gpu(
+    tmp_path, caplog
+):
+    for_gpu = inline(name="gpu", options=", cuda_sources='__global__ void none() {}'")
+    found = evaluate(dataset(tmp_path, inline("int one = missing;"), for_gpu))
+    assert [*found] == ["inline"] and found["inline"][0].status == "COMPILE_ERROR"
+    reason = found["inline"][0].kernelgauge.reason
+    assert "main.py:3" in reason and "missing" in reason and "-isystem" not in reason
+    assert "CUDA needs a GPU" in caplog.text
+
+
+@pytest.fixture
+def extensions(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "extensions"))
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    return pytest.importorskip("torch.utils.cpp_extension")
+
+
+def lack_behind(failing):
+    with pytest.raises(Exception) as raised:
+        failing()
+    with pytest.raises(UnavailableError) as lack:
+        blame_machine(raised.value, solution())
+    return str(lack.value)
+
+
+def test_without_ninja(tmp_path, monkeypatch, extensions):
+    only_tools(monkeypatch, tmp_path / "bin")
+    assert "pip install ninja" in lack_behind(lambda: extensions.load_inline("no_ninja", ""))
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a torch with CUDA")
+def test_without_the_cuda_toolkit(monkeypatch, extensions):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(extensions, "CUDA_HOME", None)
+    assert "set CUDA_HOME" in lack_behind(lambda: extensions.load_inline("no_nvcc", "", "int a;"))
+
+
+@pytest.mark.nvcc
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a torch with CUDA")
+def test_with_every_tool_wrong_cuda_is_the_solutions_fault(monkeypatch, extensions):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    with pytest.raises(RuntimeError) as raised:
+        extensions.load_inline("wrong", "", "int a = missing;", no_implicit_headers=True)
+    blame_machine(raised.value, solution())
+    assert describe(raised.value).endswith('identifier "missing" is undefined')
+
+
+def test_without_pythons_headers(tmp_path, monkeypatch, extensions):
+    monkeypatch.setitem(sysconfig.get_config_vars(), "installed_base", str(tmp_path))
+    source, options = "#include <Python.h>", {"no_implicit_headers": True}
+    assert "python3-dev" in lack_behind(lambda: extensions.load_inline("bare", source, **options))
+
+
+@pytest.mark.parametrize("lacking", ["python3-dev", "gcc"])
+def test_what_tritons_launcher_lacks(tmp_path, monkeypatch, lacking):
+    build = pytest.importorskip("triton.runtime.build")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    if lacking == "gcc":
+        only_tools(monkeypatch, tmp_path / "bin")
+        getattr(getattr(build, "_find_compiler", None), "cache_clear", lambda: None)()
+    else:
+        monkeypatch.setitem(sysconfig.get_config_vars(), "installed_base", str(tmp_path))
+    assert lacking in lack_behind(lambda: build.compile_module_from_src("#include <Python.h>", "m"))
