@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import subprocess
 import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
-from making import dataset, evaluate, solution
+from making import COMMAND, QUICK_C, dataset, evaluate, native, solution
 
 from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.tracebacks import describe
@@ -59,6 +60,20 @@ def test_a_wrong_extension_is_rejected_in_the_compilers_words_and_cuda_waits_for
     reason = found["inline"][0].kernelgauge.reason
     assert "main.py:3" in reason and "missing" in reason and "-isystem" not in reason
     assert "CUDA needs a GPU" in caplog.text
+
+
+def test_a_cache_from_which_nothing_may_run_is_a_skip(tmp_path):
+    (cache := tmp_path / "cache").mkdir()
+    script = 'mount -t tmpfs -o noexec tmpfs "$KERNELGAUGE_CACHE_PATH" && exec "$@"'
+    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    options = {"env": os.environ | {"KERNELGAUGE_CACHE_PATH": str(cache)}, "capture_output": True}
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], **options).returncode:
+        pytest.skip("needs a mount namespace of its own")
+    dataset(tmp_path / "data", inline(), native(QUICK_C))
+    done = subprocess.run(
+        [*mounted, *COMMAND, "run", tmp_path / "data", "--device", "cpu"], **options
+    )
+    assert done.stdout.count(b"mounted noexec") == 2 and b"0 rejected, 2 skipped" in done.stdout
 
 
 @pytest.fixture

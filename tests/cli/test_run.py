@@ -182,3 +182,10 @@ def test_a_result_that_cannot_be_stored_is_shown_and_the_run_stops(tmp_path):
     done = cli("run", tmp_path, "--device", "cpu", "--json")
     assert (done.returncode, len(json_lines(done.stdout))) == (1, 1)
     assert "can't be written" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("command", ["run", "validate"])
+def test_a_folder_whose_name_is_not_utf8_gets_a_remedy(tmp_path, command):
+    dataset(root := tmp_path / "caf\udce9")
+    done = cli(command, root)
+    assert done.returncode == 2 and "not UTF-8; rename the folder" in done.stderr

@@ -15,6 +15,7 @@ from kernelgauge.errors import BuildError, UnavailableError
 from kernelgauge.formats import Solution
 
 _NO_FILE = re.compile(r"(\S+): No such file|cannot find -l(\S+)")
+_UNMAPPED = re.compile(r"(/.+): failed to map segment from shared object")
 _NO_GPU = re.compile(
     "not compiled with CUDA|requires CUDA support|No CUDA GPUs|no NVIDIA driver|0 active drivers"
     "|cudaErrorNoDevice|cudaErrorInsufficientDriver"
@@ -30,8 +31,20 @@ def blame_machine(error: BaseException | None, solution: Solution) -> None:
     if isinstance(error, RuntimeError | AssertionError) and _NO_GPU.search(str(error)):
         remedy = INTERPRET if "active drivers" in str(error) else ""  # Triton's words
         raise UnavailableError(f"it needs a GPU{remedy}") from None
+    blame_mount(error)
     _blame_builder(error)
     _blame_dependency(error, solution)
+
+
+def blame_mount(error: BaseException) -> None:
+    """Raise UnavailableError if a library did not load because its file system allows none."""
+    for own in (error, error.__cause__):
+        found = _UNMAPPED.search(str(own)) if isinstance(own, OSError | ImportError) else None
+        if found and Path(found[1]).is_file() and os.statvfs(found[1]).f_flag & os.ST_NOEXEC:
+            raise UnavailableError(
+                f"{found[1]} is on a file system that is mounted noexec; "
+                "set KERNELGAUGE_CACHE_PATH and TRITON_CACHE_DIR to folders elsewhere"
+            ) from None
 
 
 def _blame_builder(error: BaseException) -> None:

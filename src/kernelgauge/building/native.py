@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from kernelgauge.building import needs
+from kernelgauge.building.blame import blame_mount
 from kernelgauge.building.recipe import module_name
 from kernelgauge.building.toolchain import LIBRARIES, library_file
 from kernelgauge.errors import BuildError, UnavailableError
@@ -39,6 +40,7 @@ def load(library: Path, solution: Solution) -> _Entry:
     try:
         ctypes.CDLL(str(library), os.RTLD_NOW)  # or a missing function would crash a later call
     except OSError as error:
+        blame_mount(error)
         if re.search(r"undefined symbol: cu[A-Z]|libcuda\.so", str(error)):
             raise UnavailableError(f"it needs a GPU's driver, or a newer one ({error})") from None
         if symbol := re.search(r"undefined symbol: (\w+)", str(error)):

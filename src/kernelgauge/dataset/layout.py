@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution
 from kernelgauge.formats.base import digest
 
@@ -17,6 +18,15 @@ def path_part(name: str) -> str:
     if safe == name and len(name.encode()) <= _LONGEST_NAME:
         return name
     return f"{safe[:32]}-{digest(name)[:8]}"
+
+
+def require_utf8(root: Path | None) -> None:
+    """For work that sends or stores the dataset's path, as JSON."""
+    if root is not None and re.search("[\ud800-\udfff]", str(root)):
+        shown = os.fsencode(root).decode(errors="replace")
+        raise InputError(
+            f"{shown}: the path is not UTF-8; rename the folder, or use a UTF-8 locale"
+        )
 
 
 def place_of(definition: Definition) -> Path:

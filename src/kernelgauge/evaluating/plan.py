@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelgauge.dataset.blobs import missing_blobs, without_blobs, workload_hash
+from kernelgauge.dataset.layout import require_utf8
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, suggestion
 from kernelgauge.evaluating.config import BenchmarkConfig
@@ -32,6 +33,7 @@ class Skip:
 
 
 def select(dataset: TraceSet, config: BenchmarkConfig, seed: int) -> list[Job | Skip]:
+    require_utf8(dataset.root)
     for problem in unknown_names(config, [dataset]):
         _log.warning("%s", problem)
     chosen = {

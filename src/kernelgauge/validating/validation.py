@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kernelgauge.dataset.blobs import missing_blobs
 from kernelgauge.dataset.contents import Contents
+from kernelgauge.dataset.layout import require_utf8
 from kernelgauge.dataset.loading import open_dataset
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, suggestion
@@ -33,6 +34,7 @@ def validate(
 ) -> tuple[Path, Report]:
     """The dataset's root and its report. `benchmark` needs a GPU, or a device in `config`."""
     root, contents = open_dataset(path, lazily=False)
+    require_utf8(root)
     chosen = _chosen(contents, config, op_types)
     found = {
         definition.name: _check(root, contents, definition, checks, config.generate_inputs)
