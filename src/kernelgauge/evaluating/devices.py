@@ -3,10 +3,9 @@
 import importlib.metadata
 import os
 
-import psutil
 import torch
 
-from kernelgauge.evaluating import host_heap
+from kernelgauge.evaluating import host_heap, host_memory
 from kernelgauge.formats import Environment
 from kernelgauge.timing.driver import cuda, hardware_name
 
@@ -55,7 +54,7 @@ def torch_switches() -> list[object]:
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
+    return host_memory.available_bytes()
 
 
 def give_back_memory(device: torch.device) -> None:

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from tempfile import TemporaryDirectory
 
-import psutil
-
 from kernelgauge.errors import UnavailableError
+from kernelgauge.evaluating import host_memory
 from kernelgauge.evaluating.messages import (
     Census,
     Compile,
@@ -198,5 +197,5 @@ class LocalStation:
 
 
 def _build_slots() -> int:
-    room = psutil.virtual_memory().available // _BYTES_PER_BUILD
+    room = host_memory.available_bytes() // _BYTES_PER_BUILD
     return max(1, min(len(os.sched_getaffinity(0)), room))

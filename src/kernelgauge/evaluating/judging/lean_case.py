@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy
-import psutil
 import torch
 
 from kernelgauge.checking.layout import Span
 from kernelgauge.checking.pieces import Fingerprints
 from kernelgauge.errors import InputError, UnavailableError
+from kernelgauge.evaluating import host_memory
 from kernelgauge.evaluating.judging.case import Case, padded
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.formats import Measurement
@@ -80,7 +80,7 @@ class LeanCase(Case):
 
     def _allocate(self, rows: int) -> None:
         large = sum(span.size for span in self.rules if span.size > _SMALL_BYTES)
-        room = _HOST_SHARE * psutil.virtual_memory().available
+        room = _HOST_SHARE * host_memory.available_bytes()
         if rows * large > room:
             raise UnavailableError(
                 f"the workload does not fit in memory: its expected outputs need "
