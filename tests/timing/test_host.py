@@ -1,6 +1,7 @@
 """`measure` and `compare` by the host's clock."""
 
 import gc
+import mmap
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import kernelgauge as kg
+from kernelgauge.timing.crowding import page_faults
 from kernelgauge.timing.measuring import Method, call_of, measure_call
 from kernelgauge.timing.once import Once, measure_once
 
@@ -108,3 +110,15 @@ def test_a_time_taken_on_a_crowded_core_says_so():
             rival.kill()
             rival.communicate()
     assert "other work took the cores" in measurement.warnings[0]
+
+
+@pytest.mark.skipif(not page_faults(), reason="this system counts none")
+def test_a_time_that_goes_to_page_faults_says_so():
+    def touch(pages):
+        pages[:: mmap.PAGESIZE] = bytes(len(pages) // mmap.PAGESIZE)
+
+    kept = mmap.mmap(-1, 64 << 20)
+    calls = {True: lambda: touch(mmap.mmap(-1, 8 << 20)), False: lambda: touch(kept)}
+    for is_new, call in calls.items():
+        measurement = measure_call(call_of(call), None, Method(samples=9))
+        assert any("page faults" in own for own in measurement.warnings) == is_new

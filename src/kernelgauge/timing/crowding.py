@@ -1,6 +1,7 @@
-"""How long this process's threads have waited for a core, by Linux's own account."""
+"""What has held this process up on the CPU, by the system's own account."""
 
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,14 @@ def watch_waiting() -> Callable[[], float]:
         return max(waited_ns, default=0) / max(1, time.monotonic_ns() - started_ns)
 
     return share
+
+
+def page_faults() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _waited_ns() -> dict[str, int]:

@@ -7,11 +7,12 @@ from typing import Any, Protocol
 
 from kernelgauge.formats import Cache, Clock
 from kernelgauge.gc_pause import collector_paused
-from kernelgauge.timing.crowding import watch_waiting
+from kernelgauge.timing.crowding import page_faults, watch_waiting
 
 _GATE_SLACK_NS = 3_000_000
 _LONGEST_GATE_NS = 250_000_000
 _EXPIRIES_ALLOWED = 2
+_LONG_CALL_NS = 200_000
 
 
 @dataclass
@@ -66,6 +67,8 @@ class Sample:
     clock_share: float = 1.0
     waiting_share: float = 0.0
     """On the CPU, how much of its batch's time a thread waited for a core."""
+    page_faults: int = 0
+    """On the CPU, and only in long calls."""
     unjoined: bool = False
     """Work went on after the call had returned and its stream had moved on."""
     kernels: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -94,6 +97,7 @@ class CpuSampler:
         self._now = now  # bound before any solution can replace it
         self.cache: Cache = "warm"
         self.warnings: list[str] = []
+        self._is_long = False
 
     def run(self, calls: Sequence[Call], timed: bool = True) -> list[Sample]:
         with collector_paused():
@@ -110,8 +114,11 @@ class CpuSampler:
         now, run = self._now, call.run
         call.reset()
         call.before()
+        faults_before = page_faults() if self._is_long else 0  # it would disturb a short call
         called_ns = now()
         result = run()
         returned_ns = now()
+        faults = page_faults() - faults_before if self._is_long else 0
+        self._is_long = returned_ns - called_ns >= _LONG_CALL_NS
         call.after(result)
-        return Sample(called_ns, returned_ns, returned_ns, clock)
+        return Sample(called_ns, returned_ns, returned_ns, clock, page_faults=faults)
