@@ -8,19 +8,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from making import COMMAND, QUICK_C, dataset, evaluate, native, solution
+from making import COMMAND, QUICK_C, dataset, definition, evaluate, native, solution
 
-from kernelgauge.building.blame import blame_machine
+import kernelgauge as kg
+from kernelgauge.building.blame import blame_machine, extension_fault
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.errors import UnavailableError
 
 
-def inline(source="int one;", name="inline", options=""):
+def inline(source="int one;", name="inline", options="", **spec):
     return solution(
         "from torch.utils.cpp_extension import load_inline\n"
         f"load_inline('one', {source!r}, is_python_module=False, no_implicit_headers=True{options})\n"
         "def run(x): return x + x",
         name,
+        **spec,
     )
 
 
@@ -47,19 +49,51 @@ def test_our_ninja_serves_without_being_on_the_path(tmp_path, monkeypatch):
     if not Path(sysconfig.get_path("scripts"), "ninja").exists():
         pytest.skip("the package's dependencies are not installed beside this Python")
     only_tools(monkeypatch, tmp_path / "bin", "sh", "which", "c++", "as", "ld")
-    (found,) = evaluate(dataset(tmp_path / "data", inline("int three;")))["inline"]
-    assert found.status == "PASSED"
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "extensions"))
+    assert kg.build(definition(), inline("int three;"))(torch.ones(1, 64)).sum() == 128
 
 
 def test_a_wrong_extension_is_rejected_in_the_compilers_words_and_cuda_waits_for_a_gpu(
     tmp_path, caplog
 ):
     for_gpu = inline(name="gpu", options=", cuda_sources='__global__ void none() {}'")
-    found = evaluate(dataset(tmp_path, inline("int one = missing;"), for_gpu))
-    assert [*found] == ["inline"] and found["inline"][0].status == "COMPILE_ERROR"
-    reason = found["inline"][0].kernelgauge.reason
-    assert "main.py:3" in reason and "missing" in reason and "-isystem" not in reason
+    wrong = [inline("int one = missing;", str(loud), f", verbose={loud}") for loud in (False, True)]
+    lacking = [
+        inline("#include <absent/a.h>", f"lacking{loud}", f", verbose={loud}", dependencies=["absent"])
+        for loud in (False, True)
+    ]  # fmt: skip
+    found = evaluate(dataset(tmp_path, for_gpu, *wrong, *lacking))
+    assert sorted(found) == ["False", "True"] and caplog.text.count("absent was not found") == 2
+    for (own,) in found.values():
+        reason = own.kernelgauge.reason
+        assert own.status == "COMPILE_ERROR"
+        assert "main.py:3" in reason and "missing" in reason and "-isystem" not in reason
     assert "CUDA needs a GPU" in caplog.text
+
+
+NVCC = "FAILED: cuda.cuda.o\n/usr/bin/nvcc -c cuda.cu\n"
+REFUSED = NVCC + "nvcc fatal   : Unsupported gpu architecture 'compute_90'"
+
+
+@pytest.mark.parametrize(
+    ("output", "source", "remedy"),
+    [
+        (REFUSED, "", "install another toolkit"),
+        (REFUSED, "# -arch=sm_90", None),
+        (NVCC + "ptxas a.ptx, line 2; error   : Instruction 'wgmma.fence' not supported on .target 'sm_90'", "", None),
+        ("FAILED: a.so\n/usr/bin/ld: cannot find -lcudart: No such file or directory", "", "set CUDA_HOME"),
+        (NVCC + "cuda.cu:1:10: fatal error: cublas_v2.h: No such file or directory", "", "set CUDA_HOME"),
+        (NVCC + "cuda.cu:1:10: fatal error: made_up.h: No such file or directory", "", None),
+        ("FAILED: main.o\nmain.cpp:1:10: fatal error: cuda.h: No such file or directory", "", None),
+        ("FAILED: main.o\nc++: fatal error: Killed signal terminated program cc1plus", "", "free some"),
+    ],
+)  # fmt: skip
+def test_an_extensions_flags_are_its_own_and_its_toolkit_is_the_machines(output, source, remedy):
+    if remedy:
+        with pytest.raises(UnavailableError, match=remedy):
+            extension_fault(output, solution(source))
+    else:
+        assert extension_fault(output, solution(source)) in output.splitlines()[-1]
 
 
 def test_a_cache_from_which_nothing_may_run_is_a_skip(tmp_path):
@@ -86,8 +120,11 @@ def extensions(tmp_path, monkeypatch):
 def lack_behind(failing):
     with pytest.raises(Exception) as raised:
         failing()
-    with pytest.raises(UnavailableError) as lack:
-        blame_machine(raised.value, solution())
+    wrapped = ValueError("the solution's own words")
+    wrapped.__cause__ = raised.value
+    for error in (wrapped, raised.value):
+        with pytest.raises(UnavailableError) as lack:
+            blame_machine(error, solution())
     return str(lack.value)
 
 

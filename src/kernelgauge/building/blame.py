@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 from kernelgauge.building import toolchain
-from kernelgauge.building.diagnostics import extension_error
+from kernelgauge.building.diagnostics import extension_error, quoted_output
 from kernelgauge.building.needs import HOSTED, INTERPRET
 from kernelgauge.errors import BuildError, UnavailableError
 from kernelgauge.formats import Solution
@@ -32,8 +32,22 @@ def blame_machine(error: BaseException | None, solution: Solution) -> None:
         remedy = INTERPRET if "active drivers" in str(error) else ""  # Triton's words
         raise UnavailableError(f"it needs a GPU{remedy}") from None
     blame_mount(error)
-    _blame_builder(error)
+    for own in filter(None, (error, error.__cause__ or error.__context__)):
+        if isinstance(own, RuntimeError) and "Failed to find C compiler" in str(own):
+            raise UnavailableError("Triton needs a C compiler; install gcc") from None
+        _blame_builder(own)
+        if output := quoted_output(own):
+            extension_fault(output, solution)
     _blame_dependency(error, solution)
+
+
+def extension_fault(output: str, solution: Solution) -> str:
+    """The solution's fault, by the compiler's output. Raises UnavailableError for the machine's."""
+    error = extension_error(output, "".join(source.content for source in solution.sources))
+    if isinstance(error, UnavailableError):
+        raise error from None
+    _blame_dependency(error, solution)
+    return str(error)
 
 
 def blame_mount(error: BaseException) -> None:
@@ -59,14 +73,10 @@ def _blame_builder(error: BaseException) -> None:
         _require("ninja", "torch's extensions need", "run: pip install ninja")
         _require(os.environ.get("CXX") or "c++", "torch's extensions need", "install g++")
         toolchain.python_headers()
-        if isinstance(fault := extension_error(error), UnavailableError):
-            raise fault from None
     elif _frames_in(frames, "torch/_inductor/cpp_builder.py"):
         _require(os.environ.get("CXX") or "g++", "torch.compile needs", "install g++")
         toolchain.python_headers()
     elif _frames_in(frames, "triton/runtime/build.py"):
-        if not any(map(shutil.which, [os.environ.get("CC") or "gcc", "clang"])):
-            raise UnavailableError("Triton needs a C compiler; install gcc") from None
         toolchain.python_headers()
 
 

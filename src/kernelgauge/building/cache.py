@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -78,8 +77,6 @@ def own_extensions(key: str) -> Iterator[Path]:
     """
     folder = cache_root() / "extensions" / key
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
-    if not shutil.which("ninja"):  # ours is beside Python, whose environment may not be active
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     with writable():
         lock = _lock(folder).acquire()
         for stale in folder.glob("*/lock"):

@@ -11,10 +11,11 @@ _OWN_PLACE = re.compile(rf"(?:^|[\s\"]|\./){SOURCES}/([^\n]+?)(?::|\()(\d+)[:,)]
 _OWN_INSTANCE = re.compile(rf"at line (\d+) of {SOURCES}/(.+)")
 _LINKER = re.compile(r"undefined reference to .+|multiple definition of [^;]+|cannot find -l\S+")
 _EXTENSION = re.compile(r"Error building extension '[^']*': (.+)", re.DOTALL)
+_TOOLKIT_HEADER = re.compile(r"cu(da|da_runtime\w*|blas_v2|blasLt|sparse|solverDn|dnn)\.h: No such")
+_REFUSED_TARGET = re.compile(r"Unsupported gpu architecture '[a-z]+_(\w+)'")
+_LACKS_FEATURE = r"not supported on \.target|requires \.target|cannot be compiled for architecture"
 _MACHINE_FAULTS = {
-    r"not supported on \.target|requires \.target|cannot be compiled for architecture": (
-        "it needs another GPU architecture ({}); run it on a GPU that has that feature"
-    ),
+    _LACKS_FEATURE: "it needs another GPU architecture ({}); run it on a GPU that has that feature",
     r"Unsupported gpu architecture": "nvcc does not know the GPU ({}); install another toolkit",
     r"unsupported (GNU|clang) version": "nvcc refuses the compiler ({}); set CXX to an older one",
     r"cannot execute 'cc1|unrecognized command.line option '-std=c\+\+(17|20)'": (
@@ -29,25 +30,47 @@ _MACHINE_FAULTS = {
 
 def error_from(output: str) -> KernelgaugeError:
     lines = output.splitlines()
+    number, words = first_error(output)
+    return _machine_fault(words) or BuildError(_place(lines, number) + words, log=output)
+
+
+def quoted_output(error: BaseException) -> str | None:
+    """What the compiler said, if this is torch's error for an extension and quotes it."""
+    quoted = _EXTENSION.match(str(error)) if isinstance(error, RuntimeError) else None
+    return quoted[1] if quoted else None
+
+
+def extension_error(output: str, sources: str) -> KernelgaugeError:
+    """As `error_from`, for a build with torch's toolkit and the flags that `sources` name."""
+    _, words = first_error(output)
+    refused = _REFUSED_TARGET.search(words)
+    names_it = refused and re.search(rf"(sm|compute)_{refused[1]}\b", sources)
+    is_own = names_it or re.search(_LACKS_FEATURE, words)
+    if not is_own and (fault := _machine_fault(words)):
+        return fault
+    if "-lcudart" in words or ("nvcc" in output and _TOOLKIT_HEADER.match(words)):
+        return UnavailableError(
+            f"torch's CUDA toolkit is not whole ({words}); set CUDA_HOME to one that is"
+        )
+    return BuildError(words.partition("\n")[0], log=output)
+
+
+def first_error(output: str) -> tuple[int, str]:
+    """Its line's number, and its words."""
     # Indented lines quote the source, and a warning's text can hold the word "error" too.
     faults = [
         (number, found[0] if pattern is _LINKER else found[1])
-        for number, line in enumerate(lines)
+        for number, line in enumerate(output.splitlines())
         if not line.startswith(" ") and not re.search(r"\b(warning|note)( #\S+)?:", line)
         for pattern in (_LINKER, _ERROR)
         if (found := pattern.search(line))
     ]
-    number, words = faults[0] if faults else (0, output.strip()[-300:] or "the compiler failed")
-    for pattern, remedy in _MACHINE_FAULTS.items():
-        if re.search(pattern, words):
-            return UnavailableError(remedy.format(words))
-    return BuildError(_place(lines, number) + words, log=output)
+    return faults[0] if faults else (0, output.strip()[-300:] or "the compiler failed")
 
 
-def extension_error(error: BaseException) -> KernelgaugeError | None:
-    """What the compiler said, if this is torch's error for an extension and quotes it."""
-    quoted = _EXTENSION.match(str(error)) if isinstance(error, RuntimeError) else None
-    return error_from(quoted[1]) if quoted else None
+def _machine_fault(words: str) -> UnavailableError | None:
+    remedy = next((own for sign, own in _MACHINE_FAULTS.items() if re.search(sign, words)), None)
+    return UnavailableError(remedy.format(words)) if remedy else None
 
 
 def _place(lines: list[str], number: int) -> str:

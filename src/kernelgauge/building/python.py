@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kernelgauge.building.cache import sources_root, writable
+from kernelgauge.building.toolchain import offer_ninja
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.errors import BuildError
 from kernelgauge.formats.base import digest
@@ -23,6 +24,8 @@ def load(sources: Mapping[str, str], entry_point: str, key: str) -> Callable[...
     # Triton reads a kernel's source from its file, so the files must really exist.
     folder = sources_root() / digest(sorted(sources.items()))[:32]
     _write(folder, sources)
+    if any("cpp_extension" in text for text in sources.values()):
+        offer_ninja()
     package = f"kernelgauge_built_{key[:32]}"
     try:
         module = _import(package, folder, PurePosixPath(entry))

@@ -71,6 +71,13 @@ def nvcc() -> Compiler:
     )
 
 
+def offer_ninja() -> None:
+    """Torch looks on the PATH. Ours is beside Python, whose environment may not be active."""
+    scripts = sysconfig.get_path("scripts")
+    if not shutil.which("ninja") and shutil.which("ninja", path=scripts):
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts])
+
+
 def python_headers() -> Path:
     folder = Path(sysconfig.get_path("include", "posix_prefix"))  # Debian's default has none
     if not (folder / "Python.h").is_file():

@@ -6,7 +6,7 @@ import traceback
 from pathlib import Path
 
 from kernelgauge.building.cache import sources_root
-from kernelgauge.building.diagnostics import extension_error
+from kernelgauge.building.diagnostics import first_error, quoted_output
 from kernelgauge.errors import BuildError, KernelgaugeError
 
 _HARNESS = (f"{Path(__file__).parents[1]}/", "<frozen importlib", str(Path(importlib.__file__)))
@@ -22,8 +22,8 @@ def describe(error: BaseException) -> str:
         lines = [error.msg]
     elif type(error).__name__ == "CompilationError":  # Triton's quotes the source first
         lines = lines[-1:]
-    elif compilers_own := extension_error(error):  # torch's quotes the commands first
-        lines = [f"its extension does not build: {compilers_own}".partition("\n")[0]]
+    elif output := quoted_output(error):  # torch's quotes the commands first
+        lines = [first_error(output)[1].partition("\n")[0]]
     own = [(Path(file), line) for file, line in places if Path(file).is_relative_to(root)]
     place = ""
     if own:

@@ -3,11 +3,13 @@
 It never imports a solution's code, and expected outputs never leave it.
 """
 
+import re
 import socket
 import traceback
 from contextlib import ExitStack
 
 from kernelgauge.building.architecture import local_architecture
+from kernelgauge.building.blame import extension_fault
 from kernelgauge.building.needs import check_device
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.layout import Layout, lay_out
@@ -35,6 +37,7 @@ from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Evaluation, Measurement
 from kernelgauge.timing.locking import device_lock
 
+_VERBOSE_BUILD = re.compile(r"Error building extension '[^']*'")
 _CASES_SHARE = 4  # of the device's free memory, as a divisor
 _ARENA_SHARE = 32
 _BYTES_PER_SPARE = 16 << 30  # a context takes about half a gigabyte
@@ -60,6 +63,14 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         channel.send(report)
         if job.expect_more:
             judge.stand_by()
+
+
+def _in_compilers_words(rejection: Rejection, log: str, job: Job) -> Rejection:
+    """A verbose build of torch's prints them, and leaves them out of its error."""
+    words = extension_fault(log[log.index("FAILED: ") :], job.solution)
+    worded = Rejection(rejection.cause, f"{rejection}: {words}")
+    worded.phase = rejection.phase
+    return worded
 
 
 class _Judge:
@@ -144,8 +155,11 @@ class _Judge:
             outcome = error
         log = self._roster.current.process.take_output() if self._roster.current else ""
         if isinstance(outcome, Rejection):
-            if outcome.spoils_process or trial is None:
+            is_unworded = bool(_VERBOSE_BUILD.search(str(outcome))) and "FAILED: " in log
+            if outcome.spoils_process or trial is None or is_unworded:
                 self._roster.dismiss()
+            if is_unworded:
+                outcome = _in_compilers_words(outcome, log, job)
             if trial is None:  # it would fail to build for every workload alike
                 outcome, log = self._build_failure = self._build_failure or (outcome, log)
         return evaluation_of(job, self.hello.environment, trial, outcome, log)
