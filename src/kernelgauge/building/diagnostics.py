@@ -10,7 +10,7 @@ _ERROR = re.compile(r"(?:fatal |catastrophic )?(?:error|fatal)(?: #\S+)? *: *(.+
 _OWN_PLACE = re.compile(rf"(?:^|[\s\"]|\./){SOURCES}/([^\n]+?)(?::|\()(\d+)[:,)]", re.MULTILINE)
 _OWN_INSTANCE = re.compile(rf"at line (\d+) of {SOURCES}/(.+)")
 _LINKER = re.compile(r"undefined reference to .+|multiple definition of [^;]+|cannot find -l\S+")
-_EXTENSION = re.compile(r"Error building extension '[^']*': (.+)", re.DOTALL)
+_EXTENSION = r"Error building extension '[^']*'"
 _TOOLKIT_HEADER = re.compile(r"cu(da|da_runtime\w*|blas_v2|blasLt|sparse|solverDn|dnn)\.h: No such")
 _REFUSED_TARGET = re.compile(r"Unsupported gpu architecture '[a-z]+_(\w+)'")
 _LACKS_FEATURE = r"not supported on \.target|requires \.target|cannot be compiled for architecture"
@@ -36,8 +36,14 @@ def error_from(output: str) -> KernelgaugeError:
 
 def quoted_output(error: BaseException) -> str | None:
     """What the compiler said, if this is torch's error for an extension and quotes it."""
-    quoted = _EXTENSION.match(str(error)) if isinstance(error, RuntimeError) else None
+    quoted = isinstance(error, RuntimeError) and re.match(f"{_EXTENSION}: (.+)", str(error), re.S)
     return quoted[1] if quoted else None
+
+
+def printed_output(reason: str, log: str) -> str | None:
+    """The same for a verbose build, which prints it and leaves it out of the error."""
+    start = log.find("FAILED: ") if re.search(_EXTENSION, reason) else -1
+    return log[start:] if start >= 0 else None
 
 
 def extension_error(output: str, sources: str) -> KernelgaugeError:

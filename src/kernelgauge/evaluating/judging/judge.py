@@ -3,13 +3,13 @@
 It never imports a solution's code, and expected outputs never leave it.
 """
 
-import re
 import socket
 import traceback
 from contextlib import ExitStack
 
 from kernelgauge.building.architecture import local_architecture
 from kernelgauge.building.blame import extension_fault
+from kernelgauge.building.diagnostics import printed_output
 from kernelgauge.building.needs import check_device
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.layout import Layout, lay_out
@@ -37,7 +37,6 @@ from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Evaluation, Measurement
 from kernelgauge.timing.locking import device_lock
 
-_VERBOSE_BUILD = re.compile(r"Error building extension '[^']*'")
 _CASES_SHARE = 4  # of the device's free memory, as a divisor
 _ARENA_SHARE = 32
 _BYTES_PER_SPARE = 16 << 30  # a context takes about half a gigabyte
@@ -65,9 +64,9 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
             judge.stand_by()
 
 
-def _in_compilers_words(rejection: Rejection, log: str, job: Job) -> Rejection:
-    """A verbose build of torch's prints them, and leaves them out of its error."""
-    words = extension_fault(log[log.index("FAILED: ") :], job.solution)
+def _in_compilers_words(rejection: Rejection, output: str, job: Job) -> Rejection:
+    """Raises UnavailableError if they show a lack of the machine's."""
+    words = extension_fault(output, job.solution)
     worded = Rejection(rejection.cause, f"{rejection}: {words}")
     worded.phase = rejection.phase
     return worded
@@ -155,11 +154,11 @@ class _Judge:
             outcome = error
         log = self._roster.current.process.take_output() if self._roster.current else ""
         if isinstance(outcome, Rejection):
-            is_unworded = bool(_VERBOSE_BUILD.search(str(outcome))) and "FAILED: " in log
-            if outcome.spoils_process or trial is None or is_unworded:
+            output = printed_output(str(outcome), log)
+            if outcome.spoils_process or trial is None or output:
                 self._roster.dismiss()
-            if is_unworded:
-                outcome = _in_compilers_words(outcome, log, job)
+            if output:
+                outcome = _in_compilers_words(outcome, output, job)
             if trial is None:  # it would fail to build for every workload alike
                 outcome, log = self._build_failure = self._build_failure or (outcome, log)
         return evaluation_of(job, self.hello.environment, trial, outcome, log)
