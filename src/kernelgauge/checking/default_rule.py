@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from statistics import median_low
 
 import torch
 
@@ -128,6 +129,9 @@ def typical_rms(expected: torch.Tensor) -> float:
     if not expected.is_floating_point() or not expected.numel():
         return 0.0
     values = _rows(expected).flatten(1)
+    norms = torch.linalg.vector_norm(values, dim=1, dtype=torch.float64).tolist()
+    if float(values.abs().max()) < _LEAST_MASK:  # so all are ordinary
+        return float(median_low(norms)) / math.sqrt(values.shape[1])
     counted = _ordinary(values)
     squares = values.where(counted, 0).double().square().sum(1) / counted.sum(1).clamp(min=1)
     return math.sqrt(float(squares.median()))

@@ -54,6 +54,9 @@ class Span:
     variable_size: bool = False
     """Each call has a shape of its own, and its elements come first in this flat room."""
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # hashing every field shows in a batch's time
+
     @functools.cached_property
     def size(self) -> int:
         elements = math.prod(self.shape)

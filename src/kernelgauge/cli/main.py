@@ -3,8 +3,9 @@
 import os
 import signal
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 
 from kernelgauge import __version__
@@ -23,10 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         from kernelgauge.cli import console
 
         console.show_notices(getattr(arguments, "log_level", "INFO"))
-        module = import_module(f"kernelgauge.cli.{arguments.group}")
-        command = getattr(module, arguments.command.replace("-", "_"))
         try:
-            return command(arguments) or 0
+            with _starting_ahead(arguments):
+                module = import_module(f"kernelgauge.cli.{arguments.group}")
+                return getattr(module, arguments.command.replace("-", "_"))(arguments) or 0
         except KernelgaugeError as error:
             console.tell(f"error: {error}", "red")
             return 1 if isinstance(error, StorageError) else 2
@@ -37,6 +38,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as from `| head`; Python would complain again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+
+
+def _starting_ahead(arguments: Namespace) -> AbstractContextManager[None]:
+    is_elsewhere = getattr(arguments, "executor", "") == "ray" or getattr(arguments, "remote", "")
+    if arguments.command not in ("run", "check", "demo") or is_elsewhere:
+        return nullcontext()
+    from kernelgauge.evaluating.processes.launching import starting_ahead
+
+    return starting_ahead()
 
 
 def parser() -> ArgumentParser:

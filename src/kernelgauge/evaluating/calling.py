@@ -85,7 +85,7 @@ class Caller:
         return [address + (run.slot + call) * self._layout.size for call in range(run.calls)]
 
     def refill(self, slot: int) -> None:
-        self._refill(self._backend.copier(), slot)
+        self._refill(self._backend.copier(), slot, self._layout.size)
 
     def run(
         self,
@@ -102,11 +102,12 @@ class Caller:
         copy = self._backend.copier()
         run = functools.partial(function, *self.inputs, *self.destinations * takes_destinations)
         keep = self._keep_destinations if takes_destinations else self._keep_returned
+        refilled = self._layout.size if takes_destinations else self._layout.input_bytes
         calls = [
             Call(
                 run,
                 self._gating if gated else Gating(),
-                before=functools.partial(self._refill, copy, slot),
+                before=functools.partial(self._refill, copy, slot, refilled),
                 after=functools.partial(keep, copy, slot),
             )
             for slot in slots
@@ -123,9 +124,9 @@ class Caller:
                 )
         return samples
 
-    def _refill(self, copy: Copy, slot: int) -> None:
+    def _refill(self, copy: Copy, slot: int, size: int) -> None:
         if slot != self._address:
-            copy(self._address, slot, self._layout.size)
+            copy(self._address, slot, size)
         increment_version(self._refilled)
 
     def _keep_destinations(self, copy: Copy, slot: int, result: object) -> int:

@@ -10,12 +10,16 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
+
 from kernelgauge.backends import claim_backend
 from kernelgauge.backends.base import Arena, is_out_of_memory
 from kernelgauge.building.architecture import local_architecture
 from kernelgauge.building.blame import extension_fault, printed_output
 from kernelgauge.building.needs import check_device
 from kernelgauge.building.tracebacks import describe
+from kernelgauge.checking.comparison import errors_of
+from kernelgauge.checking.default_rule import Scaled, typical_rms
 from kernelgauge.checking.layout import Layout, lay_out
 from kernelgauge.checking.variants import Variant
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
@@ -29,7 +33,8 @@ from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.processes.state import torch_settings
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.evaluating.stopwatch import stopwatch
-from kernelgauge.formats import Evaluation, Measurement
+from kernelgauge.formats import DType, Evaluation, Measurement
+from kernelgauge.formats.dtypes import torch_dtype
 from kernelgauge.formats.provenance import Provenance
 
 _REFERENCES_SHARE = 4  # of the device's free memory, as a divisor
@@ -41,6 +46,7 @@ _MOST_SPARES = 8
 _USUAL_BUFFERS, _LOW_MEMORY_BUFFERS = 10, 2
 # Rechecks run the reference a dozen times, in float64 too, and may build a model first.
 _VARIANT_S, _CALLS_PER_VARIANT = 120, 200
+_USUAL_TYPES = {DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16}
 
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
@@ -78,6 +84,7 @@ class _Judge:
         spares = min(max(1, usable // _BYTES_PER_SPARE), _MOST_SPARES)
         self.pool = Pool(requests, self._arena, spares)
         self._torch_settings, self._last_definition = torch_settings(), ""
+        self._is_warm = False
         self._built: object = None
         self._build_failure: tuple[Rejection, str, Provenance | None] | None = None
 
@@ -239,9 +246,21 @@ class _Judge:
             candidate.allow(job.settings.timeout_seconds)
             return candidate
         may_be_reused = not job.isolated and assignment.batches_ahead > 0
+        if not self._is_warm:
+            self.pool.start_ahead(may_be_reused)
+            self._warm_up(job)
         candidate = self.pool.acquire(None if job.isolated else job.run, may_be_reused)
         candidate.allow(job.settings.timeout_seconds)
         build = Build(definition=job.definition, solution=job.solution, settings=job.settings)
         with stopwatch.stage("loading"):
             candidate.ask(Order(build=build))
         return candidate
+
+    @stopwatch.stage("processes")
+    def _warm_up(self, job: Job) -> None:
+        """Compile and load the comparison's kernels, while the first candidate starts."""
+        self._is_warm, device = True, self._backend.device
+        for dtype in {spec.dtype for spec in job.definition.outputs.values()} & _USUAL_TYPES:
+            values = torch.empty((2, 256), dtype=torch_dtype(dtype), device=device).normal_()
+            errors_of(values, values, Scaled(1, 1), typical_rms(values))
+            torch.equal(values, values - values)

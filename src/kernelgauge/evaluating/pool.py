@@ -171,8 +171,12 @@ class Pool:
     def stand_by(self) -> None:
         """Have a process ready for the next run."""
         self.retire()
-        self._spares = self._spares or [self._start(may_be_reused=False)]
+        self.start_ahead(may_be_reused=False)
         self._kill_finished()
+
+    def start_ahead(self, may_be_reused: bool) -> None:
+        """Begin the process that `acquire` will wait for."""
+        self._spares = self._spares or [self._start(may_be_reused)]
 
     @stopwatch.stage("processes")
     def settle(self) -> None:

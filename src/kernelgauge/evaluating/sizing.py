@@ -11,7 +11,7 @@ from kernelgauge.building import cache
 from kernelgauge.errors import InputError, UnavailableError
 from kernelgauge.evaluating.messages import Derive, Derived
 from kernelgauge.evaluating.processes.channel import Channel
-from kernelgauge.evaluating.processes.children import launch
+from kernelgauge.evaluating.processes.launching import launch
 from kernelgauge.formats import Definition
 from kernelgauge.formats.base import digest
 from kernelgauge.formats.definition import conventions, definition_hash

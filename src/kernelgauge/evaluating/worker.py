@@ -21,7 +21,8 @@ from kernelgauge.evaluating.messages import (
     Report,
 )
 from kernelgauge.evaluating.precompiling.orders import mark_of
-from kernelgauge.evaluating.processes.children import STOPPED, Child, Ended, ForkServer, Lost
+from kernelgauge.evaluating.processes.children import STOPPED, Child, Ended, Lost
+from kernelgauge.evaluating.processes.launching import ForkServer, fork_server
 
 
 class Worker(Protocol):
@@ -67,7 +68,7 @@ class LocalCluster:
     patience_s: float | None = None
 
     def __init__(self, devices: Sequence[str] | None) -> None:
-        self._devices, self._server = devices, ForkServer()
+        self._devices, self._server = devices, fork_server()
         self._found: list[tuple[str, dict[str, str]]] = []
         self._workers: list[LocalWorker] = []
         self._lock, self._is_closed = threading.RLock(), False

@@ -19,7 +19,7 @@ from kernelgauge.evaluating.messages import (
     Hello,
     Report,
 )
-from kernelgauge.evaluating.processes.children import ForkServer
+from kernelgauge.evaluating.processes.launching import ForkServer
 from kernelgauge.evaluating.worker import LocalWorker
 
 _BLOB = "blob.safetensors"

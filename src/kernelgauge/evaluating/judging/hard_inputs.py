@@ -51,6 +51,7 @@ class HardInputs:
         self._made: dict[str, HardCall | None] = {}
         self._shapes = {name: tensor.shape for name, tensor in data.outputs(0).items()}
         self._given = self._samples(data.call(0))
+        self._given_norms = {name: float(_finite_norm(t)) for name, t in self._given.items()}
         self._hard, self._mild = self._limits()
         self._inputs: dict[str, Values] = {}
         sources = self._find_sources()
@@ -157,18 +158,17 @@ class HardInputs:
 
     def _summary(self, call: ReferenceCall) -> list[float]:
         """How far each output has moved, and then whether all are surely finite."""
-        figures = []
-        for name, sample in self._samples(call).items():
-            given = self._given[name]
-            if call.expected[name].shape == self._shapes[name]:
-                gaps = (sample - given).nan_to_num_(0, 0, 0)
-                figures.append(gaps.norm() / given.nan_to_num(0, 0, 0).norm())
-            else:
-                figures.append(given.new_full((), math.inf))
+        samples = self._samples(call)
         floats = [tensor for tensor in call.expected.values() if tensor.is_floating_point()]
         sums = [(t if is_wide_float(t) else t.float()).sum(dtype=torch.float32) for t in floats]
-        figures.append(sum(sums, figures[0].new_zeros(())).isfinite().float())
-        return torch.stack(figures).nan_to_num(0, math.inf).tolist()
+        alike = [name for name in samples if call.expected[name].shape == self._shapes[name]]
+        gaps = [_finite_norm(samples[name] - self._given[name]) for name in alike]
+        figures = torch.stack(gaps + sums).tolist() if gaps or sums else []
+        moved = dict.fromkeys(samples, math.inf)
+        for name, gap in zip(alike, figures, strict=False):
+            size = self._given_norms[name]
+            moved[name] = gap / size if 0 < size < math.inf else math.inf if gap > size else 0.0
+        return [*moved.values(), math.isfinite(sum(figures[len(gaps) :]))]
 
     def _with_small_changes(self, limits: Limits, call: ReferenceCall) -> Limits:
         """Weight decay, say, is a large part of a step only when the weights are large."""
@@ -212,6 +212,11 @@ class HardInputs:
             names = [name for name in names if name not in self._neutral]
             if names:
                 yield f"{listed(names)} held only {word}"
+
+
+def _finite_norm(values: torch.Tensor) -> torch.Tensor:
+    norm: torch.Tensor = torch.linalg.vector_norm(values.nan_to_num(0, 0, 0))
+    return norm
 
 
 def _values_of(tensor: torch.Tensor) -> Values:

@@ -8,6 +8,7 @@ from kernelgauge.evaluating.messages import Message
 
 M = TypeVar("M", bound=Message)
 
+READ_BYTES = 1 << 16  # a pipe's size; room for more would be newly mapped for each read
 _LENGTH = struct.Struct("<Q")
 _LONGEST_BYTES = 1 << 28
 _OUTPUT_END_BYTES = 16384
@@ -34,7 +35,7 @@ class Channel:
 
     def read(self) -> None:
         try:
-            data = self.connection.recv(1 << 20)
+            data = self.connection.recv(READ_BYTES)
         except ConnectionError:
             data = b""
         if not data:

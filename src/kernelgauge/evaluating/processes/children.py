@@ -1,4 +1,4 @@
-"""The client's side of the fork server: start it, have it fork, talk to the child, end it.
+"""The client's side of the fork server: have it fork, talk to the child, end it.
 
 Each child has a lifeline, a socket between the server and whoever asked for the child. Closing
 it, as dying does, kills the child; the server answers on it with the exit status.
@@ -11,23 +11,18 @@ import re
 import select
 import signal
 import socket
-import subprocess
-import sys
-import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.messages import Message
-from kernelgauge.evaluating.processes.channel import Channel, M, Output, pack
-from kernelgauge.evaluating.processes.variables import for_solutions
+from kernelgauge.evaluating.processes.channel import READ_BYTES, Channel, M, Output, pack
+from kernelgauge.evaluating.processes.launching import EXIT_WAIT_S
 
 STOPPED = "the fork server has stopped; look above for its error"
 _EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")
-_EXIT_WAIT_S = 30
 _LAST_WORDS_S = 2
 
 
@@ -58,65 +53,6 @@ def last_error(printed: str) -> str:
     """The last exception's line, which CUDA follows with advice; without one, the last line."""
     lines = printed.strip().split("\n")
     return next(filter(_EXCEPTION.match, reversed(lines)), lines[-1])
-
-
-def launch(
-    module: str, function: str, channel: socket.socket, **options: Any
-) -> "subprocess.Popen[bytes]":
-    """Call `function(descriptor)` in a new Python, and close this end of the channel.
-
-    Multiprocessing's launcher would import the caller's main module again.
-    """
-    code = (
-        "import sys; fd, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-        f"from {module} import {function}; {function}(int(fd))"
-    )
-    with channel:
-        return subprocess.Popen(
-            [sys.executable, "-u", "-c", code, str(channel.fileno()), *map(str, sys.path)],
-            stdout=subprocess.DEVNULL,
-            pass_fds=[channel.fileno()],
-            env=for_solutions(),
-            **options,
-        )
-
-
-class ForkServer:
-    def __init__(self) -> None:
-        if sys.platform != "linux":
-            raise UnavailableError("evaluating needs Linux; use a Linux machine, or WSL")
-        self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._process = launch(
-            "kernelgauge.evaluating.processes.forkserver",
-            "serve",
-            theirs,
-            stdin=subprocess.PIPE,  # never written to: its end tells the server of ours
-            start_new_session=True,
-        )
-        self._closing, self._preloaded = threading.Lock(), set[str]()
-
-    def preload(self, package: str) -> None:
-        """Import a package once, for all children to come."""
-        if package not in self._preloaded:
-            self._preloaded.add(package)
-            with contextlib.suppress(OSError):  # its children tell that it has gone
-                self.requests.send(json.dumps({"preload": package}).encode())
-
-    def has_ended(self) -> bool:
-        return self._process.poll() is not None
-
-    def close(self) -> None:
-        """Returns when the server and all that it started are gone."""
-        with self._closing:
-            self._process.terminate()
-            try:
-                self._process.wait(_EXIT_WAIT_S)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
-                self._process.wait()
-            if self._process.stdin:
-                self._process.stdin.close()
-            self.requests.close()
 
 
 class Child:
@@ -204,7 +140,7 @@ class Child:
         """Kill the child, and wait until it has let go of its device."""
         if not self._printed.closed:
             self.kill()
-            self._wait(_EXIT_WAIT_S)
+            self._wait(EXIT_WAIT_S)
             self._drain()
             self._release()
 
@@ -228,6 +164,6 @@ class Child:
 
     def _drain(self) -> bool:
         """Read what the pipe holds now; False once it has no writer."""
-        data = b"" if self._printed.closed else self._printed.read(1 << 20)
+        data = b"" if self._printed.closed else self._printed.read(READ_BYTES)
         self._output.add(data or b"")
         return data != b""
