@@ -1,5 +1,6 @@
 """Runs code as soon as a module has been imported, so that none need be imported early."""
 
+import fnmatch
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +12,10 @@ Action = Callable[[ModuleType], None]
 
 
 class ImportWatch:
-    """A finder that finds nothing itself. An action runs once for each run of its module."""
+    """A finder that finds nothing itself. An action runs once for each run of its module.
+
+    A module's name may have a `*`, which also matches dots.
+    """
 
     def __init__(self) -> None:
         self._actions: dict[str, list[Action]] = {}
@@ -22,20 +26,29 @@ class ImportWatch:
         self._actions.setdefault(name, []).append(action)
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
-        if (module := sys.modules.get(name)) is not None:
-            self._seen[name] = module
-            action(module)
+        for match in _matching(name):
+            if (module := sys.modules.get(match)) is not None:
+                self._seen[match] = module
+                action(module)
 
     def catch_up(self) -> None:
         """Notice modules that were loaded past this finder, as pytest may load test modules."""
-        for name in self._actions:
+        for name in [match for pattern in self._actions for match in _matching(pattern)]:
             if (module := sys.modules.get(name)) not in (None, self._seen.get(name)):
                 self.loaded(name, module)
 
     def loaded(self, name: str, module: Any) -> None:
         self._seen[name] = module
-        for action in self._actions.get(name, ()):
+        for action in self._actions_for(name):
             action(module)
+
+    def _actions_for(self, name: str) -> list[Action]:
+        return [
+            action
+            for pattern, actions in [*self._actions.items()]
+            if pattern == name or ("*" in pattern and fnmatch.fnmatchcase(name, pattern))
+            for action in actions
+        ]
 
     def close(self) -> None:
         """Forget all actions. It can be given new ones."""
@@ -47,7 +60,7 @@ class ImportWatch:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         search = (threading.get_ident(), name)
-        if name not in self._actions or search in self._searches:  # others like it ask back
+        if search in self._searches or not self._actions_for(name):  # others like it ask back
             return None
         self._searches.add(search)
         try:
@@ -60,6 +73,10 @@ class ImportWatch:
         if spec and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(self, spec)  # type: ignore[assignment]
         return spec
+
+
+def _matching(pattern: str) -> list[str]:
+    return fnmatch.filter([*sys.modules], pattern) if "*" in pattern else [pattern]
 
 
 class _Loader:

@@ -81,7 +81,7 @@ class Project:
             try:
                 return pytest.main([*args, "-s", "-p", "no:faulthandler"]), output.getvalue()
             finally:
-                for name in ("lib", "suite", "quick"):
+                for name in ("lib", "suite", "quick", "ops", "ops.norm", "ops.act"):
                     sys.modules.pop(name, None)
 
 

@@ -1,5 +1,6 @@
 """Real pytest runs on a suite that needs no torch."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -157,6 +158,78 @@ def test_speed_is_judged_and_absent_calls_are_listed(edited):
     assert "not in this run: 1 call\n  lib:spell in suite.py::test_builtin" in edited.output
 
 
+def test_a_change_or_a_slowdown_fails_its_test_in_junit_and_the_last_line(edited):
+    changed = {c["test"] for c in edited.report["calls"] if (c["verdict"] or {}).get("behavior") == "changed"}  # fmt: skip
+    failed = {f"suite.py::{name}" for name, tags in edited.outcomes.items() if "failure" in tags}
+    assert failed >= changed | {"suite.py::test_nap"} and "suite.py::test_doze" not in failed
+    assert f" {len(failed)} failed, " in edited.output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("flags", [(), ("-p", "xdist", "-n", "1")])
+def test_changes_outside_a_test_and_in_an_expected_failure_are_failures_too(copy_project, flags):
+    project = copy_project("plain")
+    (project.root / "lib.py").write_text("def f(x):\n    return x + 1\n")
+    (project.root / "suite.py").write_text(
+        "import lib, pytest\n"
+        "lib.f(1)\n"
+        "@pytest.fixture\ndef made(): return lib.f(2)\n"
+        "def test_fixture(made): pass\n"
+        "@pytest.mark.xfail\ndef test_expected(): assert lib.f(3) == 0\n"
+        "def test_own(): assert lib.f(4) == 5\n"
+        "def test_other(): pass\n"
+    )
+    run = functools.partial(project.pytest, "--gauge-mode=behavior", gauge="f", here=True)
+    assert run("--gauge-save=base").status == 0
+    project.edit("x + 1", "x + 2")
+    ran = run("--gauge-compare=base", *flags)
+    failed = {n: ["failure"] for n in ("test_fixture", "test_expected", "test_own", "baseline")}
+    assert (ran.status, ran.outcomes) == (1, failed | {"test_other": []}), ran.output
+    assert " 4 failed, 1 passed" in ran.output.splitlines()[-1]
+    assert "assert 6 == 5" in ran.output
+    junit = (project.root / "junit.xml").read_text()
+    assert "behavior changed in lib:f, in suite.py, line 2: result: expected 2, found 3" in junit
+
+
+_PACKAGE = {
+    "__init__.py": "from .norm import rms",
+    "norm.py": "from math import sqrt\nfrom os.path import join\n"
+    "def rms(x): return _mean(x)\ndef _mean(x): return sqrt(x)\nalias = rms\n"
+    "def rows(x): yield x\ndef unused(): pass\n"
+    "class Norm:\n def forward(self, x): return x\n @staticmethod\n def make(): return 1\n"
+    "class Child(Norm): pass\n",
+    "act.py": "def relu(x): return x",
+}
+
+
+@pytest.mark.parametrize(
+    ("targets", "found"),
+    [
+        ("ops.norm:*", "norm:rms"),
+        ("ops.norm:* ops.norm:rms ops.norm:r*", "norm:rms"),
+        ("ops.norm:_*", "norm:_mean"),
+        ("ops.norm:*.forward", "norm:Norm.forward"),
+        ("ops.norm:Norm.*", "norm:Norm.forward norm:Norm.make"),
+        ("ops.*:r*", "act:relu norm:rms"),
+    ],
+)
+def test_a_star_stands_for_each_function_once(copy_project, targets, found):
+    project = copy_project("plain")
+    (project.root / "ops").mkdir()
+    for name, text in _PACKAGE.items():
+        (project.root / "ops" / name).write_text(text)
+    (project.root / "suite.py").write_text(
+        "from ops import norm\n"
+        "def test_all():\n"
+        " from ops.act import relu\n"
+        " relu(norm.alias(4)), norm.Child().forward(1), norm.Norm.make()\n"
+        " [*norm.rows(1)], norm.join('a')\n"
+    )
+    flags = [f"--gauge={target}" for target in targets.split()]
+    ran = project.pytest(*flags, "--gauge-mode=behavior", "--gauge-json=report.json", here=True)
+    assert (ran.status, "never called" in ran.output) == (0, False), ran.output
+    assert [call["target"] for call in ran.report["calls"]] == [f"ops.{n}" for n in found.split()]
+
+
 def test_xdist_gives_the_same_calls_and_behavior_mode_makes_each_once(project, saved):
     flags = ["-p", "xdist", "-n", "2", "--gauge-compare=base", "--gauge-mode=behavior"]
     flags += ["-k", "not (seeded_stream or unseedable or destination)"]
@@ -186,7 +259,7 @@ def test_a_failed_comparison_fails_passing_tests_and_keeps_its_baseline(
     copy.edit("    time.sleep(0.002)", "    return np.ones(9)")
     flags = ["--gauge-compare=base", "--gauge-save=base", "-k", "nap"]
     ran = copy.pytest(*flags, gauge="nap", here=True)
-    assert (ran.status, ran.outcomes) == (1, {"test_nap": []})
+    assert (ran.status, ran.outcomes) == (1, {"test_nap": ["failure"]})
     assert "result: expected None, found float64[9] on cpu" in ran.output
     assert {path: path.read_bytes() for path in copy.root.glob("base/**/*.*")} == before
 
@@ -215,6 +288,9 @@ def test_a_baseline_is_json_and_raw_bytes(project, saved):
     ("flags", "status", "words"),
     [
         ("--gauge=lib:scael", 4, "lib has no scael; did you mean scale?"),
+        ("--gauge=lib:scael*", 4, "no function matches"),
+        ("--gauge=lbi.*:scale", 4, "there is no module lbi"),
+        ("--gauge=*:scale", 4, "name the top package"),
         ("--gauge=lbi:scale --gauge-save=unused", 4, "there is no module lbi"),
         ("--gauge=lib:nap --gauge-compare=nowhere", 4, "make a baseline first"),
         (
@@ -228,6 +304,7 @@ def test_mistakes_are_named(project, saved, flags, status, words):
     ran = project.pytest("-k", "nap", *flags.split(), here=True)
     assert (ran.status, words in ran.output) == (status, True), ran.output
     assert not (project.root / "unused/baseline.json").exists()
+    assert status != 1 or ran.outcomes["baseline"] == ["failure"]
 
 
 def test_comparing_without_targets_is_refused_before_any_test_runs(project):

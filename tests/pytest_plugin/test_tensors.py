@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import json
 import re
 from pathlib import Path
 
@@ -50,9 +51,40 @@ def test_a_small_error_in_small_values_is_caught_and_rounding_is_not(runs):
     _, compared = runs
     changed = [c["test"] for c in compared.report["calls"] if c["verdict"]["behavior"] != "same"]
     assert (compared.status, changed) == (1, ["suite.py::test_softmax"]), compared.output
-    assert not any(compared.outcomes.values())
+    assert [name for name, tags in compared.outcomes.items() if tags] == ["test_softmax"]
     was, now = (ran.call("test_rounding")["behavior"]["result"] for ran in runs)
     assert was != now
+
+
+@pytest.mark.parametrize("mode", ["performance", "behavior"])
+def test_changed_gradients_are_changed_behavior(copy_project, device, mode):
+    project = copy_project("gradients")
+    flags, here = ["-p", "quick", f"--gauge-mode={mode}"], not torch.cuda.is_available()
+    run = functools.partial(project.pytest, *flags, gauge="* Net.forward", here=here, DEVICE=device)
+    saved = run("--gauge-save=base")
+    assert (saved.status, "not recorded" in saved.output) == (0, False), saved.output
+    project.edit("y * (dy - (dy * y).sum(-1, True))", "torch.zeros_like(y)")
+    project.edit("x.mul_(dy).mul_(2)", "x.mul_(2).mul_(dy)")
+    project.edit("return dy.clone()", "raise NotImplementedError")
+    project.edit("self.norm(self.linear(x))", "self.norm(x @ self.linear.weight.T + self.linear.bias * 3 / 3)")  # fmt: skip
+    project.edit("x * weight + residual", "x * weight.detach() + residual + 0 * weight")
+    project.edit("x.mul_(y)", "x.mul_(y.detach()).add_(0 * y)")
+    compared = run("--gauge-compare=base")
+    verdicts = [(c["test"].split("test_")[1], c["verdict"]) for c in compared.report["calls"]]
+    reasons = {test: v["behavior_reason"] for test, v in verdicts if v["behavior"] != "same"}  # fmt: skip
+    assert {test: reason.split(" at ")[0].split(":")[0] for test, reason in reasons.items()} == {
+        "sum_of_softmax": "the gradient of x",
+        "no_backward": "its backward pass raises NotImplementedError; in the baseline it returns",
+        "inputs_that_depend_on_each_other": "the gradient of weight",
+        "in_place": "the gradient of y",
+    }, compared.output
+    assert {name[5:] for name, tags in compared.outcomes.items() if tags} == reasons.keys()
+    index = json.loads((project.root / "base/baseline.json").read_text())
+    for call in index["calls"]:  # as an earlier release saved them
+        call["behavior"].pop("gradients", None)
+    (project.root / "base/baseline.json").write_text(json.dumps(index))
+    older = run("--gauge-compare=base", "-k", "softmax")
+    assert (older.status, "the baseline has none; save it again" in older.output) == (0, True)
 
 
 def test_the_manuals_example_catches_an_edit(copy_project):
@@ -67,7 +99,7 @@ def test_the_manuals_example_catches_an_edit(copy_project):
     assert (saved.status, "saved a baseline of 3 calls" in saved.output) == (0, True), saved.output
     project.edit("1e-6", "1e-2")
     compared = run(*compare)
-    assert (compared.status, any(compared.outcomes.values())) == (1, False), compared.output
+    assert (compared.status, all(compared.outcomes.values())) == (1, True), compared.output
     assert "FAILED: behavior changed in 3 calls" in compared.output
 
 

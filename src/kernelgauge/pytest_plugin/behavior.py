@@ -23,6 +23,8 @@ GONE = exact_value("nothing")
 """In the place of a leaf that one side lacks."""
 Load = Callable[[str], bytearray]
 """Gives an array's bytes by their digest."""
+_OLDER = "its gradients were not compared, since the baseline has none; save it again"
+_NOISE_ROOM = 16
 
 
 @dataclass
@@ -146,7 +148,12 @@ def sameness(
     differ = _Differ(old, load, new, precision, new.unread)
     difference = next(filter(None, differ.differences()), None)
     if difference is None:
-        return ("can't tell", differ.doubt) if differ.doubt else ("same", None)
+        is_unchecked = old.gradients is None and new.behavior.gradients is not None
+        return (
+            ("can't tell", differ.doubt)
+            if differ.doubt
+            else ("same", _OLDER if is_unchecked else None)
+        )
     if old.erratic:
         return "can't tell", f"in the baseline a repeat gave another result too; {difference}"
     if inputs := _other_inputs(old, new.behavior):
@@ -191,6 +198,27 @@ class _Differ:
         for path, now in new.changes.items():
             if path not in old.changes:
                 yield self._of_new_change(path, now)
+        if old.gradients is not None:
+            yield from self._of_gradients(old.gradients, new.gradients)
+
+    def _of_gradients(
+        self, old: dict[str, Value], new: dict[str, Value] | None
+    ) -> Iterable[str | None]:
+        if new is None:
+            self.doubt = self.doubt or "its gradients could not be taken, as they were before"
+            return
+        if old.get("") != new.get(""):
+            ends = [each[""].text if "" in each else "returns" for each in (new, old)]
+            yield "its backward pass {}; in the baseline it {}".format(*ends)
+        for path in (path for path in old if path in new):
+            was, now = old[path], new[path]
+            noise = max(b.gradient_noise.get(path, 0) for b in (self.old, self.new.behavior))
+            if noise and was.kind == now.kind == "array":
+                numerics = import_module("kernelgauge.pytest_plugin.numerics")
+                sizes = numerics.rms(was, self.load), numerics.rms(now, self.new.load)
+                if all(size <= _NOISE_ROOM * noise for size in sizes):  # both stand for zero
+                    continue
+            yield self._of_values(f"the gradient of {path}", was, now)
 
     def _of_new_change(self, path: str, now: Value) -> str | None:
         was = self.old.inputs.get(path)

@@ -49,6 +49,10 @@ def difference(
     return words.replace("--precision", "--gauge-precision")
 
 
+def rms(value: Value, load: Callable[[str], bytearray]) -> float:
+    return float(_tensor(Side(value, load, False)).double().square().mean().sqrt())
+
+
 def _dtype(name: str | None) -> DType:
     name = _PARTS.get(name or "") or _NEAREST.get(name or "") or name
     return _KNOWN.get(name or "", DType.UINT8)

@@ -51,11 +51,14 @@ class Target:
 
 def parse_target(text: str) -> Target:
     module, _, path = text.partition(":")
-    if module.endswith(".py") or not all(map(str.isidentifier, f"{module}.{path}".split("."))):
+    names = f"{module}.{path}".replace("*", "_").split(".")
+    if module.endswith(".py") or not all(map(str.isidentifier, names)):
         raise InputError(
             f"--gauge {text}: write package.module:function or package.module:Class.method, "
             "with the module as it is imported"
         )
+    if "*" in module.partition(".")[0]:
+        raise InputError(f"--gauge {text}: the * would match any library; name the top package")
     return Target(module, path)
 
 

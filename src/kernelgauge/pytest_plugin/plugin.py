@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="append",
         default=[],
         metavar="MODULE:FUNCTION",
-        help="record and time every call to this function or method; repeatable",
+        help="record and time every call to this function or method; may have a *; repeatable",
     )
     add(
         "--gauge-mode",
@@ -93,7 +93,7 @@ class _LazySession:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         text = getattr(report, "kernelgauge", None)
         if text is not None and not hasattr(self._config, "workerinput"):
-            self.session().receive(text)
+            self.session().receive(text, report.failed)
             delattr(report, "kernelgauge")
 
 

@@ -22,6 +22,7 @@ from kernelgauge.pytest_plugin import records
 from kernelgauge.pytest_plugin.behavior import FirstCall, Observed, sameness
 from kernelgauge.pytest_plugin.call_sites import as_if_from, callers, site_of
 from kernelgauge.pytest_plugin.cells import Contents
+from kernelgauge.pytest_plugin.gradients import Gradients
 from kernelgauge.pytest_plugin.objects import CACHED_FUNCTION, exact_value, is_a
 from kernelgauge.pytest_plugin.options import Options
 from kernelgauge.pytest_plugin.patching import Args, Kwargs, Target, recursing
@@ -65,6 +66,7 @@ class CallRecording:
         self.overhead_ns = 0
         """The time spent recording calls that are nested in this one."""
         self._gpu: int | None = None
+        self._gradients: Gradients | None = None
         self._hits = _cache_hits(call.function)
         with self._contained():
             finish()
@@ -79,6 +81,10 @@ class CallRecording:
         return str(
             [str(x) if isinstance(x, Contents) else x.kind == "exact" and x.text for x in leaves]
         )
+
+    def expect_gradients(self) -> None:
+        with self._contained():
+            self._gradients = Gradients(self.call)
 
     def make(self, run: Callable[[], Any]) -> Once:
         """Makes the call for the test, timed if possible."""
@@ -147,6 +153,8 @@ class CallRecording:
                 record.once = exact_value(str(reason).partition("\n")[0]).text
         if self._options.save or self._options.compare:
             call.note_inputs()
+        if self._gradients and once.error is None:
+            self._gradients.record()
         return call.observed
 
     @contextmanager
@@ -289,7 +297,18 @@ class Recorder:
         is_alone = threading.get_ident() == scope.thread or is_in_backward()
         recording = CallRecording(record, call, self._options, is_alone)
         record.once = self._why_once(recording, is_alone)
+        if is_alone and self._wants_gradients(recording):
+            recording.expect_gradients()
         return recording
+
+    def _wants_gradients(self, recording: CallRecording) -> bool:
+        """Only for a baseline, and of a line's calls that are alike only for the first few."""
+        if not (self._options.save or self._options.compare) or "torch" not in sys.modules:
+            return False
+        if self.scope.no_repeats or reason_not_to_repeat() or is_in_backward():
+            return False
+        line = recording.record.target, recording.record.site
+        return self._count(*line, "gradients", recording.signature()) <= _MOST_ALIKE
 
     def _why_once(self, recording: CallRecording, is_alone: bool) -> str | None:
         """What is known before the call against repeating it."""

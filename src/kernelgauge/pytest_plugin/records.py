@@ -56,6 +56,10 @@ class Behavior(Model):
     """The leaves of the arguments that differ after the call."""
     erratic: bool = False
     """A repeat of the call gave another result."""
+    gradients: dict[str, Value] | None = None
+    """By input, if they were taken. A backward pass that raises has one entry, without a name."""
+    gradient_noise: dict[str, float] = {}
+    """For each gradient that is mostly rounding error, the size of that error."""
 
 
 class Timing(Model):
@@ -115,6 +119,10 @@ class Batch(Model):
     errors: list[str] = []
     passed_over: list[tuple[str, str]] = []
     """For each call that was left alone, its target and why."""
+    matches: list[tuple[str, str]] = []
+    """Each target with a `*`, beside each function that it stands for."""
+    shown: list[tuple[str, str, str, int]] = []
+    """The keys of the calls that failed the test whose report this is."""
 
 
 class Run(Model):
@@ -161,7 +169,8 @@ def write_baseline(folder: Path, run: Run) -> None:
 
 def drop_unused_arrays(folder: Path, run: Run) -> None:
     behaviors = [call.behavior for call in run.calls if call.behavior]
-    values = [value for each in behaviors for value in (each.result | each.changes).values()]
+    groups = [group for b in behaviors for group in (b.result, b.changes, b.gradients or {})]
+    values = [value for group in groups for value in group.values()]
     used = {digest for value in values for digest in (value.digest, value.written)}
     for path in folder.glob("arrays/*.bin"):
         if re.fullmatch("[0-9a-f]{64}", path.stem) and path.stem not in used:

@@ -76,7 +76,7 @@ def repeat(made: FirstCall, seconds: float, method: Method, baseline: Timing | N
     generators = Snapshot(dict(global_generators()))
     kept = [*made.after.cells, *made.returned.cells, *nonlocals.cells, *generators.cells]
     with (
-        _put_back(kept + nonlocals.statistics),
+        put_back(kept + nonlocals.statistics),
         muted(),
         no_backward_through(tensors),
         _failing_as_unrepeatable(),
@@ -156,7 +156,7 @@ def _is_remembered(result: Any, arguments: Snapshot, nonlocals: Snapshot) -> boo
 
 
 @contextmanager
-def _put_back(cells: list[Cell]) -> Iterator[None]:
+def put_back(cells: list[Cell]) -> Iterator[None]:
     try:
         yield
     finally:

@@ -18,6 +18,7 @@ from kernelgauge.pytest_plugin.records import (
     GaugedCall,
     Identity,
     Run,
+    Verdict,
 )
 
 _MOST_LISTED = 25
@@ -35,15 +36,13 @@ def conclude(
     batches: Sequence[Batch], options: Options, old: Run | None, is_whole: bool
 ) -> Conclusion:
     """`is_whole` is false if the run was cut short."""
-    # Under xdist every worker imports the files, and several may set up one fixture.
-    by_key = {call.key: call for batch in batches for call in batch.calls}
-    calls = sorted(by_key.values(), key=lambda call: call.target)
+    calls = calls_in(batches, options.fail_slower)
     run = Run(version=VERSION, mode=options.mode, calls=calls)
     conclusion = Conclusion(run, list(dict.fromkeys(e for b in batches for e in b.errors)))
     _account_for_targets(conclusion, batches, options)
     if old is not None:
-        known = {call.key for call in old.calls}
-        run.missing = [_identity(call) for call in old.calls if call.key not in by_key]
+        known, made = ({call.key for call in each} for each in (old.calls, calls))
+        run.missing = [_identity(call) for call in old.calls if call.key not in made]
         run.new = [_identity(call) for call in calls if call.key not in known]
         run.failures = failures(calls, options.fail_slower)
     try:
@@ -56,6 +55,34 @@ def conclude(
     return conclusion
 
 
+def calls_in(batches: Sequence[Batch], fail_slower: float | None) -> list[GaugedCall]:
+    """Each once. Under xdist every worker imports the files, and several may set up one fixture.
+
+    A failure stands: a test that is run again gets other inputs, which would leave no verdict.
+    """
+    by_key: dict[object, GaugedCall] = {}
+    for call in (call for batch in batches for call in batch.calls):
+        if call.key not in by_key or not failure_of(by_key[call.key], fail_slower):
+            by_key[call.key] = call
+    return sorted(by_key.values(), key=lambda call: call.target)
+
+
+def failure_of(call: GaugedCall, fail_slower: float | None) -> str | None:
+    """Why this call fails the run, if it does."""
+    if (verdict := call.verdict) is None:
+        return None
+    if verdict.behavior == "changed":
+        return f"behavior changed in {call.target}, in {call}: {verdict.behavior_reason}"
+    if _is_too_slow(verdict, fail_slower):
+        return f"{call.target} got {(verdict.ratio or 1) - 1:.0%} slower, in {call}"
+    return None
+
+
+def _is_too_slow(verdict: Verdict, fail_slower: float | None) -> bool:
+    is_slower = verdict.speed == "slower" and fail_slower is not None
+    return is_slower and (verdict.ratio or 1) > 1 + (fail_slower or 0) / 100
+
+
 def failures(calls: Sequence[GaugedCall], fail_slower: float | None) -> list[str]:
     verdicts = [call.verdict for call in calls if call.verdict]
     if not verdicts:
@@ -63,10 +90,8 @@ def failures(calls: Sequence[GaugedCall], fail_slower: float | None) -> list[str
     found = []
     if changed := sum(verdict.behavior == "changed" for verdict in verdicts):
         found.append(f"behavior changed in {calls_in_words(changed)}")
-    if fail_slower is not None:
-        ratios = [verdict.ratio or 1 for verdict in verdicts if verdict.speed == "slower"]
-        if slower := sum(ratio > 1 + fail_slower / 100 for ratio in ratios):
-            found.append(f"{calls_in_words(slower)} got more than {fail_slower:g}% slower")
+    if slower := sum(_is_too_slow(verdict, fail_slower) for verdict in verdicts):
+        found.append(f"{calls_in_words(slower)} got more than {fail_slower:g}% slower")
     return found
 
 
@@ -87,8 +112,15 @@ def _account_for_targets(
     for (name, why), count in passed_over.items():
         conclusion.notes.append(f"{name}: {calls_in_words(count)} left alone, {why}")
         called.add(name)
+    matches = {pair for batch in batches for pair in batch.matches}
+    called |= {pattern for pattern, name in matches if name in called}
     for target in options.targets:
-        if str(target) not in found and not _exists(target.module):
+        if str(target) in found and "*" in str(target) and str(target) not in dict(matches):
+            conclusion.errors.append(
+                f"--gauge {target}: no function matches; a * leaves out classes, imports from "
+                "other packages and names that begin with _"
+            )
+        elif str(target) not in found and not _exists(target.module):
             conclusion.errors.append(
                 f"--gauge {target}: there is no module {target.module}; "
                 "name it as the tests import it"
@@ -98,6 +130,8 @@ def _account_for_targets(
 
 
 def _exists(module: str) -> bool:
+    if "*" in module:  # the package in which it would match
+        module = module.partition("*")[0].rpartition(".")[0]
     try:
         return importlib.util.find_spec(module) is not None
     except Exception:  # noqa: BLE001  # finding a module imports the user's packages above it

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -16,12 +16,21 @@ from kernelgauge.formats import Measurement
 from kernelgauge.import_watch import ImportWatch
 from kernelgauge.pytest_plugin import records
 from kernelgauge.pytest_plugin.call_sites import project_path
+from kernelgauge.pytest_plugin.failing import fail, fail_run
 from kernelgauge.pytest_plugin.options import Options
 from kernelgauge.pytest_plugin.patching import FIXTURE_TARGET, Target, instrument
 from kernelgauge.pytest_plugin.recorder import Recorder, Scope
-from kernelgauge.pytest_plugin.records import Batch, Run
-from kernelgauge.pytest_plugin.report import Conclusion, conclude, summary
+from kernelgauge.pytest_plugin.records import Batch, GaugedCall, Run
+from kernelgauge.pytest_plugin.report import (
+    Conclusion,
+    calls_in,
+    conclude,
+    failure_of,
+    failures,
+    summary,
+)
 from kernelgauge.pytest_plugin.seeds import Seeds
+from kernelgauge.pytest_plugin.wildcards import matches
 
 __tracebackhide__ = True
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
@@ -46,22 +55,39 @@ class Session:
         self._claims: frozenset[str] = frozenset()
         self._runs: Counter[str] = Counter()
         self._is_seeded = False
+        self._failing: list[GaugedCall] = []
+        """The running test's calls that fail the comparison, until a report shows them."""
+        self._matched: set[object] = set()
         for target in options.targets:
             imports.on_import(target.module, functools.partial(self._instrument, target))
         config.pluginmanager.register(self)
 
-    def receive(self, text: str) -> None:
-        self._batches.append(Batch.model_validate_json(text))
+    def receive(self, text: str, has_failed: bool) -> None:
+        """A report that another plugin has made a rerun of shows no failure."""
+        self._batches.append(batch := Batch.model_validate_json(text))
+        batch.shown = batch.shown if has_failed else []
 
     def _instrument(self, target: Target, module: ModuleType) -> None:
+        batch = self.recorder.batch
+        batch.found.append(str(target))
+        if "*" not in str(target):
+            try:
+                self._patch(target, module)
+            except InputError as error:
+                batch.errors.append(str(error))
+            return
+        for match, identity in matches(target, module):
+            with suppress(InputError):  # such as a generator, which was not asked for by name
+                if identity not in self._matched and match not in self._options.targets:
+                    self._patch(match, module)
+                self._matched.add(identity)
+                batch.matches.append((str(target), str(match)))
+
+    def _patch(self, target: Target, module: ModuleType) -> None:
         def handler(*call: Any) -> Any:
             return self.recorder.gauge(target, *call)[0]
 
-        self.recorder.batch.found.append(str(target))
-        try:
-            self._config.add_cleanup(instrument(target, module, handler))
-        except InputError as error:
-            self.recorder.batch.errors.append(str(error))
+        self._config.add_cleanup(instrument(target, module, handler))
 
     def name_of(self, node: Any) -> str:
         """A node's id, with its file from the project's root."""
@@ -132,10 +158,35 @@ class Session:
         yield
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self) -> Any:
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Any:
         outcome = yield
-        if outcome.excinfo is None and (batch := self.recorder.take()) != Batch():
-            outcome.get_result().kernelgauge = batch.model_dump_json()
+        if outcome.excinfo is not None:
+            return
+        report, batch, limit = outcome.get_result(), self.recorder.take(), self._options.fail_slower
+        if report.when == "setup":
+            self._failing = []
+        name = self.name_of(item)
+        self._failing += [c for c in batch.calls if c.test == name and failure_of(c, limit)]
+        if report.when == "call" and self._failing:
+            fail(report, [failure_of(call, limit) or "" for call in self._failing])
+            batch.shown, self._failing = [call.key for call in self._failing], []
+        if batch != Batch():
+            report.kernelgauge = batch.model_dump_json()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Any:
+        """Report what failed outside any test, before JUnit's file is written."""
+        outcome = yield
+        if self._is_worker or self._baseline is None or self._config.option.collectonly:
+            return
+        self._batches.append(self.recorder.take())
+        calls = calls_in(self._batches, limit := self._options.fail_slower)
+        shown = {key for batch in self._batches for key in batch.shown}
+        left = [why for c in calls if c.key not in shown and (why := failure_of(c, limit))]
+        if outcome.excinfo is None and not any(call.verdict for call in calls):
+            left = failures(calls, limit)
+        if left:
+            fail_run(session, left)
 
     @pytest.hookimpl(trylast=True)  # the last fixtures are torn down in this hook too
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
