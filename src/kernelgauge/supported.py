@@ -54,4 +54,5 @@ FLASHINFER_TRACE = Dialect("", may_return_dict=False, has_baselines=True)
 DIALECTS = {
     "sol": Dialect("kernelgauge.dataset.sol:collect", zeroes_destinations=True, fills_by_name=True),
     "kernelbench": Dialect("kernelgauge.dataset.kernelbench:collect", has_models=True),
+    "fi_trace": FLASHINFER_TRACE._replace(reader="kernelgauge.dataset.fi_trace:collect"),
 }

@@ -141,6 +141,8 @@ def taking_inputs(function: _Function, definition: Definition) -> _Function:
         return function
     if definition.arguments is not None:
         function = _with_arguments(function, definition)
+    if definition.returns:
+        function = _with_updates(function, definition, definition.returns)
     return _with_gradients(function, definition) if uses_autograd(definition) else function
 
 
@@ -148,6 +150,25 @@ def _with_arguments(function: _Function, definition: Definition) -> _Function:
     names = [*definition.inputs]
     parts = [arranger(text, names) for text in (definition.arguments or {}).values()]
     return lambda *values: function(*[part(values) for part in parts], *values[len(names) :])
+
+
+def _with_updates(function: _Function, definition: Definition, names: list[str]) -> _Function:
+    """An in-place input's new values may be returned, and are then copied in, within the call."""
+    places = {name: place for place, name in enumerate(definition.inputs)}
+
+    def call(*values: Any) -> Any:
+        result = function(*values)
+        returned = result if isinstance(result, tuple | list) else [result]
+        if result is None or len(returned) != len(names):
+            return result
+        for name, new in zip(names, returned, strict=True):
+            if name in places and new is not (old := values[places[name]]):
+                if not torch.is_tensor(new) or (new.shape, new.dtype) != (old.shape, old.dtype):
+                    raise ReturnError(f'"{name}" must be returned as {old.dtype} {[*old.shape]}')
+                old.copy_(new)
+        return [new for name, new in zip(names, returned, strict=True) if name not in places]
+
+    return call
 
 
 def _with_gradients(function: _Function, definition: Definition) -> _Function:

@@ -159,6 +159,8 @@ class Inputs:
                 self._keep(span, value, may_vary=True)
             elif isinstance(source, ScalarInput):
                 self._keep(span, source.value)
+            elif source is None and (default := self._definition.inputs[name].default) is not None:
+                self._keep(span, default)
         return {*self._fixed, *self.scalars}
 
     def _take_drawn(self, given: set[str]) -> set[str]:

@@ -7,14 +7,11 @@ import pkgutil
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from kernelgauge.dataset import kernelbench, sol
+from kernelgauge.dataset import fi_trace, kernelbench, sol
 from kernelgauge.dataset.layout import files_in
 from kernelgauge.dataset.lazy_results import ResultReader
 from kernelgauge.dataset.reading import Collector, Contents, Part, read_solution, traces_in
 from kernelgauge.errors import InputError
-from kernelgauge.formats import Definition
-from kernelgauge.formats.reading import parse
-from kernelgauge.formats.text import read_text
 from kernelgauge.gc_pause import collector_paused
 from kernelgauge.supported import DIALECTS
 
@@ -45,7 +42,7 @@ def require_records(path: Path, contents: Contents) -> None:
         raise InputError(
             "\n".join(contents.problems)
             or f"{path}: holds no dataset; name the folder that holds definitions/, solutions/ and "
-            "workloads/, or one with SOL-ExecBench's or KernelBench's problems"
+            "workloads/, or one with the files of SOL-ExecBench, KernelBench, GPU MODE or fi_trace"
         )
 
 
@@ -57,8 +54,7 @@ def load(root: Path, results: bool = True, lazily: bool = True) -> Contents:
     with _without_gc():
         if (root / "definitions").is_dir():
             for path in files_in(root / "definitions", ".json"):
-                with collector.noting("definition"):
-                    collector.add_definition(parse(Definition, read_text(path), str(path)), path)
+                fi_trace.add_definition(path, collector)
         else:
             for dialect in DIALECTS.values():
                 taken += pkgutil.resolve_name(dialect.reader)(root, collector, set(taken))

@@ -89,6 +89,8 @@ class TensorSpec(Model):
     """A reference that calls autograd gets this input as a leaf that requires gradients."""
     variable_size: bool = unwritten(False)
     """This output's shape depends on the data. `shape` only bounds its number of elements."""
+    default: bool | int | float | None = unwritten(None)
+    """This scalar input's value where a workload leaves it out."""
 
 
 class Definition(Model):
@@ -112,6 +114,8 @@ class Definition(Model):
     """Whose conventions hold for inputs and solutions, if not FlashInfer-Bench's."""
     arguments: dict[Text, Text] | None = unwritten(None)
     """What each parameter gets, where that is more than the inputs: see `formats.arguments`."""
+    returns: list[Text] | None = unwritten(None)
+    """What a call may return instead of the outputs alone: those, and in-place inputs' values."""
 
     @field_validator("reference")
     @classmethod
@@ -172,6 +176,16 @@ class Definition(Model):
                 arranger(expression, [*self.inputs])
             except InputError as error:
                 raise ValueError(f"arguments.{name}: {error}") from None
+        return self
+
+    @model_validator(mode="after")
+    def _returns_resolve(self) -> "Definition":
+        updated = {name for name, spec in self.inputs.items() if spec.in_place}
+        if self.returns and [n for n in self.returns if n not in updated] != [*self.outputs]:
+            raise ValueError("returns: list each output in order, and otherwise in_place inputs")
+        for name, spec in (self.inputs | self.outputs).items():
+            if spec.default is not None and (spec.shape is not None or name in self.outputs):
+                raise ValueError(f'{name}: only a scalar input has a "default"; drop it')
         return self
 
     @property
@@ -350,6 +364,8 @@ def definition_hash(definition: Definition) -> str:
         "dialect": definition.dialect,
         "family": family(definition),
         "arguments": definition.arguments,
+        "returns": definition.returns,
+        "defaults": {n: s.default for n, s in definition.inputs.items() if s.default is not None},
     }
     specs = (definition.inputs | definition.outputs).items()
     for key in (*_INPUT_KEYS, "variable_size"):
