@@ -20,6 +20,7 @@ from kernelgauge.authoring.packing import solution_from
 from kernelgauge.dataset import kernelbench
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.coordinator import Coordinator
+from kernelgauge.evaluating.messages import Derive
 
 
 def dataset_of(cases, devices):
@@ -29,7 +30,9 @@ def dataset_of(cases, devices):
         name, source = f"{case.parent.name}/{case.name}", (case / "ref.py").read_text()
         is_problem = kernelbench.is_problem(source)
         try:
-            return (kernelbench.definition_from if is_problem else coordinator.derive)(name, source)
+            if is_problem:
+                return kernelbench.definition_from(name, source)
+            return coordinator.derive(Derive(name=name, source=source)).definitions[0]
         except InputError as error:
             print(f"MISS {name}: {error}", flush=True)
 

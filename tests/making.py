@@ -16,6 +16,7 @@ import kernelgauge as kg
 from kernelgauge.dataset import kernelbench
 from kernelgauge.dataset.writing import write_definition, write_solution
 from kernelgauge.evaluating.coordinator import Coordinator
+from kernelgauge.evaluating.messages import Derive
 
 COMMAND = [sys.executable, "-m", "kernelgauge"]
 PRELUDE = "import torch, torch.nn as nn, torch.nn.functional as F\n"
@@ -142,7 +143,9 @@ def check_files(pairs, device="cpu", **config):
     """For each name and its (reference file, kernel file): the result's record, or why it has none."""
     opened, found = kg.TraceSet(), {}
     with contextlib.closing(Coordinator(kg.BenchmarkConfig(devices=[device], **config))) as judge:
-        derive = functools.cache(lambda source: judge.derive("any", source))
+        derive = functools.cache(
+            lambda source: judge.derive(Derive(name="any", source=source)).definitions[0]
+        )
         for name, sources in pairs.items():
             reference, kernel = (PRELUDE + textwrap.dedent(source) for source in sources)
             is_model = kernelbench.is_problem(reference)

@@ -89,3 +89,14 @@ def test_torchscript_takes_a_replacement_for_the_original():
 def test_cuda_builds_have_the_queries(name):
     """A CPU build lacks them, but its type stubs list them."""
     assert f"def {name}(" in (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+
+
+def test_operators_have_their_paths_and_their_owners():
+    operators = (torch.ops.aten, torch.ops.aten.relu, torch.ops.aten.relu.default, torch.relu)
+    assert [*map(internals.operator_path, operators)] == ["aten", "aten.relu", "aten.relu.default", None]  # fmt: skip
+
+    @torch.library.custom_op("internals::same", mutates_args=())
+    def same(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    assert [*map(internals.operator_namespace, (same, abs))] == ["internals", None]

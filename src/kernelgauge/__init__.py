@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kernelgauge.agents import FFI_PROMPT, FFI_PROMPT_SIMPLE
     from kernelgauge.building.builder import build
+    from kernelgauge.checker.checker import Checker, check
+    from kernelgauge.checker.verdict import Verdict
     from kernelgauge.dataset.traceset import TraceSet
     from kernelgauge.errors import BuildError, KernelgaugeError
     from kernelgauge.evaluating.benchmark import Benchmark
@@ -71,6 +73,7 @@ __all__ = [
     "BenchmarkConfig",
     "BuildError",
     "BuildSpec",
+    "Checker",
     "Comparison",
     "Correctness",
     "Definition",
@@ -92,11 +95,13 @@ __all__ = [
     "TraceSet",
     "TracingConfig",
     "TracingConfigRegistry",
+    "Verdict",
     "Workload",
     "WorkloadEntry",
     "apply",
     "apply_stats",
     "build",
+    "check",
     "compare",
     "disable_apply",
     "disable_tracing",
@@ -115,6 +120,7 @@ _HOMES = dict.fromkeys(__all__, "formats") | {
     "Benchmark": "evaluating.benchmark",
     "BenchmarkConfig": "evaluating.config",
     "BuildError": "errors",
+    "Checker": "checker.checker",
     "Comparison": "timing.comparing",
     "FFI_PROMPT": "agents",
     "FFI_PROMPT_SIMPLE": "agents",
@@ -123,10 +129,12 @@ _HOMES = dict.fromkeys(__all__, "formats") | {
     "TraceSet": "dataset.traceset",
     "TracingConfig": "runtime.config",
     "TracingConfigRegistry": "runtime.config",
+    "Verdict": "checker.verdict",
     "WorkloadEntry": "runtime.policies",
     "apply": "runtime.dispatch",
     "apply_stats": "runtime.enabling",
     "build": "building.builder",
+    "check": "checker.checker",
     "compare": "timing.comparing",
     "disable_apply": "runtime.enabling",
     "disable_tracing": "runtime.enabling",

@@ -1,4 +1,4 @@
-"""The private names of torch that the runtime and the pytest plugin use.
+"""The private names of torch that the runtime, the pytest plugin and `check` use.
 
 tests/test_torch_internals.py fails when one moves. Importing this module does not import torch,
 but all functions except the first need it to be loaded.
@@ -120,3 +120,28 @@ def script_like(original: object, replacement: object) -> None:
         jit._builtins._register_builtin(replacement, operator)
         # TorchScript goes by address: once freed, another object there would become the operator.
         _script_builtins.append(replacement)
+
+
+def compiled_parts(function: Any) -> tuple[Any, Any] | None:
+    """For what `torch.compile` made of a function: a decorator that does so again, and that."""
+    original = vars(function).get("_torchdynamo_orig_callable")
+    if original is None or "_dynamo" not in function.__code__.co_filename:
+        return None  # `functools.wraps` copies the attribute
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+    return cells["self"].cell_contents, original
+
+
+def operator_namespace(value: object) -> str | None:
+    """Where in `torch.ops` this has registered operators, if it is a library or a custom one."""
+    library = _torch().library
+    if isinstance(value, library.Library):
+        return str(value.ns)
+    return str(value._namespace) if isinstance(value, library.CustomOpDef) else None
+
+
+def operator_path(value: object) -> str | None:
+    """Such as "aten.relu.default", if it is an operator or a namespace of `torch.ops`."""
+    kinds = _torch()._ops
+    if isinstance(value, kinds._OpNamespace):
+        return str(value.name)
+    return str(value) if isinstance(value, kinds.OpOverload | kinds.OpOverloadPacket) else None

@@ -88,7 +88,7 @@ def test_builds_are_cached_by_content():
         ("def run(x: int, *, eps): pass", {}, "run(x, *, eps) does not fit"),
         ("def forward(x): pass", {}, 'main.py has no function "run"; define it, or name one of forward'),
         ("x = 1 / 0", {}, "main.py:2: ZeroDivisionError: division by zero"),
-        ("import helper", {"files": {"helper.py": "#"}}, 'write "from . import helper"'),
+        ("import helper", {"files": {"helper.py": "1 / 0"}}, "helper.py:1: ZeroDivisionError"),
         ("import made_up", {}, "No module named 'made_up'"),
         ("import triton\n@triton.jit\ndef run(x, y): pass", {"language": "triton"}, "name the function that launches it"),
     ],

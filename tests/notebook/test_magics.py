@@ -130,10 +130,37 @@ def test_jax_is_waited_for(run, code):
 
 
 def test_the_manuals_cells_run(run):
-    """The last to use the kernel, since it imports torch."""
+    """This and the next tests come last, since they import torch."""
     page = (Path(__file__).parents[2] / "docs/notebooks.md").read_text()
     cells = [run(code) for code in re.findall(r"```py\n(.*?)```", page, re.DOTALL)]
-    assert [(cell.error, "limited by" in cell.html) for cell in cells] == [("", True)] * 3
+    assert [(cell.error, "limited by" in cell.html) for cell in cells[:3]] == [("", True)] * 3
+    assert [(cell.error, "PASSED" in cell.html) for cell in cells[3:]] == [("", False), ("", True)]
+
+
+def test_gpu_check_takes_the_cells_function(run, tmp_path):
+    (path := tmp_path / "ref.py").write_text("import torch\ndef run(x): return -x\ndef get_inputs(): return [torch.rand(9)]")  # fmt: skip
+    cell = run(f"%%gpu_check -qo {path}, timeout=60\ndef _minus(x): return -x\ndef mine(x): return _minus(x)")  # fmt: skip
+    assert cell.text.count("PASSED") == 1 and run("_.passed, mine(3)").text == "(True, -3)"
+    cell = run("%%gpu_check torch.neg, inputs=lambda: [torch.rand(9)]\ndef run(x):\n    return x.nope('<b>')")  # fmt: skip
+    assert "cell.py:2: AttributeError" in cell.text and "nope(&#x27;&lt;b&gt;" in cell.html
+    for code, words in (
+        ("%%gpu_check\ndef run(x): pass", "name one reference"),
+        ("%%gpu_check torch.neg --atol 1\ndef run(x): pass", "can't read"),
+        ("%%gpu_check torch.neg\ny = 1", 'the cell does not define "run"'),
+    ):
+        assert words in run(code).text
+
+
+def test_the_readmes_first_example_runs(run):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    example = re.search(r"```\w*\n(.*?)```", readme, re.DOTALL)[1]
+    assert "kernelgauge.check(" in example
+    cell = run(example)
+    assert (cell.error, "1 passed, 0 rejected" in cell.text) == ("", True)
+    assert "PASSED" in run("verdict").html
+    naive = "def naive(x): return x.exp() / x.exp().sum(-1, keepdim=True)"
+    cell = run(f"%%gpu_check reference, inputs=lambda: [torch.randn(64, 4096)]\n{naive}")
+    assert "rejected naive (get_inputs): hard inputs" in cell.text
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Evaluation, Settings, Solution, Trace, Workload
 from kernelgauge.formats.measurement import format_time
-from kernelgauge.formats.workload import axes_label
+from kernelgauge.formats.workload import axes_label, case_label
 
 _TIMES_SHOWN, _REASONS_SHOWN, _LOG_LINES, _LINE_LETTERS = 6, 2, 12, 400
 _UNTESTED_SHOWN = 6
@@ -24,7 +24,7 @@ _CACHED = re.compile(r'(?<=File ")[^"\n]*/python/[0-9a-f]{32}/')
 _FOREIGN_FRAME = re.compile(r'^  File "(?:[/<]|kernelgauge_).*\n(?:    .*\n)*', re.MULTILINE)
 _FILLER = re.compile(r"\s*$|Traceback \(|The above exception|kernelgauge\.errors\.")
 _REMEDIES = {
-    "build_error": "Fix that error. get_stub shows the arguments and how to export the function.",
+    "build_error": "Fix that error.",
     "exception": "Fix the line named.",
     "out_of_memory": "Allocate less, and keep nothing that grows from call to call.",
     "broken_context": "A kernel made a bad access. sanitize gives its line.",
@@ -42,7 +42,8 @@ _REMEDIES = {
 }
 
 
-def verdict(name: str, results: Sequence[Trace | Skip]) -> str:
+def verdict(name: str, results: Sequence[Trace | Skip], has_stubs: bool = True) -> str:
+    """`has_stubs` if the reader has the tool get_stub."""
     traces = [result for result in results if isinstance(result, Trace)]
     passed = [trace for trace in traces if trace.is_successful()]
     rejected = [trace for trace in traces if not trace.is_successful()]
@@ -50,7 +51,7 @@ def verdict(name: str, results: Sequence[Trace | Skip]) -> str:
     word = "REJECTED" if rejected else "NO VERDICT" if skips else "PASSED"
     lines = [f"{word}: {name} passed {len(passed)} of {len(results)} workloads"]
     if rejected:
-        lines += _faults(rejected)
+        lines += _faults(rejected, has_stubs)
     else:
         lines += times(passed)
     reasons = list(dict.fromkeys(skip.reason for skip in skips))[:_REASONS_SHOWN]
@@ -92,10 +93,10 @@ def _warnings_of(trace: Trace) -> Iterator[str]:
 
 def label(workload: Workload) -> str:
     axes = axes_label(workload.axes)
-    return f"{workload.uuid} ({axes})" if axes else workload.uuid
+    return f"{workload.uuid} ({axes})" if axes and not case_label(workload) else workload.uuid
 
 
-def _faults(rejected: Sequence[Trace]) -> list[str]:
+def _faults(rejected: Sequence[Trace], has_stubs: bool) -> list[str]:
     """One workload for each cause, and the log of the first."""
     by_cause: dict[str | None, tuple[Workload, Evaluation]] = {}
     for trace in rejected:
@@ -110,6 +111,8 @@ def _faults(rejected: Sequence[Trace]) -> list[str]:
         lines.append(f"{label(workload)}: {evaluation.status.value} in {reason}")
         lines += [f"  {line}" for line in shown]
         lines += filter(None, [_REMEDIES.get(cause or "")])
+        if cause == "build_error" and has_stubs:
+            lines[-1] += " get_stub shows the arguments and how to export the function."
     return lines
 
 

@@ -2,15 +2,27 @@
 
 import difflib
 import os
+import re
 import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from kernelgauge.authoring.references import Reference
+from kernelgauge.authoring.sizes import Sizes, combinations, constants_in, with_axes, with_constants
 from kernelgauge.dataset import kernelbench, sol
+from kernelgauge.dataset.imported_code import content_hash
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
+from kernelgauge.evaluating.cases import GENERATOR, ONLY_CASE, case_uuid, distinct_names
 from kernelgauge.evaluating.coordinator import Coordinator
-from kernelgauge.formats import Definition, Solution
-from kernelgauge.formats.text import read_text
+from kernelgauge.evaluating.messages import Derive
+from kernelgauge.formats import Definition, Solution, Trace, Workload
+from kernelgauge.formats.base import digest
+from kernelgauge.formats.definition import conventions, reference_sources, written_reference
+
+_Problem = list[tuple[Definition, list[Workload]]]
+_MOST_REFERENCES = 256
 
 
 def sol_problem_beside(kernel: Path) -> Path | None:
@@ -31,7 +43,9 @@ class Lookup:
         self._coordinator = coordinator
         self._scratch = tempfile.TemporaryDirectory(prefix="kernelgauge-")
         self._dataset: TraceSet | None = None
-        self._derived: dict[str, Definition] = {}
+        self._derived: dict[str, _Problem] = {}
+        self._imports: dict[str, str] = {}
+        self._deriving = threading.Lock()
 
     def close(self) -> None:
         self._scratch.cleanup()
@@ -61,27 +75,106 @@ class Lookup:
             )
         return definitions[name]
 
-    def dataset_for(self, solution: Solution, reference: Path | None) -> TraceSet:
-        """A dataset of this solution alone."""
-        name = solution.definition
-        if reference is None:
-            definition, stored = self.definition(name), self.dataset()
-            root, workloads = stored.root, stored.workloads.get(name, [])
-        else:
-            definition, root = self._derive(name, reference), None
-            workloads = [kernelbench.workload_of(name)]
-        return TraceSet(root, {name: definition}, {name: [solution]}, {name: workloads})
+    def dataset_for(
+        self,
+        solutions: Sequence[Solution],
+        reference: Reference | None,
+        sizes: Sizes | None = None,
+        limit_s: float | None = None,
+    ) -> TraceSet:
+        """A dataset of these solutions alone. Each keeps its name in all of its definitions."""
+        sizes, dataset = sizes or {}, TraceSet(None if reference else self.dataset().root)
+        for solution in solutions:
+            problem = (
+                self._of_reference(reference, sizes, limit_s)
+                if reference
+                else self._of_dataset(solution.definition, sizes)
+            )
+            for definition, workloads in problem:
+                name = definition.name
+                dataset.definitions[name] = definition
+                dataset.workloads[name] = [Trace(definition=name, workload=w) for w in workloads]
+                solving = solution.model_copy(update={"definition": name})
+                dataset.solutions.setdefault(name, []).append(solving)
+        return dataset
 
-    def _derive(self, name: str, reference: Path) -> Definition:
-        assert self._coordinator is not None, "deriving runs the reference"
-        source = read_text(reference)
-        if source not in self._derived:
+    def has_stale_imports(self) -> bool:
+        """Whether a module has changed that a reference imported from outside its own folder."""
+        return any(content_hash(Path(at)) != seen for at, seen in [*self._imports.items()])
+
+    def forget_references(self) -> None:
+        self._derived.clear()
+        self._imports.clear()
+
+    def _of_dataset(self, name: str, sizes: Sizes) -> _Problem:
+        definition = self.definition(name)
+        workloads = [trace.workload for trace in self.dataset().workloads.get(name, ())]
+        if not sizes:
+            return [(definition, workloads)]
+        if definition.custom_inputs_entrypoint == GENERATOR:  # it is a reference file
+            source, files = written_reference(definition), definition.reference_files
+            if conventions(definition).has_models or sizes.keys() - set(definition.var_axes):
+                return self._of_reference(Reference(name, name, source, files), sizes, None)
+        groups: dict[str, tuple[Definition, dict[str, Workload]]] = {}
+        for values in combinations(sizes):
+            changed, resized = with_axes(definition, workloads, values)
+            _, found = groups.setdefault(repr(changed.const_axes), (changed, {}))
+            found |= {workload.uuid: workload for workload in resized}
+        names = distinct_names(name, [changed.const_axes for changed, _ in groups.values()])
+        return [
+            (changed.model_copy(update={"name": new_name}), [*found.values()])
+            for new_name, (changed, found) in zip(names, groups.values(), strict=True)
+        ]
+
+    def _of_reference(self, reference: Reference, sizes: Sizes, limit_s: float | None) -> _Problem:
+        key = digest([reference.name, reference.source, {**reference.files}, {**sizes}])
+        if (problem := self._derived.get(key)) is not None:
+            return problem
+        with self._deriving:  # threads that bring the same reference derive it once
             try:
-                is_problem = kernelbench.is_problem(source)
-                derive = kernelbench.definition_from if is_problem else self._coordinator.derive
-                self._derived = {source: derive(name, source)}
+                problem = self._derived.get(key) or [*self._derive(reference, sizes, limit_s)]
             except InputError as error:
-                words = str(error).removeprefix("reference.py:")
+                _, main = reference_sources(reference.source, reference.files)
+                words = str(error).removeprefix(f"{main}:")
                 gap = "" if words[:1].isdigit() else " "  # a line's number follows at once
-                raise InputError(f"{reference}:{gap}{words}") from None
-        return self._derived[source]
+                raise InputError(f"{reference.origin}:{gap}{words}") from None
+            if len(self._derived) >= _MOST_REFERENCES:
+                del self._derived[next(iter(self._derived))]
+            self._derived[key] = problem
+        return problem
+
+    def _derive(
+        self, reference: Reference, sizes: Sizes, limit_s: float | None
+    ) -> Iterator[tuple[Definition, list[Workload]]]:
+        """Each value of a constant makes another file, and each file is derived by itself."""
+        is_problem, files = kernelbench.is_problem(reference.source), {**reference.files}
+        if is_problem and re.search(r"^CASES\b", reference.source, re.MULTILINE):
+            raise InputError("a KernelBench problem has no CASES; vary its constants with --size")
+        constants = constants_in(reference.source) if sizes else []
+        keywords = {name: values for name, values in sizes.items() if name not in constants}
+        for name in keywords if is_problem else ():
+            raise InputError(
+                f'has no size "{name}"; name one of {", ".join(constants) or "its constants"}'
+            )
+        variants = combinations({name: sizes[name] for name in sizes if name in constants})
+        for name, values in zip(distinct_names(reference.name, variants), variants, strict=True):
+            source = with_constants(reference.source, values)
+            if is_problem:
+                definition = kernelbench.definition_from(name, source)
+                definition.reference_files = files
+                yield definition, [Workload(uuid=case_uuid(values), axes={})]
+                continue
+            assert self._coordinator is not None, "deriving runs the reference"
+            order = Derive(name=name, source=source, files=files, sizes=combinations(keywords))
+            derived = self._coordinator.derive(order, limit_s)
+            self._imports |= derived.imports
+            for definition in derived.definitions:
+                listed = (t.workload for t in derived.workloads if t.definition == definition.name)
+                yield definition, [_labelled(workload, values) for workload in listed]
+
+
+def _labelled(workload: Workload, constants: Mapping[str, str]) -> Workload:
+    if not constants:
+        return workload
+    keywords = [] if workload.uuid == ONLY_CASE else [workload.uuid]
+    return workload.model_copy(update={"uuid": ",".join([case_uuid(constants), *keywords])})

@@ -6,12 +6,10 @@ solution/<language>/...     the sources
 A kernel's files are those in its folder, or those that one file uses.
 """
 
-import ast
 import logging
-import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from kernelgauge.authoring.lookup import Lookup
+from kernelgauge.authoring.neighbours import files_used_by
 from kernelgauge.building.needs import includes
 from kernelgauge.dataset.kernelbench import SOLUTION_CLASS, is_solution
 from kernelgauge.dataset.layout import solution_file
@@ -27,7 +26,7 @@ from kernelgauge.dataset.reading import read_solution
 from kernelgauge.dataset.writing import require_new_folder, save_file, write_files, write_solution
 from kernelgauge.errors import InputError
 from kernelgauge.formats import BuildSpec, Solution
-from kernelgauge.formats.reading import explain
+from kernelgauge.formats.reading import explain, record_of
 from kernelgauge.formats.solution import COMPILED_SUFFIXES, language_of, sources_of
 from kernelgauge.formats.text import read_text
 from kernelgauge.supported import LANGUAGES, for_cpu
@@ -46,6 +45,7 @@ _Table = dict[str, Any]
 _SOURCE_SUFFIXES = (*COMPILED_SUFFIXES, ".py", ".h", ".hpp", ".cuh", ".inl", ".inc")
 
 _EXPORTED = re.compile(r'(?:TVM_FFI_DLL_EXPORT_TYPED_FUNC\s*\(\s*|\.def\s*\(\s*")(\w+)')
+_PYTHON_STATEMENT = re.compile(r"^(import \w|from [\w.]+ import |def \w+\()", re.MULTILINE)
 _DEFINED = re.compile(r"^(?:def (\w+)\s*\(|(\w+) *=)", re.MULTILINE)
 _UNDER_JIT = re.compile(r"^@.*jit.*\n(?:[^d].*\n)*?def (\w+)", re.MULTILINE)
 
@@ -65,7 +65,7 @@ def solution_from(
     A `reference` file stands for the definition, and is left out of a folder's sources.
     """
     stored, build, texts = _read(path, reference)
-    given = {"name": name, "definition": reference.stem if reference else definition}
+    given = {"name": name, "definition": definition or (reference and reference.stem)}
     given = {key: value for key, value in (given | {"author": author}).items() if value is not None}
     fields = {"name": path.absolute().stem, "author": "unknown"} | stored | given
     fields["spec"] = _complete_build(path, build, texts, entry)
@@ -80,6 +80,22 @@ def solution_from(
     except ValidationError as error:
         place = path / CONFIG if (path / CONFIG).is_file() else path
         raise InputError(f"{place}: {explain(error)}") from None
+
+
+def solution_of_texts(
+    texts: dict[str, str], name: str, definition: str, entry: str | None, **build: str
+) -> Solution:
+    """From sources that are in no file. `build` has any keys of its spec that are known."""
+    spec = _complete_build(Path(), build, texts, entry)
+    about = {"name": name, "definition": definition, "author": "unknown"}
+    return record_of(Solution, about | {"spec": spec, "sources": sources_of(texts)}, name)
+
+
+def suffix_of(text: str) -> str:
+    """The suffix that a file of this source would have. Python may hold C++ in its strings."""
+    if not includes(text) or _PYTHON_STATEMENT.search(text):
+        return ".py"
+    return ".cu" if re.search(r"__global__|__device__|<<<", text) else ".cpp"
 
 
 def files_of(path: Path) -> list[Path]:
@@ -121,8 +137,10 @@ def _read(path: Path, reference: Path | None) -> tuple[_Table, _Table, dict[str,
     stored, build = _read_config(path)
     root = _source_root(path, build)
     files = files_in(root, any_suffix=root != path) if path.is_dir() else files_used_by(path)
-    if reference:
-        files = [file for file in files if file == path or file.resolve() != reference.resolve()]
+    if reference and path.is_dir():
+        others = [file for file in files if file.resolve() != reference.resolve()]
+        used = {file for other in others if other.suffix == ".py" for file in files_used_by(other)}
+        files = [file for file in files if file in others or file in used]
     if not files:
         raise InputError(f"{root}: holds no source files; name the folder that has them")
     return stored, build, {f.relative_to(root).as_posix(): read_text(f) for f in files}
@@ -180,42 +198,6 @@ def files_in(folder: Path, any_suffix: bool = False) -> list[Path]:
             part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts
         )
     ]
-
-
-def files_used_by(file: Path) -> list[Path]:
-    """A file, and those in or below its folder that it includes or imports, at any remove."""
-    found = [file]
-    for path in found:
-        for near in _files_named_in(path, file.parent):
-            name = Path(os.path.relpath(near, file.parent))
-            if ".." not in name.parts:
-                used = file.parent / name
-                if used.is_file() and used not in found:
-                    found.append(used)
-            elif near.is_file() and path.suffix != ".py":
-                raise InputError(
-                    f"{path}: includes {near}, which is outside its folder; "
-                    "move that in, or name a folder that holds both"
-                )
-    return found
-
-
-def _files_named_in(path: Path, root: Path) -> Iterator[Path]:
-    """Every file that an include or an import there could mean, whether it exists or not."""
-    if path.suffix != ".py":
-        names = [name for name in includes(read_text(path)) if not name.startswith("/")]
-        yield from (folder / name for name in names for folder in (path.parent, root))
-        return
-    try:
-        nodes = list(ast.walk(ast.parse(read_text(path))))
-    except SyntaxError:  # building it says where
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            module, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
-            base = path.parent.joinpath(*[".."] * (level - 1), *module.split("."))
-            for stem in (base, *(base.joinpath(*name.name.split(".")) for name in node.names)):
-                yield from (Path(f"{stem}.py"), stem / "__init__.py")
 
 
 def entry_point(sources: Mapping[str, str], language: str, named: str | None) -> str:

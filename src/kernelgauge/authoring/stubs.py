@@ -7,7 +7,7 @@ from kernelgauge.dataset.kernelbench import SOLUTION_CLASS
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, DType, Solution, TensorSpec
 from kernelgauge.formats.definition import conventions, written_reference
-from kernelgauge.formats.solution import SupportedBindings
+from kernelgauge.formats.solution import SupportedBindings, sources_of
 from kernelgauge.supported import LANGUAGES, for_cpu
 
 _CPP_WORDS = re.compile(
@@ -108,9 +108,10 @@ def stub(
         "definition": definition.name,
         "author": author,
     }
-    return Solution.model_validate(
-        about | {"spec": spec, "sources": [{"path": path, "content": text}]}
-    )
+    # A copy of the reference needs its neighbours.
+    files = definition.reference_files if is_model or language == "python" else {}
+    sources = sources_of({path: text} | {name: files[name] for name in files if name != path})
+    return Solution.model_validate(about | {"spec": spec, "sources": sources})
 
 
 def _model(definition: Definition, is_native: bool) -> str:

@@ -20,7 +20,7 @@ from kernelgauge.building.signature import (
 from kernelgauge.errors import BuildError, InputError
 from kernelgauge.formats import Definition, Solution
 from kernelgauge.formats.base import digest
-from kernelgauge.formats.definition import definition_hash
+from kernelgauge.formats.definition import definition_hash, reference_sources
 from kernelgauge.formats.solution import solution_hash
 
 _built: dict[str, Runnable] = {}
@@ -59,9 +59,9 @@ def unload_all() -> bool:
 
 
 def build_reference(definition: Definition, symbol: str = "run") -> Callable[..., Any]:
-    sources = {"reference.py": definition.reference}
+    sources, main = reference_sources(definition.reference, definition.reference_files)
     with _building:
-        function = python.load(sources, f"reference.py::{symbol}", definition_hash(definition))
+        function = python.load(sources, f"{main}::{symbol}", definition_hash(definition))
     if symbol != "run":
         return function
     if definition.arguments is None:
@@ -70,9 +70,9 @@ def build_reference(definition: Definition, symbol: str = "run") -> Callable[...
 
 
 def reference_module(definition: Definition) -> ModuleType:
-    sources = {"reference.py": definition.reference}
+    sources, main = reference_sources(definition.reference, definition.reference_files)
     with _building:
-        return python.load_module(sources, "reference.py", definition_hash(definition))
+        return python.load_module(sources, main, definition_hash(definition))
 
 
 def _imported(definition: Definition, solution: Solution, key: str) -> Callable[..., Any]:

@@ -10,7 +10,13 @@ from kernelgauge.formats.definition import conventions
 _ENTRY = """import importlib.util
 import sys
 
-from . import kernelgauge_problem, kernelgauge_weights
+from kernelgauge.building.python import load_module
+from kernelgauge.formats.base import digest
+
+from . import kernelgauge_weights
+
+# In a package of its own, since its neighbours may have the names of the solution's.
+kernelgauge_problem = load_module({problem!r}, "kernelgauge_problem.py", digest(__name__))
 
 # As in KernelBench, the solution sees the problem's names.
 spec = importlib.util.find_spec({module!r}, __package__)
@@ -37,10 +43,10 @@ def with_model_as_function(solution: Solution, definition: Definition) -> Soluti
     renamed = entry.with_name(entry.stem.replace(".", "_") + entry.suffix)
     module = "." + ".".join(renamed.with_suffix("").parts)
     texts = {str(renamed) if s.path == str(entry) else s.path: s.content for s in solution.sources}
+    problem = {**definition.reference_files, "kernelgauge_problem.py": definition.reference}
     texts |= {
-        "kernelgauge_problem.py": definition.reference,
         "kernelgauge_weights.py": (files(__package__) / "same_weights.py").read_text("utf-8"),
-        "kernelgauge_entry.py": _ENTRY.format(module=module, name=SOLUTION_CLASS),
+        "kernelgauge_entry.py": _ENTRY.format(module=module, name=SOLUTION_CLASS, problem=problem),
     }
     spec = {"entry_point": "kernelgauge_entry.py::run", "destination_passing_style": False}
     return solution.model_copy(

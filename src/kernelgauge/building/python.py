@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelgauge.building.cache import sources_root, writable
+from kernelgauge.building.neighbours import Loader, allow_plain_imports
 from kernelgauge.building.toolchain import offer_ninja
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.errors import BuildError
@@ -47,11 +48,11 @@ def load_module(sources: Mapping[str, str], entry: str, key: str) -> ModuleType:
         offer_ninja()
     package = f"{_PACKAGE_PREFIX}{key[:32]}"
     try:
-        module: ModuleType = _import(package, folder, PurePosixPath(entry))
+        module: ModuleType = _import(package, folder, PurePosixPath(entry), sources)
     except (Exception, SystemExit) as error:
         for name in [name for name in sys.modules if name.partition(".")[0] == package]:
             del sys.modules[name]
-        raise BuildError(describe(error) + _import_remedy(error, sources)) from error
+        raise BuildError(describe(error)) from error
     return module
 
 
@@ -72,28 +73,28 @@ class _Marker:
     pass
 
 
-def _import(package: str, folder: Path, entry: PurePosixPath) -> Any:
+def _import(package: str, folder: Path, entry: PurePosixPath, sources: Mapping[str, str]) -> Any:
     if package not in sys.modules:
         importlib.invalidate_caches()
         spec: ModuleSpec | None = ModuleSpec(package, None, is_package=True)
         if (folder / "__init__.py").exists():
             spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
-        _execute(spec, folder)
+        assert spec is not None, "a .py file always has a loader"
+        spec.submodule_search_locations = [str(folder)]
+        module = sys.modules[package] = importlib.util.module_from_spec(spec)
+        allow_plain_imports(module, folder, sources)
+        if spec.loader is not None:
+            spec.loader.exec_module(module)
     parts = [*entry.parent.parts, entry.stem] if entry.stem != "__init__" else entry.parent.parts
     if any("." in part for part in parts):  # such as kernel.v2.py, which no import can name
         name = f"{package}.{'_'.join(parts).replace('.', '_')}"
-        return _execute(importlib.util.spec_from_file_location(name, folder / entry), folder)
+        loader = Loader(name, str(folder / entry))
+        spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
+        assert spec is not None, "it was given its loader"
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+        return module
     return importlib.import_module(".".join([package, *parts]))
-
-
-def _execute(spec: ModuleSpec | None, folder: Path) -> Any:
-    assert spec is not None, "a .py file always has a loader"
-    if spec.submodule_search_locations is not None:
-        spec.submodule_search_locations = [str(folder)]
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if spec.loader is not None:
-        spec.loader.exec_module(module)
-    return module
 
 
 def _write(folder: Path, sources: Mapping[str, str]) -> None:
@@ -106,10 +107,3 @@ def _write(folder: Path, sources: Mapping[str, str]) -> None:
                 with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
                     draft.write(data)
                 Path(draft.name).replace(path)
-
-
-def _import_remedy(error: BaseException, sources: Mapping[str, str]) -> str:
-    modules = {part for name in sources for part in PurePosixPath(name).with_suffix("").parts}
-    if isinstance(error, ModuleNotFoundError) and error.name in modules:
-        return f'; a solution\'s files form a package, so write "from . import {error.name}"'
-    return ""

@@ -1,27 +1,35 @@
-"""`check`: one kernel's verdict, once or on every save."""
+"""`check`: the verdicts of one kernel or of several side by side, once or on every save."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+from rich.console import RenderableType
+
 from kernelgauge.authoring import packing, watching
 from kernelgauge.authoring.lookup import Lookup
+from kernelgauge.authoring.references import reference_files
+from kernelgauge.authoring.sizes import parse_sizes
+from kernelgauge.checker.local import LocalEvaluator
 from kernelgauge.cli.console import tell
-from kernelgauge.cli.kernel_argument import open_lookup, solution_in_files
+from kernelgauge.cli.kernel_argument import dataset_folder, reference_of, solution_in_files
 from kernelgauge.cli.progress import RunProgress
 from kernelgauge.cli.settings import benchmark_config, fields_given, flag_of
 from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.evaluating.config import BenchmarkConfig
-from kernelgauge.evaluating.coordinator import Coordinator
-from kernelgauge.formats import Solution
-from kernelgauge.report.run_table import render_one
+from kernelgauge.evaluating.plan import Skip
+from kernelgauge.formats import Solution, Trace
+from kernelgauge.report.run_table import render_one, render_side_by_side
 
-_Evaluate = Callable[[RunProgress], None]
+_Evaluate = Callable[[RunProgress], list[Trace | Skip]]
+"""Returns the results in the order of their cases and kernels."""
 
 
 def check(arguments: Namespace) -> int:
+    arguments.kernels = [*dict.fromkeys(arguments.kernels)]
     evaluating = _on_this_machine if arguments.remote is None else _on_server
     with evaluating(arguments) as evaluate:
         if arguments.watch:
@@ -30,15 +38,29 @@ def check(arguments: Namespace) -> int:
 
 
 def _check_once(arguments: Namespace, evaluate: _Evaluate, progress: RunProgress) -> int:
-    with progress.showing(render_one):
-        evaluate(progress)
-    progress.require_a_verdict(arguments.kernel)
-    return 0 if all(trace.is_successful() for trace in progress.traces()) else 1
+    results: list[Trace | Skip] = []
+
+    def render(so_far: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
+        several = len(arguments.kernels) > 1
+        return (render_side_by_side if several else render_one)(results or so_far)
+
+    with progress.showing(render):
+        results += evaluate(progress)
+    progress.require_a_verdict(_named(arguments))
+    if not all(trace.is_successful() for trace in progress.traces()):
+        return 1
+    judged = {trace.solution for trace in progress.traces()}
+    for skip in (r for r in results if isinstance(r, Skip) and r.solution not in judged):
+        raise InputError(f"{skip.solution}: nothing was evaluated: {skip.reason}")
+    return 0
 
 
 def _check_every_save(arguments: Namespace, evaluate: _Evaluate) -> NoReturn:
-    def files() -> list[Path]:
-        return [*packing.files_of(arguments.kernel), *filter(None, [arguments.reference])]
+    def files() -> Iterator[Path]:
+        for kernel in arguments.kernels:
+            yield from packing.files_of(kernel)
+        if arguments.reference:
+            yield from reference_files(arguments.reference)
 
     while True:
         state, progress = watching.state_of(files), RunProgress(arguments.json)
@@ -48,19 +70,22 @@ def _check_every_save(arguments: Namespace, evaluate: _Evaluate) -> NoReturn:
             if not state:  # there is nothing to watch
                 raise
             tell(f"error: {error}", "red")
-        tell(f"watching {arguments.kernel}; Ctrl-C stops", "dim")
+        tell(f"watching {_named(arguments)}; Ctrl-C stops", "dim")
         watching.wait_for_change(files, state, progress.traces())
 
 
 @contextmanager
 def _on_this_machine(arguments: Namespace) -> Iterator[_Evaluate]:
-    coordinator = Coordinator(benchmark_config(arguments), stay_warm=arguments.watch)
+    config, sizes = benchmark_config(arguments), parse_sizes(arguments.sizes)
+    folder = dataset_folder(arguments, arguments.kernels[0])
 
-    def evaluate(progress: RunProgress) -> None:
-        dataset = lookup.dataset_for(_read_kernel(arguments, lookup), arguments.reference)
-        coordinator.run(dataset, progress.finished, progress.planned, compile_anyway=True)
+    def evaluate(progress: RunProgress) -> list[Trace | Skip]:
+        solutions, reference = _read_kernels(arguments, local.lookup), reference_of(arguments)
+        return local.evaluate(
+            solutions, reference, sizes, config, progress.finished, progress.planned
+        )
 
-    with closing(coordinator), open_lookup(arguments, coordinator) as lookup:
+    with closing(LocalEvaluator(config, arguments.watch, folder)) as local:
         yield evaluate
 
 
@@ -68,20 +93,33 @@ def _on_this_machine(arguments: Namespace) -> Iterator[_Evaluate]:
 def _on_server(arguments: Namespace) -> Iterator[_Evaluate]:
     from kernelgauge.serving.client import Client
 
-    files = [name for name in ("reference", "dataset", "config") if getattr(arguments, name)]
-    if local := [*files, *fields_given(BenchmarkConfig, arguments)]:
+    given = [n for n in ("reference", "dataset", "config", "sizes") if getattr(arguments, n)]
+    if local := [*given, *fields_given(BenchmarkConfig, arguments)]:
         flag = flag_of(local[0])
         raise InputError(f"{flag}: the server has its own dataset and settings; drop it")
     client = Client(arguments.remote)
 
-    def evaluate(progress: RunProgress) -> None:
-        for result in client.evaluate(_read_kernel(arguments, None)):
-            progress.finished(result)
+    def evaluate(progress: RunProgress) -> list[Trace | Skip]:
+        results = []
+        for solution in _read_kernels(arguments, None):
+            for result in client.evaluate(solution):
+                progress.finished(result)
+                results.append(result)
+        return results
 
     yield evaluate
 
 
-def _read_kernel(arguments: Namespace, lookup: Lookup | None) -> Solution:
-    solution = solution_in_files(arguments, lookup)
-    tell(f"checking {solution.spec.entry_point}", "dim")
-    return solution
+def _read_kernels(arguments: Namespace, lookup: Lookup | None) -> list[Solution]:
+    """Kernels of one name, as in old/k.py and new/k.py, are named by their paths."""
+    solutions = {path: solution_in_files(path, arguments, lookup) for path in arguments.kernels}
+    tell(f"checking {', '.join(s.spec.entry_point for s in solutions.values())}", "dim")
+    uses = Counter(solution.name for solution in solutions.values())
+    return [
+        solution.model_copy(update={"name": str(path)}) if uses[solution.name] > 1 else solution
+        for path, solution in solutions.items()
+    ]
+
+
+def _named(arguments: Namespace) -> str:
+    return ", ".join(map(str, arguments.kernels))

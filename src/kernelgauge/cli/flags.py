@@ -72,6 +72,13 @@ def _add_kernel_lookup(command: ArgumentParser) -> None:
     _add_dataset_lookup(command)
 
 
+def _add_size(command: ArgumentParser) -> None:
+    about = "override a keyword of get_inputs, a constant or an axis; commas list several values"
+    command.add_argument(
+        "--size", dest="sizes", action="append", default=[], metavar="NAME=VALUE", help=about
+    )
+
+
 def _add_log_level(command: ArgumentParser) -> None:
     command.add_argument(
         "--log-level",
@@ -207,11 +214,13 @@ def _add_clock(command: ArgumentParser) -> None:
     )
 
 
-@_command("checking", "check", "check and time one kernel from its source files")
+@_command("checking", "check", "check and time kernels from their source files")
 def _add_check(command: ArgumentParser) -> None:
     add = command.add_argument
-    add("kernel", type=Path, metavar="KERNEL", help="a source file, a folder or solution JSON")
+    about = "a source file, a folder or solution JSON; several are shown side by side"
+    add("kernels", nargs="+", type=Path, metavar="KERNEL", help=about)
     _add_kernel_lookup(command)
+    _add_size(command)
     add("--watch", action="store_true", help="check again on every save")
     add("--remote", metavar="URL", help="have the server at this address evaluate it")
     _add_checking(command)
@@ -358,6 +367,10 @@ def _add_pack(command: ArgumentParser) -> None:
     add("--name", help="default: that in config.toml, else KERNEL's")
     add("--author", help="default: that in config.toml, else unknown")
     _add_definition_and_entry(command)
+    about = "a Python file with run and get_inputs, whose cases are added to the dataset too"
+    add("--reference", type=Path, metavar="FILE", help=about)
+    _add_size(command)
+    _add_device(command)
 
 
 @_command("authoring", "unpack", "turn solution JSON into a folder")

@@ -12,7 +12,7 @@ from kernelgauge.agents.observing import Subject, subject_in
 from kernelgauge.agents.profiling import Profile
 from kernelgauge.agents.sanitizing import Sanitized
 from kernelgauge.cli.console import show, stop_as_on_ctrl_c, tell
-from kernelgauge.cli.kernel_argument import open_lookup, solution_in_files_or_dataset
+from kernelgauge.cli.kernel_argument import kernel_in_dataset, open_lookup
 from kernelgauge.errors import BuildError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
@@ -46,8 +46,7 @@ def _on_subject(arguments: Namespace, work: Callable[[Subject], int]) -> int:
     coordinator = Coordinator(BenchmarkConfig())
     with open_lookup(arguments, coordinator) as lookup:
         with closing(coordinator):  # so that no judge is on the GPU beside the tool
-            solution = solution_in_files_or_dataset(arguments, lookup)
-            dataset = lookup.dataset_for(solution, arguments.reference)
+            dataset, solution = kernel_in_dataset(arguments, lookup)
         chosen = arguments.workload, arguments.device, arguments.timeout
         subject = subject_in(dataset, solution, *chosen, generate=bool(arguments.generate_inputs))
         try:

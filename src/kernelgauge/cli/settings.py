@@ -13,6 +13,7 @@ from kernelgauge.formats.reading import explain
 
 _FLAGS_UNLIKE_FIELDS = {
     "devices": "--device",
+    "sizes": "--size",
     "constants": "--constant",
     "timeout_seconds": "--timeout",
     "profile_baseline": "--no-profile-baseline",

@@ -186,7 +186,7 @@ class _LoadedSolution:
             return self._run(order)
         except RuntimeError as error:
             is_portable = conventions(definition).has_models or names_no_device(
-                definition.reference
+                definition.reference, definition.reference_files
             )
             is_lenient = is_portable and self._order.settings.rule == "default"
             if not (order.is_first and is_lenient and mixes_devices(error)):

@@ -11,11 +11,11 @@ from kernelgauge.errors import InputError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.executor import Executor
 from kernelgauge.evaluating.extras import requiring
-from kernelgauge.evaluating.messages import Derive, Hello, Job
+from kernelgauge.evaluating.messages import Derive, Derived, Hello, Job
 from kernelgauge.evaluating.plan import Skip, select, unfinished
 from kernelgauge.evaluating.precompiling.orders import uses_triton
 from kernelgauge.evaluating.worker import Cluster, LocalCluster
-from kernelgauge.formats import Definition, Trace
+from kernelgauge.formats import Trace
 
 
 class Coordinator:
@@ -24,11 +24,15 @@ class Coordinator:
     Results don't name that seed, unless the configuration does. Threads may `run` at once.
     """
 
-    def __init__(self, config: BenchmarkConfig, stay_warm: bool = False) -> None:
+    def __init__(
+        self, config: BenchmarkConfig, stay_warm: bool = False, shares_processes: bool = False
+    ) -> None:
+        """With `shares_processes`, a solution's process may go on to a later run's solution."""
         if config.ray_address and config.executor != "ray":
             raise InputError("a Ray address is for the executor ray; add --executor ray")
         self._config, self._stay_warm = config, stay_warm
         self._seed = secrets.randbits(32)
+        self._session = secrets.token_hex(8) if shares_processes else None
         self._executor: Executor | None = None
         self._opening = threading.Lock()
         self._stop: Callable[[], object] = lambda: None
@@ -41,14 +45,16 @@ class Coordinator:
         save: bool = False,
         resume: bool = False,
         compile_anyway: bool = False,
+        config: BenchmarkConfig | None = None,
     ) -> None:
-        config = self._config
+        """`config` has this run's settings, if not the coordinator's. Its devices don't count."""
+        config = config or self._config
         seed = self._seed if self._stay_warm else secrets.randbits(32)
         selected = select(dataset, config, seed if config.seed is None else config.seed)
         skips = [item for item in selected if isinstance(item, Skip)]
         jobs = [item for item in selected if isinstance(item, Job)]
         for job in jobs:
-            job.compile_anyway = compile_anyway
+            job.compile_anyway, job.session = compile_anyway, self._session
         with self._using(jobs) if jobs else nullcontext() as executor:
             if executor and resume:
                 hardware = {hello.environment.hardware for hello in executor.hellos()}
@@ -81,15 +87,13 @@ class Coordinator:
     def uses_gpus(self) -> bool:
         return all(hello.architecture for hello in self.start())
 
-    def derive(self, name: str, source: str) -> Definition:
-        """The definition that a file with `run` and `get_inputs` stands for."""
+    def derive(self, order: Derive, limit_s: float | None = None) -> Derived:
+        """The definitions and workloads that a file with `run` and `get_inputs` stands for."""
         with self._using() as executor:
-            derived = executor.derive(
-                Derive(name=name, source=source), self._config.timeout_seconds
-            )
-        if derived.definition is None:
+            derived = executor.derive(order, limit_s or self._config.timeout_seconds)
+        if not derived.definitions:
             raise InputError(derived.problem)
-        return derived.definition
+        return derived
 
     def close(self) -> None:
         """End all of its processes. A later run starts new ones."""

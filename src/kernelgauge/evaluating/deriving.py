@@ -1,13 +1,15 @@
-"""Derives a definition from a file with `run` and `get_inputs`, or a KernelBench problem,
-by calling them once."""
+"""Derives definitions from a file with `run` and `get_inputs`, or a KernelBench problem, by
+calling them on each case."""
 
+import ast
 import contextlib
+import dataclasses
 import inspect
 import math
 import re
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,48 +21,28 @@ from kernelgauge.building import python
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.layout import bytes_of, copy_with_strides
 from kernelgauge.errors import BuildError, InputError, KernelgaugeError
+from kernelgauge.evaluating.cases import (
+    GENERATOR,
+    Case,
+    adapted,
+    case_uuid,
+    definitions_of,
+    is_literal,
+)
 from kernelgauge.evaluating.messages import Derive, Derived
 from kernelgauge.evaluating.processes.channel import Channel
+from kernelgauge.evaluating.user_modules import ImportLog
 from kernelgauge.formats import Definition, DType
 from kernelgauge.formats.arguments import flatten
 from kernelgauge.formats.base import digest
-from kernelgauge.formats.definition import calls_autograd
+from kernelgauge.formats.definition import (
+    ADDED_BELOW,
+    calls_autograd,
+    python_texts,
+    reference_sources,
+)
 from kernelgauge.formats.dtypes import torch_dtype
 
-_GENERATOR = "kernelgauge_inputs"
-# Appended, so that line numbers stay the user's. Tensors are made on the device where the code
-# allows that, which is much quicker than making them on the CPU.
-_ADAPTER = """
-
-def kernelgauge_inputs(axes, device):
-    import inspect, torch
-
-    try:
-        with torch.device(device):
-            values = get_inputs()
-    except (RuntimeError, TypeError):
-        values = get_inputs()
-    if isinstance(values, dict):
-        return values
-    values = values if isinstance(values, (list, tuple)) else [values]
-    named = [p.name for p in inspect.signature(run).parameters.values() if "*" not in str(p)[:1]]
-    return dict(zip([*named, *(f"input{i}" for i in range(len(values)))], values))
-"""
-_ON_INPUTS_DEVICE = """
-
-def kernelgauge_on_device(function):
-    import functools, torch
-
-    @functools.wraps(function)
-    def call(*values):
-        with torch.device(next(value.device for value in values if torch.is_tensor(value))):
-            return function(*values)
-
-    return call
-
-
-run = kernelgauge_on_device(run)
-"""
 _SCALARS = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT32}
 # Further draws show whether an output's size depends on the data.
 _MOST_DRAWS, _DRAWING_S = 8, 0.25
@@ -78,7 +60,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     try:
         with backend.lock():
             channel.send(Derived())  # its time limit starts
-            derived = Derived(definition=_derive(order, backend.device))
+            derived = _derive(order, backend.device)
     except (InputError, BuildError) as error:
         derived = Derived(problem=str(error))
     except Exception as error:  # noqa: BLE001 - the reference's own
@@ -92,7 +74,7 @@ def serve_sizes(descriptor: int) -> None:
     while True:
         order = channel.receive(Derive)
         try:
-            derived = Derived(definition=_size(order))
+            derived = Derived(definitions=[_size(order)])
         except (InputError, BuildError) as error:
             derived = Derived(problem=str(error))
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the problem's own
@@ -102,8 +84,9 @@ def serve_sizes(descriptor: int) -> None:
 
 def _size(order: Derive) -> Definition:
     def on(device: torch.device) -> Definition:
-        key, sources = digest([order.source, device.type]), {"reference.py": order.source}
-        run, make = (python.load(sources, f"reference.py::{s}", key) for s in ("run", _GENERATOR))
+        sources, main = reference_sources(order.source, order.files)
+        key = digest([sources, device.type])
+        run, make = (python.load(sources, f"{main}::{name}", key) for name in ("run", GENERATOR))
         try:
             return _described(order, run, lambda: make({}, device))
         finally:
@@ -115,35 +98,102 @@ def _size(order: Derive) -> Definition:
     return on(torch.device("cpu"))
 
 
-def names_no_device(source: str) -> bool:
+def names_no_device(source: str, files: Mapping[str, str]) -> bool:
     """Whether a reference file leaves the device to us. Tensors that its code, or a solution's,
     makes without naming one are then meant to be where the inputs are.
     """
-    written, adapter, _ = source.partition(_ADAPTER)
-    return bool(adapter) and not re.search(r"cuda|device", written)
+    written, _, added = source.partition(ADDED_BELOW)
+    texts = python_texts(written, files)
+    return bool(added) and not any(re.search("cuda|device", text) for text in texts)
 
 
-def _derive(order: Derive, device: torch.device) -> Definition:
-    source = order.source + _ADAPTER
+def _derive(order: Derive, device: torch.device) -> Derived:
+    with contextlib.closing(ImportLog()) as log:
+        sources, main = reference_sources(order.source, order.files)
+        names = vars(python.load_module(sources, main, digest(sources)))
+        if not (callable(names.get("run")) and callable(names.get("get_inputs"))):
+            raise InputError("define both run(...) and get_inputs() in it")
+        found = []
+        for case in _cases(names, order.sizes):
+            try:
+                found.append(_derive_case(order, case, names, device))
+            except Exception as error:
+                if not case.values:
+                    raise
+                words = str(error) if isinstance(error, InputError) else describe(error)
+                raise InputError(f"{words} (in the case {case_uuid(case.values)})") from None
+    definitions, workloads = definitions_of(order.source, found)
+    imports = {path: file.sha256 for path, file in log.files.items()}
+    return Derived(definitions=definitions, workloads=workloads, imports=imports)
+
+
+def _cases(names: Mapping[str, Any], sizes: Sequence[Mapping[str, str]]) -> list[Case]:
+    """Those of `CASES`, under each of the overrides. Cases that become alike count once."""
+    listed = names.get("CASES", [{}])
+    is_list = isinstance(listed, list | tuple) and listed
+    if not (
+        is_list and all(isinstance(c, dict) and all(type(k) is str for k in c) for c in listed)
+    ):
+        raise InputError('CASES should be a list of dicts; write, say, CASES = [{"rows": 64}]')
+    signature, cases = inspect.signature(names["get_inputs"]), dict[str, Case]()
+    defaults = {n: p.default for n, p in signature.parameters.items() if "*" not in str(p)[:1]}
+    known = [*dict.fromkeys([*(key for case in listed for key in case), *defaults])]
+    for name in (name for name in sizes[0] if name not in known):
+        remedy = f"name one of {', '.join(known)}" if known else "give get_inputs that parameter"
+        raise InputError(f'has no size "{name}"; {remedy}, or a constant of the file')
+    for changes in sizes:
+        for place, given in enumerate(listed):
+            values = dict(given)
+            codes = {
+                k: repr(v) if is_literal(v) else f"CASES[{place}][{k!r}]" for k, v in given.items()
+            }
+            for name, text in changes.items():
+                values[name] = _value_of(name, text, given.get(name, defaults.get(name)))
+                codes[name] = repr(values[name])
+            try:
+                signature.bind(**values)
+            except TypeError as error:
+                raise InputError(
+                    f"get_inputs{signature} can't take the case {values} ({error}); "
+                    "give each case of CASES its keywords"
+                ) from None
+            cases.setdefault(repr(sorted(codes.items())), Case(values, codes))
+    return [*cases.values()]
+
+
+def _value_of(name: str, text: str, replaced: Any) -> Any:
+    """What a user means by this text: a literal, a dtype, or the word itself."""
+    with contextlib.suppress(ValueError, SyntaxError):
+        if is_literal(value := ast.literal_eval(text)):
+            return value
+    dtype = vars(torch).get(text.removeprefix("torch."))
+    if isinstance(dtype, torch.dtype) and not isinstance(replaced, str):
+        return dtype
+    if isinstance(replaced, int | float | torch.dtype | tuple | list):
+        raise InputError(f'size {name}: "{text}" is no value; write one like {replaced}')
+    return text
+
+
+def _derive_case(
+    order: Derive, case: Case, names: dict[str, Any], device: torch.device
+) -> tuple[Case, Definition]:
+    """The file was loaded once, and only the adapter is run for each case."""
+    source, run = adapted(order.source, case.expressions, case.is_placed), names["run"]
     try:
-        return _derive_from(Derive(name=order.name, source=source), device)
+        exec(source[len(order.source) :], names)
+        alone = order.model_copy(update={"source": source})
+        return case, _derive_from(alone, names["run"], names[GENERATOR], device)
     except RuntimeError as error:
-        if not (mixes_devices(error) and names_no_device(source)):
+        if case.is_placed or not (mixes_devices(error) and names_no_device(source, order.files)):
             raise
-    return _derive_from(Derive(name=order.name, source=source + _ON_INPUTS_DEVICE), device)
+    finally:
+        names["run"] = run
+    return _derive_case(order, dataclasses.replace(case, is_placed=True), names, device)
 
 
-def _derive_from(order: Derive, device: torch.device) -> Definition:
-    sources = {"reference.py": order.source}
-    try:
-        run, _, make = (
-            python.load(sources, f"reference.py::{symbol}", digest(order.source))
-            for symbol in ("run", "get_inputs", _GENERATOR)
-        )
-    except BuildError as error:
-        if error.__cause__:
-            raise
-        raise InputError("define both run(...) and get_inputs() in it") from None
+def _derive_from(
+    order: Derive, run: Callable[..., Any], make: Callable[..., Any], device: torch.device
+) -> Definition:
     made, signature = make({}, device), inspect.signature(run)
     by_position = [
         name for name, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD
@@ -173,7 +223,8 @@ def _described(
     order: Derive, run: Callable[..., Any], draw: Callable[[], dict[str, Any]]
 ) -> Definition:
     torch.manual_seed(0)  # so that the same file gives the same definition
-    has_gradients, started = calls_autograd(order.source), time.monotonic()
+    has_gradients = any(map(calls_autograd, python_texts(order.source, order.files)))
+    started = time.monotonic()
 
     def results_of(arguments: dict[str, Any]) -> list[Any]:
         with torch.set_grad_enabled(has_gradients):
@@ -220,7 +271,8 @@ def _described(
             "inputs": specs,
             "outputs": outputs,
             "reference": order.source,
-            "custom_inputs_entrypoint": _GENERATOR,
+            "reference_files": order.files,
+            "custom_inputs_entrypoint": GENERATOR,
             "arguments": None if is_plain else expressions,
         }
     )

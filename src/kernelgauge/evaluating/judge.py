@@ -64,7 +64,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         report.replaced, judge.pool.leftover = judge.pool.leftover, None
         channel.send(report)
         if assignment.expect_more:
-            judge.pool.stand_by()
+            judge.pool.stand_by(keeps_current=bool(assignment.job.session))
 
 
 class _Judge:
@@ -245,11 +245,13 @@ class _Judge:
         if candidate and goes_on:
             candidate.allow(job.settings.timeout_seconds)
             return candidate
-        may_be_reused = not job.isolated and assignment.batches_ahead > 0
+        may_be_reused = not job.isolated and bool(assignment.batches_ahead or job.session)
         if not self._is_warm:
             self.pool.start_ahead(may_be_reused)
             self._warm_up(job)
-        candidate = self.pool.acquire(None if job.isolated else job.run, may_be_reused)
+        candidate = self.pool.acquire(
+            None if job.isolated else job.session or job.run, may_be_reused
+        )
         candidate.allow(job.settings.timeout_seconds)
         build = Build(definition=job.definition, solution=job.solution, settings=job.settings)
         with stopwatch.stage("loading"):

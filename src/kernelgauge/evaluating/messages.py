@@ -13,6 +13,7 @@ from kernelgauge.formats import (
     Evaluation,
     Settings,
     Solution,
+    Trace,
     Workload,
 )
 from kernelgauge.formats.provenance import Provenance
@@ -63,10 +64,17 @@ class Compiled(Message):
 class Derive(Message):
     name: str
     source: str
+    files: dict[str, str] = {}
+    """The neighbours that it imports."""
+    sizes: list[dict[str, str]] = [{}]
+    """Each of these overrides keywords of every case, with values as a user types them."""
 
 
 class Derived(Message):
-    definition: Definition | None = None
+    definitions: list[Definition] = []
+    workloads: list[Trace] = []
+    imports: dict[str, str] = {}
+    """The hash of each file of the user's that it loaded from elsewhere, by path."""
     problem: str | None = None
 
 
@@ -83,6 +91,8 @@ class Job(Message):
     seed: int
     run: str
     """Differs from run to run, so that no process that ran a solution lasts into the next."""
+    session: str | None = None
+    """Runs that have the same one may share a process nonetheless, as one run's solutions do."""
     root: Path | None
     isolated: bool = False
     compile_anyway: bool = False

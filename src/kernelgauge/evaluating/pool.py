@@ -116,6 +116,8 @@ class Pool:
         self._spares: list[CandidateHandle] = []
         self._finished: list[CandidateHandle] = []
         self._ending: list[CandidateHandle] = []
+        self._idle: CandidateHandle | None = None
+        """The last run's process, which holds no solution and is as it started."""
         self._run: str | None = None
         self._acquired = self._replacements = 0
         self.current: CandidateHandle | None = None
@@ -129,6 +131,9 @@ class Pool:
         """
         last, last_run, self._run = self.current, self._run, run
         self._acquired += 1
+        if self._idle and run == last_run and self._idle.is_alive():
+            self.current, self._idle = self._idle, None
+            return self.current
         if last and run and run == last_run:
             self.leftover = last.unload()
             if self.leftover is None:
@@ -144,10 +149,10 @@ class Pool:
     def retire(self) -> None:
         """Set the current process aside. It is idle, and stays paused until it is ended."""
         self._kill_finished()
-        if self.current is not None:
-            self.current.pause()
-            self._finished.append(self.current)
-            self.current = None
+        for process in filter(None, (self.current, self._idle)):
+            process.pause()
+            self._finished.append(process)
+        self.current = self._idle = None
 
     def kill(self, spares_too: bool = False) -> None:
         """End every process that has run a solution's code, and wait for that."""
@@ -168,10 +173,13 @@ class Pool:
             self._spares = [self._start(self._run is not None) for _ in range(count)]
         self._kill_finished()
 
-    def stand_by(self) -> None:
-        """Have a process ready for the next run."""
-        self.retire()
-        self.start_ahead(may_be_reused=False)
+    def stand_by(self, keeps_current: bool = False) -> None:
+        """Have a new process ready for the next run, and perhaps the current one too."""
+        if keeps_current and self._run and self.current and self.current.unload() is None:
+            self._idle, self.current = self.current, None
+        else:
+            self.retire()
+        self.start_ahead(may_be_reused=keeps_current)
         self._kill_finished()
 
     def start_ahead(self, may_be_reused: bool) -> None:

@@ -57,11 +57,12 @@ def _remembered(definition: Definition) -> Definition | None:
 
 
 def _remember(definition: Definition, channel: Channel) -> Definition:
-    channel.send(Derive(name=definition.name, source=definition.reference))
+    files = definition.reference_files
+    channel.send(Derive(name=definition.name, source=definition.reference, files=files))
     answer = channel.receive(Derived)
-    if answer.definition is None:
+    if not answer.definitions:
         raise InputError(answer.problem)
-    text = answer.definition.model_dump_json(include={"axes", "inputs", "outputs"})
+    text = answer.definitions[0].model_dump_json(include={"axes", "inputs", "outputs"})
 
     def write(folder: Path) -> None:
         (folder / "tensors.json").write_text(text, encoding="utf-8")

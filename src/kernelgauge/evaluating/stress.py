@@ -2,7 +2,7 @@
 
 import ast
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kernelgauge.dataset.blobs import without_blobs
@@ -97,7 +97,7 @@ def variants_of(definition: Definition, workload: Workload) -> Iterator[Workload
     for axis in [axis for axis in definition.var_axes if axis in workload.axes]:
         for size in (workload.axes[axis] - 1, workload.axes[axis] + 1):
             with contextlib.suppress(InputError):  # then that size is not valid, or can't be made
-                axes = _consistent(definition, workload.axes | {axis: size}, axis)
+                axes = consistent_axes(definition, workload.axes | {axis: size}, [axis])
                 changed = {"axes": axes, "uuid": f"{workload.uuid}/{axis}={size}"}
                 variant = without_blobs(definition, workload, recorded).model_copy(update=changed)
                 check_fit(definition, variant)
@@ -106,13 +106,15 @@ def variants_of(definition: Definition, workload: Workload) -> Iterator[Workload
                     yield variant
 
 
-def _consistent(definition: Definition, axes: dict[str, int], changed: str) -> dict[str, int]:
+def consistent_axes(
+    definition: Definition, axes: dict[str, int], changed: Collection[str]
+) -> dict[str, int]:
     """Follow constraints such as `len_indptr == batch_size + 1`; raise if any is left broken."""
     for constraint in definition.constraints:
         match syntax_of(constraint):
             case ast.Compare(left=ast.Name(id=name), ops=[ast.Eq()], comparators=[other]):
                 size = _value(ast.unparse(other), sizes_of(definition, axes))
-                if name != changed and name in axes and isinstance(size, int):
+                if name not in changed and name in axes and isinstance(size, int):
                     axes = axes | {name: size}
     for constraint in definition.constraints:
         if _value(constraint, sizes_of(definition, axes)) is False:

@@ -26,6 +26,14 @@ from kernelgauge.dataset.imported_code import content_hash
 from kernelgauge.formats.provenance import LONGEST_TEXT, FoundBy, ImportedFile
 
 _FILE_CLOCK_LAG_S = 0.01  # a file's time comes from a clock that ticks 100 times a second
+# These import on the user's behalf.
+_GO_BETWEENS = {
+    __file__,
+    *(
+        str(Path(__file__).parents[1] / f"building/{name}.py")
+        for name in ("neighbours", "unpickling")
+    ),
+}
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 _logs: list["ImportLog"] = []
@@ -159,7 +167,7 @@ def _is_asked_by_library() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame:
         path = frame.f_code.co_filename
-        if path != __file__ and not path.startswith("<") and not _is_standard(path):
+        if path not in _GO_BETWEENS and not path.startswith("<") and not _is_standard(path):
             return is_installed(path)
         frame = frame.f_back
     return False

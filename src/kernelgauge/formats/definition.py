@@ -14,6 +14,7 @@ from kernelgauge.formats.arguments import arranger
 from kernelgauge.formats.base import Model, Text, Texts, by_type, digest, one_of, unwritten
 from kernelgauge.formats.dtypes import ITEM_BYTES, DType, torch_dtype
 from kernelgauge.formats.expressions import names_in_arithmetic, syntax_of, value_of
+from kernelgauge.formats.solution import require_inside
 from kernelgauge.supported import DIALECTS, FLASHINFER_TRACE, Dialect
 
 if TYPE_CHECKING:
@@ -103,6 +104,8 @@ class Definition(Model):
     outputs: dict[Text, TensorSpec]
     reference: str
     """Empty where a file has none, and then nothing can be checked against it."""
+    reference_files: dict[str, str] = unwritten({})
+    """The texts of the files that `reference` imports or reads, by their paths from its folder."""
     tags: Texts = []
     description: str | None = None
     constraints: Texts = []
@@ -123,6 +126,13 @@ class Definition(Model):
         if source and "run" not in functions_in(source):
             raise ValueError('has no top-level "def run"; name its main function "run"')
         return source
+
+    @field_validator("reference_files")
+    @classmethod
+    def _stay_inside(cls, files: dict[str, str]) -> dict[str, str]:
+        for path in files:
+            require_inside(path, "the reference's folder")
+        return files
 
     @field_validator("constraints")
     @classmethod
@@ -289,15 +299,26 @@ def conventions(definition: Definition) -> Dialect:
 
 
 def written_reference(definition: Definition) -> str:
-    """Its reference, less the functions that loading appends to a KernelBench problem."""
+    """Its reference, less what was appended to a reference file or a KernelBench problem."""
     return definition.reference.partition(ADDED_BELOW)[0]
+
+
+def reference_sources(source: str, files: Mapping[str, str]) -> tuple[dict[str, str], str]:
+    """All of a reference's files by path, and the path of the one that has `run`."""
+    main = "reference.py"
+    while main in files:
+        main = f"_{main}"
+    return {**files, main: source}, main
 
 
 def calls_autograd(source: str) -> bool:
     """Whether it calls a tensor's `backward`, or `grad` or `backward` of `torch.autograd`."""
     if "grad" not in source and "backward" not in source:
         return False
-    nodes = [*ast.walk(ast.parse(source))]
+    try:
+        nodes = [*ast.walk(ast.parse(source))]
+    except (SyntaxError, ValueError):  # a neighbour of the reference, which says so if it is loaded
+        return False
     imported = {
         alias.asname or alias.name
         for node in nodes
@@ -315,7 +336,13 @@ def calls_autograd(source: str) -> bool:
 
 def uses_autograd(definition: Definition) -> bool:
     """A KernelBench model is called without gradients, as KernelBench calls it."""
-    return not conventions(definition).has_models and calls_autograd(definition.reference)
+    texts = python_texts(definition.reference, definition.reference_files)
+    return not conventions(definition).has_models and any(map(calls_autograd, texts))
+
+
+def python_texts(source: str, files: Mapping[str, str]) -> list[str]:
+    """A reference's code, and that of its neighbours."""
+    return [source, *(text for path, text in files.items() if path.endswith(".py"))]
 
 
 def parameters_of(definition: Definition) -> list[str]:
@@ -349,8 +376,9 @@ def optional_outputs(definition: Definition) -> set[str]:
 
 def definition_hash(definition: Definition) -> str:
     """Covers all that decides a verdict, and no tag, description or mere name. Results store it."""
+    files = sorted(definition.reference_files.items())
     if conventions(definition).has_models:  # the tensors follow from the source, once it has run
-        return digest([definition.dialect, written_reference(definition)])
+        return digest([definition.dialect, written_reference(definition), *files])
     tensors = [
         [[name, s.shape, s.dtype.value, s.in_place, s.constant] for name, s in specs.items()]
         for specs in (definition.inputs, definition.outputs)
@@ -366,6 +394,7 @@ def definition_hash(definition: Definition) -> str:
         "arguments": definition.arguments,
         "returns": definition.returns,
         "defaults": {n: s.default for n, s in definition.inputs.items() if s.default is not None},
+        "files": files,
     }
     specs = (definition.inputs | definition.outputs).items()
     for key in (*_INPUT_KEYS, "variable_size"):

@@ -48,14 +48,16 @@ class SourceFile(Model):
     @field_validator("path")
     @classmethod
     def _stays_inside(cls, path: str) -> str:
-        parts = [part for part in path.split("/") if part not in ("", ".")]
-        if path.startswith("/") or ".." in parts or not parts or "\0" in path:
-            raise ValueError(
-                f'"{path}" is no file inside the solution; write a relative path without ".."'
-            )
-        if any(len(part.encode()) > _LONGEST_FILE_NAME for part in parts):
-            raise ValueError("is too long for a file's name; shorten it")
+        require_inside(path, "the solution")
         return path
+
+
+def require_inside(path: str, whole: str) -> None:
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if path.startswith("/") or ".." in parts or not parts or "\0" in path:
+        raise ValueError(f'"{path}" is no file inside {whole}; write a relative path without ".."')
+    if any(len(part.encode()) > _LONGEST_FILE_NAME for part in parts):
+        raise ValueError("is too long for a file's name; shorten it")
 
 
 class CompileOptions(Model):

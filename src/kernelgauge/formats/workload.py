@@ -1,6 +1,7 @@
 """A Workload: sizes for a definition's variable axes, and where each input comes from."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -84,6 +85,13 @@ class Workload(Model):
 
 def axes_label(axes: Mapping[str, int]) -> str:
     return " ".join(f"{axis}={size}" for axis, size in axes.items())
+
+
+def case_label(workload: Workload) -> str | None:
+    """The keywords of a reference file's case, which its uuid lists."""
+    if re.match(r"\w+=", workload.uuid):
+        return re.sub(r",(?=\w+=|#)", " ", workload.uuid)
+    return None
 
 
 def check_fit(definition: Definition, workload: Workload) -> None:

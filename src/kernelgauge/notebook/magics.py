@@ -1,4 +1,4 @@
-"""`%gpu_timeit`, `%%gpu_timeit` and `%%gpu_compare`.
+"""`%gpu_timeit`, `%%gpu_timeit`, `%%gpu_compare` and `%%gpu_check`.
 
 A magic's line has flags, and after them code, which is kept to the letter.
 """
@@ -24,8 +24,10 @@ from IPython.core.magic import (
 )
 from IPython.display import display
 
+from kernelgauge.checker.verdict import Verdict
 from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.formats import Measurement
+from kernelgauge.notebook.checking import CellChecker
 from kernelgauge.notebook.html_output import comparison_html, measurement_html
 from kernelgauge.timing.comparing import Comparison, compare_calls
 from kernelgauge.timing.frameworks import gpu_of
@@ -112,6 +114,10 @@ class _Source(NamedTuple):
 class GpuMagics(Magics):
     shell: Any
 
+    @functools.cached_property
+    def _checker(self) -> CellChecker:
+        return CellChecker(self.shell)
+
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
@@ -170,6 +176,25 @@ class GpuMagics(Magics):
             found = compare_calls(rivals, gpu, request.method)
         _show(request, str(found), comparison_html(found))
         return found if request.returns else None
+
+    @no_var_expand
+    @cell_magic
+    def gpu_check(self, line: str, cell: str) -> Verdict | None:
+        """Check the kernel that the cell defines against a reference, and time both.
+
+            %%gpu_check [-o] [-q] reference[, inputs=function][, setting=value ...]
+
+        The line has the arguments of kernelgauge.check after the kernel. A reference file's name
+        needs no quotes. For a callable, inputs defaults to the notebook's get_inputs, and cases
+        then to its CASES. -o returns the verdict, and -q prints nothing.
+        """
+        switches = re.match(r"(?:\s*-[oq]+(?=\s|$))*", line)
+        assert switches is not None, "it matches an empty text too"
+        with _as_usage_error():
+            verdict = self._checker.check(line[switches.end() :].strip(), cell)
+        if "q" not in switches[0]:
+            display(verdict)  # type: ignore[no-untyped-call]
+        return verdict if "o" in switches[0] else None
 
     def _parse(self, source: str) -> _Source:
         source = self.shell.transform_cell(source)

@@ -8,9 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelgauge.evaluating.plan import Skip
-from kernelgauge.formats import Measurement, Record, Trace, Workload
+from kernelgauge.formats import Evaluation, Measurement, Record, Trace, Workload
 from kernelgauge.formats.measurement import format_time
-from kernelgauge.formats.workload import axes_label
+from kernelgauge.formats.workload import axes_label, case_label
 from kernelgauge.report.output import plain
 
 _FIGURES = " {:>8}  {:>8}{:1} {:>8}  {}"
@@ -26,8 +26,7 @@ def render(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
     for name, group in by_definition.items():
         group.sort(key=lambda result: result.solution or "")
         traces = [result for result in group if isinstance(result, Trace)]
-        hardware = {trace.evaluation.environment.hardware for trace in traces if trace.evaluation}
-        yield plain(f"{name} on {', '.join(sorted(hardware))}" if hardware else name, "bold")
+        yield _heading(name, traces)
         if traces:
             yield _table(traces)
         yield from _notes(group)
@@ -37,7 +36,7 @@ def render(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
 
 def render_line(result: Trace | Skip) -> Text:
     """One result, as soon as it is known."""
-    subject = f"{result.solution} ({result.definition}, {_label(result.workload)}): "
+    subject = f"{result.solution} ({result.definition}, {label_of(result.workload)}): "
     if isinstance(result, Skip):
         return plain(f"{subject}skipped: {result.reason}", "yellow")
     assert result.evaluation is not None, "a run's traces all have one"
@@ -61,10 +60,77 @@ def render_one(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
     traces = [result for result in results if isinstance(result, Trace)]
     for trace in traces:
         if (measurement := _measurement(trace)) and measurement.kernels:
-            yield plain(f"kernels, {_label(trace.workload)}", "dim")
+            yield plain(f"kernels, {label_of(trace.workload)}", "dim")
             yield from (plain(f"  {kernel}") for kernel in measurement.kernels)
     if line := _hard_inputs(traces):
         yield plain(line, "dim")
+    yield from _first_log(traces)
+    yield totals
+
+
+def render_side_by_side(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
+    """For several solutions: a column each, with the fastest of each workload in bold."""
+    rows: dict[tuple[str, str], dict[str, Trace | Skip]] = {}
+    for result in results:
+        rows.setdefault((result.definition, result.workload.uuid), {})[result.solution or ""] = (
+            result
+        )
+    names = [*dict.fromkeys(result.solution or "" for result in results)]
+    traces = [result for result in results if isinstance(result, Trace)]
+    table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for title in ("workload", *names):
+        table.add_column(plain(title), overflow="fold")
+    definitions = [*dict.fromkeys(definition for definition, _ in rows)]
+    for (definition, _), row in rows.items():
+        workload = next(iter(row.values())).workload
+        label = label_of(workload)
+        if len(definitions) > 1 and not case_label(workload):
+            label = f"{definition}, {label}"
+        best = min(filter(None, map(_ranked_ms, row.values())), default=None)
+        table.add_row(plain(label), *(_cell(row.get(name), best) for name in names))
+    yield _heading(", ".join(definitions), traces)
+    yield table
+    yield from _notes(results)
+    for name in names:
+        for log in _first_log([trace for trace in traces if trace.solution == name]):
+            yield plain(f"log of {name}", "dim")
+            yield log
+    yield Text()
+    yield _totals(results)
+
+
+def _ranked_ms(result: Trace | Skip) -> float | None:
+    evaluation = result.evaluation if isinstance(result, Trace) else None
+    if not (evaluation and evaluation.performance) or is_implausible(evaluation):
+        return None
+    return evaluation.performance.latency_ms
+
+
+def _cell(result: Trace | Skip | None, best_ms: float | None) -> Text:
+    if not (isinstance(result, Trace) and result.evaluation):
+        return plain("skipped" if result else "-", "yellow")
+    evaluation, measurement = result.evaluation, _measurement(result)
+    if not (performance := evaluation.performance):
+        return plain(evaluation.status.value, "red")
+    is_host_bound = measurement and measurement.device and measurement.limited_by == "host"
+    speedup = f"{performance.speedup_factor:.2f}x" if performance.speedup_factor else "-"
+    speedup = "implausible" if is_implausible(evaluation) else speedup
+    words = f"{format_time(performance.latency_ms):>9}{'*' if is_host_bound else ' '} {speedup:>7}"
+    style = "bold" if best_ms and _ranked_ms(result) == best_ms else ""
+    return Text.assemble(plain("PASSED", "green"), " ", plain(words, style))
+
+
+def is_implausible(evaluation: Evaluation) -> bool:
+    record = evaluation.kernelgauge
+    return bool(record and record.limit and record.limit.implausible)
+
+
+def _heading(name: str, traces: Sequence[Trace]) -> Text:
+    hardware = {trace.evaluation.environment.hardware for trace in traces if trace.evaluation}
+    return plain(f"{name} on {', '.join(sorted(hardware))}" if hardware else name, "bold")
+
+
+def _first_log(traces: Sequence[Trace]) -> Iterator[Text]:
     failures = [
         trace.evaluation for trace in traces if trace.evaluation and not trace.is_successful()
     ]
@@ -72,7 +138,6 @@ def render_one(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
         # A compiler's first words matter, and a traceback's last.
         is_compilers = failures[0].status == "COMPILE_ERROR" and not log[0].startswith("Traceback")
         yield plain("\n".join(log[:_LOG_LINES] if is_compilers else log[-_LOG_LINES:]), "dim")
-    yield totals
 
 
 def _hard_inputs(traces: Sequence[Trace]) -> str | None:
@@ -108,7 +173,7 @@ def _table(traces: Sequence[Trace]) -> Table:
             verdict = Text.assemble(
                 verdict, " ", _FIGURES.format(device, host, mark, speedup, share)
             )
-        table.add_row(plain(trace.solution or ""), plain(_label(trace.workload)), verdict)
+        table.add_row(plain(trace.solution or ""), plain(label_of(trace.workload)), verdict)
     return table
 
 
@@ -129,7 +194,7 @@ def _notes(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
     shown: Counter[tuple[str, str]] = Counter()
     for (solution, kind, words), workloads in notes.items():
         shown[solution, kind] += 1
-        where = _label(workloads[0]) if len(workloads) == 1 else f"{len(workloads)} workloads"
+        where = label_of(workloads[0]) if len(workloads) == 1 else f"{len(workloads)} workloads"
         line = plain(f"{kind} {solution} ({where}): ", "red" if kind == "rejected" else "yellow")
         if shown[solution, kind] <= _REASONS_SHOWN or kind in ("skipped", "not tested"):
             yield Text.assemble("  ", line, plain(words))
@@ -176,8 +241,8 @@ def _measurement(trace: Trace) -> Measurement | None:
     return record.measurement if record else None
 
 
-def _label(workload: Workload) -> str:
-    return axes_label(workload.axes) or workload.uuid[:12]
+def label_of(workload: Workload) -> str:
+    return case_label(workload) or axes_label(workload.axes) or workload.uuid[:12]
 
 
 def render_stress(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:

@@ -19,6 +19,7 @@ import psutil
 import torch
 
 from kernelgauge.backends import KINDS, backend_class
+from kernelgauge.building import unpickling  # noqa: F401 - once, for all that were callables
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating import candidate, deriving, judge
 from kernelgauge.evaluating.messages import Devices, FindDevices
