@@ -13,6 +13,7 @@ import torch
 from dialects import write
 
 import kernelgauge as kg
+from kernelgauge.authoring.pickling import pickled
 
 FACTOR = 2
 aten = torch.ops.aten
@@ -33,8 +34,8 @@ def cached_factor():
 
 class Doubling(torch.autograd.Function):
     @staticmethod
-    def forward(context, x):
-        return x * FACTOR
+    def forward(context, x, scale=1):
+        return x * FACTOR * scale
 
     @staticmethod
     def backward(context, gradient):
@@ -145,9 +146,11 @@ def twice(x):
 def kernel(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
     at = tl.arange(0, BLOCK)
     tl.store(y + at, twice(tl.load(x + at, at < n)), at < n)
-def run(x):
-    kernel[(1,)](x, y := torch.empty_like(x), x.numel())
-    return y
+class Launcher:
+    def __call__(self, x):
+        kernel[(1,)](x, y := torch.empty_like(x), x.numel())
+        return y
+run = Launcher()
 """
 
 
@@ -155,6 +158,8 @@ def test_a_triton_kernel_is_the_one_that_was_decorated(checker, load):
     pytest.importorskip("triton")
     right = load("edited", {"kernels.py": TRITON})
     wrong = load("edited", {"kernels.py": TRITON.replace("x * 2", "x * 2.5")})
+    files = pickled({"run": right.run}, "kernel").files
+    assert files["kernel/kernels_kernel.py"].endswith("at < n)), at < n)\n")
     assert checker.check(right.run, double, inputs=inputs)
     assert "first call" in checker.check(wrong.run, double, inputs=inputs).reason
 

@@ -1,6 +1,7 @@
 """Finds the files beside a source file that it includes or imports. Nothing is run."""
 
 import ast
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,31 +40,36 @@ def _files_named_in(path: Path, root: Path) -> Iterator[Path]:
         names = [name for name in includes(text) if not name.startswith("/")]
         yield from (folder / name for name in names for folder in (path.parent, root))
         return
+    is_in_package = path.parent != root and (path.parent / "__init__.py").is_file()
+    for level, name in _imports_in(text):
+        if name is None:
+            if is_in_package:  # it could be any module of the package
+                yield from files_in(root / path.relative_to(root).parts[0], ".py")
+        elif level:
+            base = path.parent.joinpath(*[".."] * (level - 1))
+            yield from (base / "__init__.py", *_files_along(base, name))
+        else:
+            for base in [root] if is_in_package else [root, path.parent]:
+                yield from _files_along(base, name)
+
+
+@functools.lru_cache(maxsize=1024)  # `--watch` asks many times a second
+def _imports_in(text: str) -> list[tuple[int, str | None]]:
+    """Each with its number of leading dots. The name is None where the code computes it."""
     try:
         nodes = list(ast.walk(ast.parse(text)))
     except (SyntaxError, ValueError):  # building it says where
-        return
-    is_in_package = path.parent != root and (path.parent / "__init__.py").is_file()
-    plain_bases = [root] if is_in_package else [root, path.parent]
+        return []
+    found: list[tuple[int, str | None]] = []
     for node in nodes:
-        bases = plain_bases
         match node:
             case ast.Import():
-                names = [alias.name for alias in node.names]
+                found += [(0, alias.name) for alias in node.names]
             case ast.ImportFrom():
-                names = [f"{node.module or ''}.{alias.name}" for alias in node.names]
-                if node.level:
-                    bases = [path.parent.joinpath(*[".."] * (node.level - 1))]
-                    yield bases[0] / "__init__.py"
-            case ast.Call(args=[argument, *_]) if _is_import_module(node.func):
-                is_written_out = isinstance(argument, ast.Constant)
-                names = [str(argument.value)] if isinstance(argument, ast.Constant) else []
-                if is_in_package and not is_written_out:  # it could be any module of the package
-                    yield from files_in(root / path.relative_to(root).parts[0], ".py")
-            case _:
-                continue
-        for stem in bases:
-            yield from (file for name in names for file in _files_along(stem, name))
+                found += [(node.level, f"{node.module or ''}.{one.name}") for one in node.names]
+            case ast.Call(args=[name, *_]) if _is_import_module(node.func):
+                found.append((0, str(name.value) if isinstance(name, ast.Constant) else None))
+    return [*dict.fromkeys(found)]
 
 
 def _is_import_module(function: ast.expr) -> bool:

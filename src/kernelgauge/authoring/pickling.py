@@ -24,7 +24,7 @@ import tokenize
 from collections.abc import Iterator, Mapping
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -92,8 +92,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._namespaces: set[str] = set()
         """Of the operators in `torch.ops` that it holds."""
         self._roots: dict[str, str] = {}
-        self._excerpts: dict[str, tuple[str, dict[int, str]]] = {}
-        """By the user's file, the name of its excerpt and the lines in that."""
+        self._excerpts: dict[str, dict[int, str]] = {}
+        """By each file's name, the user's lines that go in it, at their own numbers."""
+        self._files: dict[str, str] = {}
+        self._kernel_files: dict[int, str] = {}
+        """The excerpt of each of the user's files, and of each Triton function by its code's id."""
         self._bytes = 0
 
     def store(self, objects: Mapping[str, Any]) -> Pickled:
@@ -111,8 +114,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         encoded = base64.b64encode(pickle.dumps(tuple(stored)))
         file = f"{self._subject}.pickle"
         files = {file: (unpickling.header() + b"\n" + encoded).decode()}
-        for name, lines in self._excerpts.values():
-            files[name] = "".join(lines.get(at, "\n") for at in range(1, max(lines, default=1) + 1))
+        for name, lines in self._excerpts.items():
+            numbers = range(1, max(lines, default=1) + 1)
+            files[name] = "".join(lines.get(at, "").rstrip("\n") + "\n" for at in numbers)
         loader = _LOADER.format(names=", ".join(sorted(names)) or "of none", file=file)
         if "backward" in names or {"autograd", "grad"} <= names:
             loader += _CALLS_AUTOGRAD
@@ -138,6 +142,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_triton(value)
         if kind is FunctionType and (compiled := torch_internals.compiled_parts(value)):
             return unpickling.decorated, (*compiled, {}, {})
+        owner = value.__self__ if kind is MethodType else None
+        if isinstance(owner, type) and getattr(owner, value.__name__, None) == value:
+            return getattr, (owner, value.__name__)  # such as `Function.apply`
         if value is torch.autograd.grad or value is torch.autograd.backward:
             self._names.add("backward")
         if inspect.isbuiltin(value) and (path := _extension_file(value.__module__)):
@@ -190,31 +197,28 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_code(self, code: CodeType) -> Any:
-        file = code.co_filename
-        if not file.startswith("<") and _is_installed(file):  # such as a decorator's wrapper
-            return NotImplemented
+        file, name = code.co_filename, self._kernel_files.get(id(code))
+        if name is None:
+            if not file.startswith("<") and _is_installed(file):  # such as a decorator's wrapper
+                return NotImplemented
+            name = self._files[file] = self._files.get(file) or self._new_excerpt(file)
+            lines = linecache.getlines(file)[code.co_firstlineno - 1 :]
+            with contextlib.suppress(SyntaxError, tokenize.TokenError):  # the file has changed
+                self._excerpts[name].update(enumerate(inspect.getblock(lines), code.co_firstlineno))
         for inner in _codes_in(code):
             words = (word for word in inner.co_consts if isinstance(word, str))
             self._names.update(inner.co_names)
             self._names.update(word[:4].strip(":") for word in words if re.match("cuda|cpu$", word))
-        lines = linecache.getlines(file)[code.co_firstlineno - 1 :]
-        with contextlib.suppress(SyntaxError, tokenize.TokenError):  # the file has changed since
-            self._excerpt(file, code.co_firstlineno, inspect.getblock(lines))
         # Later versions of marshal write reference counts, which differ from call to call.
         marshalled = marshal.dumps(unpickling.renamed(code, ""), 2)
-        return unpickling.code_in, (_Id(unpickling.FOLDER), self._excerpt(file), marshalled)
+        return unpickling.code_in, (_Id(unpickling.FOLDER), name, marshalled)
 
-    def _excerpt(self, file: str, first: int = 1, lines: list[str] | None = None) -> str:
-        """Adds the lines that it lacks, at their own numbers. Returns its name."""
-        if file not in self._excerpts:
-            stem = Path(file).stem if Path(file).is_file() else ""
-            stem = stem if stem.isidentifier() else "cell"
-            taken = {name for name, _ in self._excerpts.values()}
-            names = (f"{self._subject}/{stem}{n if n > 1 else ''}.py" for n in itertools.count(1))
-            self._excerpts[file] = next(name for name in names if name not in taken), {}
-        name, kept = self._excerpts[file]
-        for number, line in enumerate(lines or (), first):
-            kept.setdefault(number, line.rstrip("\n") + "\n")
+    def _new_excerpt(self, file: str, suffix: str = "") -> str:
+        stem = Path(file).stem if Path(file).is_file() else ""
+        stem = (stem if stem.isidentifier() else "cell") + suffix
+        names = (f"{self._subject}/{stem}{n if n > 1 else ''}.py" for n in itertools.count(1))
+        name = next(name for name in names if name not in self._excerpts)
+        self._excerpts[name] = {}
         return name
 
     def _reduce_memory(self, value: Any) -> Any:
@@ -246,17 +250,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_triton(self, value: Any) -> Any:
         """Decorated anew, so that nothing that this process has compiled or tuned goes along."""
         kind, function = type(value), value.fn
-        if not isinstance(function, FunctionType):  # an autotuner, or heuristics
-            state = {key: item for key, item in vars(value).items() if key not in _LAST_RUN}
-            fresh: dict[str, object] = {"cache": {}, "nargs": None} if "cache" in state else {}
-            return copyreg.__newobj__, (kind,), state | fresh  # type: ignore[attr-defined]
+        while not isinstance(function, FunctionType):
+            function = function.fn
         self._names.add("triton.jit")
         module = sys.modules.get(function.__module__)
         if not self._place(module) and getattr(module, function.__name__, None) is value:
             return unpickling.imported, (function.__module__, function.__name__)
-        # The text that Triton read at the time, since the file may have changed.
+        if function is not value.fn:  # an autotuner, or heuristics
+            state = {key: item for key, item in vars(value).items() if key not in _LAST_RUN}
+            fresh: dict[str, object] = {"cache": {}, "nargs": None} if "cache" in state else {}
+            return copyreg.__newobj__, (kind,), state | fresh  # type: ignore[attr-defined]
+        # The text that Triton read at the time, since the file may have changed. It gets a file to
+        # itself: indented code that came next would be read as a part of it.
         lines = getattr(value, "raw_src", None) or inspect.getsourcelines(function)[0]
-        self._excerpt(function.__code__.co_filename, function.__code__.co_firstlineno, lines)
+        code = function.__code__
+        name = self._new_excerpt(code.co_filename, f"_{code.co_name}")
+        self._excerpts[name].update(enumerate(lines, code.co_firstlineno))
+        self._kernel_files[id(code)] = name
         settings = getattr(value, "kwargs", vars(value))
         options = {key: settings[key] for key in _JIT_OPTIONS if settings.get(key) is not None}
         if shown := settings.get("_repr") or settings.get("repr"):

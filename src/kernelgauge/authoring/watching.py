@@ -9,7 +9,7 @@ from kernelgauge.dataset.imported_code import content_hash, provenance_of
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Trace
 
-_POLL_S = 0.03
+_POLL_S, _REST = 0.03, 3
 
 State = dict[Path, tuple[int, int, int]]
 
@@ -36,6 +36,10 @@ def wait_for_change(
     # One that was saved during the check is left out, so that it counts as changed.
     states = state_of(lambda: imported).items()
     last = since = {at: stat for at, stat in states if content_hash(at) == imported[at]} | since
-    while (now := state_of(lambda: [*imported, *files()])) == since or now != last:
+    while True:
+        started = time.monotonic()
+        if (now := state_of(lambda: [*imported, *files()])) != since and now == last:
+            return
         last = now
-        time.sleep(_POLL_S)
+        # Listing a large package's files takes long, and must not keep a core busy.
+        time.sleep(max(_POLL_S, _REST * (time.monotonic() - started)))

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 import cloudpickle  # noqa: F401 - the pickles need it, and a process that imports more is not reused
 import torch
 
+from kernelgauge.building.signature import signature_of
+
 VERSION = 1
 FOLDER, GPU, HOST = "folder", "gpu", "host"
 """Persistent ids: where the files lie, and where the user's GPU and CPU tensors belong here."""
@@ -83,14 +85,19 @@ def _make_importable(name: str, root: Path) -> None:
 
 
 def _with_signature(value: Any) -> Any:
-    """A module takes what its `forward` does, and a builtin takes anything by position."""
-    if not (isinstance(value, torch.nn.Module) or inspect.isbuiltin(value)):
+    """Some callables don't tell what they take, which says whether they take destinations."""
+    owner = getattr(value, "__self__", None)
+    if isinstance(value, torch.nn.Module):
+        model = value.forward
+    elif inspect.isclass(owner) and issubclass(owner, torch.autograd.Function):
+        takes_context = owner.setup_context is torch.autograd.Function.setup_context
+        model = functools.partial(owner.forward, None) if takes_context else owner.forward
+    elif inspect.isbuiltin(value):
+        model = value
+    else:
         return value
     call = functools.partial(value)  # it adds no Python frame to the time
-    try:
-        vars(call)["__signature__"] = inspect.signature(getattr(value, "forward", value))
-    except ValueError:
-        vars(call)["__signature__"] = inspect.signature(lambda *inputs: None)
+    vars(call)["__signature__"] = signature_of(model) or signature_of(lambda *inputs: None)
     return call
 
 
