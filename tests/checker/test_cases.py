@@ -1,6 +1,7 @@
 """Cases, sizes and neighbours, and the commands that take them."""
 
 import re
+from contextlib import closing
 
 import pytest
 from dialects import write
@@ -10,8 +11,10 @@ import kernelgauge as kg
 from kernelgauge.authoring.lookup import Lookup
 from kernelgauge.authoring.packing import solution_from
 from kernelgauge.authoring.publishing import add_to_dataset
+from kernelgauge.authoring.references import read_reference
 from kernelgauge.authoring.sizes import parse_sizes, with_constants
 from kernelgauge.cli.main import main
+from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.formats.definition import definition_hash
 
 REFERENCE = """import torch
@@ -141,6 +144,17 @@ def test_sizes_override_a_definitions_axes(tmp_path):
     ):
         with pytest.raises(kg.KernelgaugeError, match=words):
             sized(*flags)
+
+
+def test_sizes_of_a_packed_definition_come_from_its_reference(tmp_path):
+    write(tmp_path, FILES)
+    kernel = solution_from(tmp_path / "k.py", definition="ref_bfloat16")
+    with closing(Coordinator(kg.BenchmarkConfig(devices=["cpu"]))) as coordinator:
+        made = Lookup(None, coordinator).dataset_for([kernel], read_reference(tmp_path / "ref.py"))
+        add_to_dataset(kg.TraceSet(tmp_path / "set"), made, "ref")
+        found = Lookup(tmp_path / "set", coordinator).dataset_for([kernel], None, {"rows": ["7"]})
+    (task,) = found.definitions.values()
+    assert (task.name, task.get_input_shapes()) == ("ref_bfloat16", [[7, 8], [8]])
 
 
 def test_a_constant_changes_where_it_is_assigned():

@@ -49,6 +49,12 @@ def test_each_may_be_a_callable_a_path_or_text(checker, tmp_path):
     assert not checker.check(only_five_rows, tmp_path / "ref.py", inputs=lambda: inputs(6))
 
 
+def test_inputs_that_are_as_given_get_no_hard_values(checker):
+    arguments = {"kernel": lambda x: x.clamp(-9, 9) * 2, "reference": double, "inputs": inputs}
+    assert checker.check(**arguments).reason.startswith("hard inputs")
+    assert checker.check(**arguments, as_given=["x"])
+
+
 def test_source_text_may_be_compiled(checker):
     assert checker.check(QUICK_C, REFERENCE, device="cpu")
 
@@ -95,6 +101,7 @@ def test_a_process_serves_the_next_check_only_while_it_is_as_it_started(checker)
         assert verdict, verdict
         return verdict.traces[0].evaluation.log.split()[-1]
 
+    process("torch.mul = torch.sub")  # so that the next one is new
     first = process()
     assert (
         process("# another") == first == process("torch.mul = torch.sub") != (second := process())

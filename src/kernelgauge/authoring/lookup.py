@@ -14,12 +14,12 @@ from kernelgauge.dataset import kernelbench, sol
 from kernelgauge.dataset.imported_code import content_hash
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
-from kernelgauge.evaluating.cases import GENERATOR, ONLY_CASE, case_uuid, distinct_names
+from kernelgauge.evaluating.cases import GENERATOR, ONLY_CASE, case_uuid, distinct_names, takes_axes
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.messages import Derive
 from kernelgauge.formats import Definition, Solution, Trace, Workload
 from kernelgauge.formats.base import digest
-from kernelgauge.formats.definition import conventions, reference_sources, written_reference
+from kernelgauge.formats.definition import reference_sources, written_reference
 
 _Problem = list[tuple[Definition, list[Workload]]]
 _MOST_REFERENCES = 256
@@ -111,10 +111,8 @@ class Lookup:
         workloads = [trace.workload for trace in self.dataset().workloads.get(name, ())]
         if not sizes:
             return [(definition, workloads)]
-        if definition.custom_inputs_entrypoint == GENERATOR:  # it is a reference file
-            source, files = written_reference(definition), definition.reference_files
-            if conventions(definition).has_models or sizes.keys() - set(definition.var_axes):
-                return self._of_reference(Reference(name, name, source, files), sizes, None)
+        if definition.custom_inputs_entrypoint == GENERATOR and not takes_axes(definition, sizes):
+            return self._derived_again(definition, sizes)
         groups: dict[str, tuple[Definition, dict[str, Workload]]] = {}
         for values in combinations(sizes):
             changed, resized = with_axes(definition, workloads, values)
@@ -125,6 +123,17 @@ class Lookup:
             (changed.model_copy(update={"name": new_name}), [*found.values()])
             for new_name, (changed, found) in zip(names, groups.values(), strict=True)
         ]
+
+    def _derived_again(self, definition: Definition, sizes: Sizes) -> _Problem:
+        """For one that came from a reference file: the file's cases that have its dtypes."""
+        name, source = definition.name, written_reference(definition)
+        reference = Reference(name, name, source, definition.reference_files)
+        problem = self._of_reference(reference, sizes, None)
+        dtypes = [spec.dtype for spec in definition.inputs.values()]
+        alike = [e for e in problem if [spec.dtype for spec in e[0].inputs.values()] == dtypes]
+        if len(alike) == 1:
+            return [(alike[0][0].model_copy(update={"name": name}), alike[0][1])]
+        return alike or problem
 
     def _of_reference(self, reference: Reference, sizes: Sizes, limit_s: float | None) -> _Problem:
         key = digest([reference.name, reference.source, {**reference.files}, {**sizes}])

@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from kernelgauge.formats.reading import explain
 Code = Callable[..., Any] | str | os.PathLike[str]
 """A callable, a path or source text."""
 
-_PATH = re.compile(r"[^\n]*\.(py|json|cu|cpp|cc|cxx|c|ya?ml)|[\w./~-]+")
+_PATH = re.compile(r"[^\n(]*\.(py|json|cu|cpp|cc|cxx|c|ya?ml)|[\w./~-]+")
 # A definition's reference must have these. The loader that follows gives them their values.
 _PLACEHOLDERS = {
     "run": "def run(*inputs): ...\n",
@@ -66,14 +66,15 @@ def sizes_of(given: Mapping[str, Any] | None) -> Sizes:
 
 
 def reference_of(
-    given: Code, inputs: Callable[..., Any] | None, cases: Sequence[Mapping[str, Any]] | None
+    given: Code, inputs: Callable[..., Any] | None, cases: object, as_given: object
 ) -> Reference:
+    """The last three take the place of the file's `get_inputs`, `CASES` and `AS_GIVEN`."""
     if inputs is not None and not callable(inputs):
         raise InputError(
             "inputs: should be a function, which is called for new values each time; "
             "write, say, inputs=lambda: [torch.randn(64, 4096)]"
         )
-    objects: dict[str, Any] = {"get_inputs": inputs, "CASES": cases}
+    objects: dict[str, Any] = {"get_inputs": inputs, "CASES": cases, "AS_GIVEN": as_given}
     if path := _path_in(given, "reference"):
         reference = read_reference(path)
     elif isinstance(given, str):

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -35,8 +35,8 @@ def check(
     """Check a kernel against a reference, and time both. Each is a callable, a path or source text.
 
     `inputs` returns the arguments, like a reference file's `get_inputs`. The settings are `cases`,
-    `sizes`, `entry`, `device`, `timeout` and the fields of `BenchmarkConfig`. A wrong kernel gets
-    a verdict. Where there can be none, this raises `KernelgaugeError`.
+    `as_given`, `sizes`, `entry`, `device`, `timeout` and the fields of `BenchmarkConfig`. A wrong
+    kernel gets a verdict. Where there can be none, this raises `KernelgaugeError`.
     """
     request = _Request(kernel, reference, inputs, settings)
     with closing(LocalEvaluator(request.config, stay_warm=False)) as evaluator:
@@ -120,16 +120,16 @@ class Checker:
 class _Request:
     """One call's arguments, as plain data."""
 
-    KEYWORDS = ("cases", "sizes", "entry")
+    KEYWORDS = ("cases", "as_given", "sizes", "entry")
 
     def __init__(
         self, kernel: Code, reference: Code, inputs: Any, settings: Mapping[str, Any]
     ) -> None:
         fields = dict(settings)
-        cases: Sequence[Mapping[str, Any]] | None = fields.pop("cases", None)
+        cases, as_given = fields.pop("cases", None), fields.pop("as_given", None)
         self.sizes, entry = sizes_of(fields.pop("sizes", None)), fields.pop("entry", None)
         self.config: BenchmarkConfig = config_of(fields)
-        self.reference = reference_of(reference, inputs, cases)
+        self.reference = reference_of(reference, inputs, cases, as_given)
         self.solution = solution_of(kernel, entry, reference, self.reference)
 
     def verdict_from(self, evaluator: LocalEvaluator) -> Verdict:

@@ -6,7 +6,7 @@ after the keywords of `get_inputs`. Another dtype or mode makes another definiti
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +81,12 @@ def case_uuid(values: Mapping[str, Any]) -> str:
 
 def is_case(workload: Workload) -> bool:
     return workload.uuid == ONLY_CASE or bool(case_label(workload))
+
+
+def takes_axes(definition: Definition, names: Iterable[str]) -> bool:
+    """Whether these, and all its variable axes, are keywords that its generator passes on."""
+    added = definition.reference.partition(ADDED_BELOW)[2]
+    return all(f"axes[{name!r}]" in added for name in (*names, *definition.var_axes))
 
 
 def definitions_of(

@@ -19,7 +19,6 @@ import psutil
 import torch
 
 from kernelgauge.backends import KINDS, backend_class
-from kernelgauge.building import unpickling  # noqa: F401 - once, for all that were callables
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating import candidate, deriving, judge
 from kernelgauge.evaluating.messages import Devices, FindDevices
@@ -60,6 +59,7 @@ def serve(descriptor: int) -> NoReturn:
             cuda()
     for kind in KINDS:
         backend_class(kind)
+    _preload("kernelgauge.building.unpickling")
     gc.freeze()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the thread that started it may block some
     server = _Server(socket.socket(fileno=descriptor))
