@@ -45,6 +45,12 @@ class Dialect(NamedTuple):
     """An input's name and description choose its random values, as in SOL-ExecBench."""
     has_models: bool = False
     """The reference and solutions are classes, as in KernelBench. Running one gives the tensors."""
+    has_tasks: bool = False
+    """As in GPU MODE, running the reference on a workload gives that workload's tensors, and a
+    solution may import the reference's files."""
+    may_overwrite_inputs: bool = False
+    may_return_narrower: bool = False
+    """An output may have a dtype that converts to the reference's without loss."""
     may_return_dict: bool = True
     has_baselines: bool = False
     """Scores are over a baseline solution, not over the reference."""
@@ -53,6 +59,12 @@ class Dialect(NamedTuple):
 FLASHINFER_TRACE = Dialect("", may_return_dict=False, has_baselines=True)
 DIALECTS = {
     "sol": Dialect("kernelgauge.dataset.sol:collect", zeroes_destinations=True, fills_by_name=True),
+    "gpu_mode": Dialect(
+        "kernelgauge.dataset.gpu_mode:collect",
+        has_tasks=True,
+        may_overwrite_inputs=True,
+        may_return_narrower=True,
+    ),
     "kernelbench": Dialect("kernelgauge.dataset.kernelbench:collect", has_models=True),
     "fi_trace": FLASHINFER_TRACE._replace(reader="kernelgauge.dataset.fi_trace:collect"),
 }

@@ -25,7 +25,7 @@ from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Definition, Record, Solution, Trace
 from kernelgauge.formats.base import one_of
-from kernelgauge.formats.definition import conventions, written_reference
+from kernelgauge.formats.definition import conventions, is_sized_by_running, written_reference
 from kernelgauge.formats.reading import record_of
 from kernelgauge.formats.solution import SupportedBindings, language_of, solution_hash, sources_of
 from kernelgauge.supported import for_cpu, stub_languages
@@ -41,6 +41,10 @@ _CONVENTION = (
     "Python, or with the torch binding) it returns them in that order. Tensors are contiguous and "
     "on the device. Write every element of the outputs, change no input that is not to be updated, "
     "and work on the current stream. Each call has new values, and every timed call is checked."
+)
+_TASK_CONVENTION = (
+    "Write Python with a function custom_kernel(data) that returns what the one below does. "
+    "Its kernels may be Triton, or CUDA through load_inline.\n\n"
 )
 _MODEL_CONVENTION = (
     "Write Python with a class ModelNew that has the constructor, the parameters and the forward "
@@ -95,9 +99,10 @@ class McpTools:
         `binding` is for cuda and cpp; tvm-ffi builds several times faster.
         """
         task = self._definition(definition)
-        if conventions(task).has_models:
+        if is_sized_by_running(task):
             model = stubs.stub(task, "python", SupportedBindings(binding), _AUTHOR)
-            return _MODEL_CONVENTION + model.sources[0].content
+            convention = _MODEL_CONVENTION if conventions(task).has_models else _TASK_CONVENTION
+            return convention + model.sources[0].content
         stub = stubs.stub(task, language, SupportedBindings(binding), _AUTHOR)
         inputs, outputs = ", ".join(task.inputs), ", ".join(task.outputs) or "no outputs"
         return f"{_CONVENTION.format(inputs=inputs, outputs=outputs)}\n\n{stub.sources[0].content}"

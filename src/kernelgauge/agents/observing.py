@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from kernelgauge.building.prebuilt import library_of
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, UnavailableError
 from kernelgauge.evaluating.config import BenchmarkConfig
+from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.messages import Job, Message
 from kernelgauge.evaluating.plan import Skip, select
 from kernelgauge.evaluating.processes.channel import Output
@@ -81,7 +83,9 @@ def subject_in(
         {name: [_with_line_numbers(solution)]},
         {name: [Trace(definition=name, workload=workload)]},
     )
-    (job,) = select(alone, BenchmarkConfig(generate_inputs=generate), seed=0)
+    config = BenchmarkConfig(generate_inputs=generate, devices=[device])
+    with closing(Coordinator(config)) as coordinator:  # it starts only if the reference must run
+        (job,) = select(alone, config, 0, coordinator.derive)
     if isinstance(job, Skip):
         raise InputError(f"workload {workload.uuid}: {job.reason}")
     return Subject(job, int(gpu[1] or 0), timeout_s, Path(folder) if folder else None)

@@ -65,7 +65,8 @@ def convert(dataset: TraceSet, output: Path) -> list[str]:
         _Conversion(dataset, definition, output).write()
         written.append(name)
         tolerances = (trace.workload.tolerance for trace in dataset.workloads.get(name, ()))
-        if definition.dialect or definition.custom_inputs_entrypoint or any(tolerances):
+        extras = definition.dialect, definition.custom_inputs_entrypoint, definition.returns
+        if any([*extras, *tolerances]):
             with_custom_rules.append(name)
     if with_custom_rules:
         _log.warning(
@@ -77,6 +78,8 @@ def convert(dataset: TraceSet, output: Path) -> list[str]:
 
 
 def _obstacle(definition: Definition) -> str | None:
+    if conventions(definition).has_tasks:
+        return "its workloads differ in more than sizes; use the source dataset as it is"
     dtypes = {spec.dtype for spec in (definition.inputs | definition.outputs).values()}
     if lacking := sorted(dtype.value for dtype in dtypes & _INEXPRESSIBLE_DTYPES):
         return f"FlashInfer-Trace has no {lacking[0]}; use the source dataset as it is"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernelgauge.authoring.references import Reference
 from kernelgauge.authoring.sizes import Sizes, combinations, constants_in, with_axes, with_constants
-from kernelgauge.dataset import kernelbench, sol
+from kernelgauge.dataset import gpu_mode, kernelbench, sol
 from kernelgauge.dataset.imported_code import content_hash
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
@@ -19,7 +19,7 @@ from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.messages import Derive
 from kernelgauge.formats import Definition, Solution, Trace, Workload
 from kernelgauge.formats.base import digest
-from kernelgauge.formats.definition import reference_sources, written_reference
+from kernelgauge.formats.definition import conventions, reference_sources, written_reference
 
 _Problem = list[tuple[Definition, list[Workload]]]
 _MOST_REFERENCES = 256
@@ -111,7 +111,8 @@ class Lookup:
         workloads = [trace.workload for trace in self.dataset().workloads.get(name, ())]
         if not sizes:
             return [(definition, workloads)]
-        if definition.custom_inputs_entrypoint == GENERATOR and not takes_axes(definition, sizes):
+        is_derived = definition.custom_inputs_entrypoint == GENERATOR
+        if is_derived and not (conventions(definition).has_tasks or takes_axes(definition, sizes)):
             return self._derived_again(definition, sizes)
         groups: dict[str, tuple[Definition, dict[str, Workload]]] = {}
         for values in combinations(sizes):
@@ -136,6 +137,9 @@ class Lookup:
         return alike or problem
 
     def _of_reference(self, reference: Reference, sizes: Sizes, limit_s: float | None) -> _Problem:
+        if task := reference.task:
+            changed = gpu_mode.with_values(task, combinations(sizes)) if sizes else task
+            return [gpu_mode.problem_of(changed)]
         key = digest([reference.name, reference.source, {**reference.files}, {**sizes}])
         if (problem := self._derived.get(key)) is not None:
             return problem

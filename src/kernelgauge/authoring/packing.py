@@ -19,7 +19,9 @@ from pydantic import ValidationError
 
 from kernelgauge.authoring.lookup import Lookup
 from kernelgauge.authoring.neighbours import files_used_by
+from kernelgauge.authoring.references import is_task
 from kernelgauge.building.needs import includes
+from kernelgauge.dataset import gpu_mode
 from kernelgauge.dataset.kernelbench import SOLUTION_CLASS, is_solution
 from kernelgauge.dataset.layout import solution_file
 from kernelgauge.dataset.reading import read_solution
@@ -68,6 +70,8 @@ def solution_from(
     given = {"name": name, "definition": definition or (reference and reference.stem)}
     given = {key: value for key, value in (given | {"author": author}).items() if value is not None}
     fields = {"name": path.absolute().stem, "author": "unknown"} | stored | given
+    if is_task(reference) and not (entry or "entry_point" in build):
+        entry = gpu_mode.entry_in([texts[path.name]] if path.name in texts else texts.values())
     fields["spec"] = _complete_build(path, build, texts, entry)
     fields["sources"] = sources_of(texts)
     fields["definition"] = fields.get("definition") or default_definition()
@@ -217,7 +221,7 @@ def entry_point(sources: Mapping[str, str], language: str, named: str | None) ->
     ]
     fitting = {entry for entry in found if entry.endswith(f"::{wanted}")}
     if not fitting and not named:
-        fitting = set(found)
+        fitting = {entry for entry in found if entry.endswith(f"::{gpu_mode.ENTRY}")} or set(found)
     if len(fitting) == 1:
         return fitting.pop()
     names_run = any(re.search(r"\brun\b", text) for text in code.values())
@@ -236,6 +240,6 @@ def _python_functions(text: str, wanted: str) -> list[str]:
     return [
         function or variable
         for function, variable in _DEFINED.findall(text)
-        if wanted in (function, variable)
+        if (function or variable) in (wanted, gpu_mode.ENTRY)
         or (function and function not in kernels and function[0] != "_")
     ]

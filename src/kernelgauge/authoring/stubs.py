@@ -3,6 +3,7 @@
 import keyword
 import re
 
+from kernelgauge.dataset.gpu_mode import ENTRY, REFERENCE_ENTRY
 from kernelgauge.dataset.kernelbench import SOLUTION_CLASS
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, DType, Solution, TensorSpec
@@ -94,13 +95,17 @@ def stub(
     For a KernelBench problem it is the problem's own model.
     """
     is_native, is_model = language in LANGUAGES, conventions(definition).has_models
+    is_task = conventions(definition).has_tasks
     path = f"kernel{LANGUAGES[language].suffixes[0]}" if is_native else "kernel.py"
-    text = _model(definition, is_native) if is_model else _function(definition, language, binding)
+    if is_model or is_task:
+        text = _in_python(definition, is_native)
+    else:
+        text = _function(definition, language, binding)
     spec = {
         "language": "python" if language == "cupy" else language,
         "target_hardware": ["cpu" if for_cpu(language) else "cuda"],
-        "entry_point": f"{path}::{SOLUTION_CLASS if is_model else 'run'}",
-        "destination_passing_style": language != "python" and not is_model,
+        "entry_point": f"{path}::{SOLUTION_CLASS if is_model else ENTRY if is_task else 'run'}",
+        "destination_passing_style": language != "python" and not (is_model or is_task),
         "binding": binding if is_native else None,
     }
     about = {
@@ -114,12 +119,16 @@ def stub(
     return Solution.model_validate(about | {"spec": spec, "sources": sources})
 
 
-def _model(definition: Definition, is_native: bool) -> str:
+def _in_python(definition: Definition, is_native: bool) -> str:
+    is_task = conventions(definition).has_tasks
     if is_native:
+        solver = f"a function {ENTRY}" if is_task else f"a class {SOLUTION_CLASS}"
         raise InputError(
-            f'"{definition.name}" is solved by a class {SOLUTION_CLASS}; choose the language '
+            f'"{definition.name}" is solved by {solver}; choose the language '
             "python, and build CUDA in it with torch's load_inline"
         )
+    if is_task:
+        return re.sub(rf"\b{REFERENCE_ENTRY}\b", ENTRY, definition.reference_files["reference.py"])
     return re.sub(r"\bModel\b", SOLUTION_CLASS, written_reference(definition))
 
 

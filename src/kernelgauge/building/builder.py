@@ -18,9 +18,10 @@ from kernelgauge.building.signature import (
     unused_inputs,
 )
 from kernelgauge.errors import BuildError, InputError
-from kernelgauge.formats import Definition, Solution
+from kernelgauge.formats import Definition, Solution, SourceFile
+from kernelgauge.formats.arguments import arranger
 from kernelgauge.formats.base import digest
-from kernelgauge.formats.definition import definition_hash, reference_sources
+from kernelgauge.formats.definition import conventions, definition_hash, reference_sources
 from kernelgauge.formats.solution import solution_hash
 
 _built: dict[str, Runnable] = {}
@@ -37,18 +38,21 @@ def build(definition: Definition, solution: Solution) -> Runnable:
     on_cuda = needs.is_compiled(solution) and needs.uses_cuda(solution)
     target = (on_cuda and architecture.local_architecture()) or architecture.WITHOUT_GPU
     key = digest([definition_hash(definition), solution_hash(solution), target])
+    # A task's tensors differ from workload to workload. Its solution's module is loaded only once.
+    built = digest([key, definition.const_axes, definition.arguments])
     with _building:
-        if key not in _built:
+        if built not in _built:
             if needs.is_compiled(solution):
                 library = library_of(solution, target, TIME_LIMIT_S)
                 function, signature = native.load(library, solution)
             else:
                 solution = with_model_as_function(solution, definition)
+                solution = _with_task_files(solution, definition)
                 function = _imported(definition, solution, key)
                 signature = signature_of(function)
             style = takes_destinations(signature, definition, solution.spec)
-            _built[key] = Runnable(taking_inputs(function, definition), definition, style)
-        return _built[key]
+            _built[built] = Runnable(taking_inputs(function, definition), definition, style)
+        return _built[built]
 
 
 def unload_all() -> bool:
@@ -73,6 +77,29 @@ def reference_module(definition: Definition) -> ModuleType:
     sources, main = reference_sources(definition.reference, definition.reference_files)
     with _building:
         return python.load_module(sources, main, definition_hash(definition))
+
+
+def build_check(definition: Definition, symbol: str) -> Callable[..., Any]:
+    """Beside the inputs, it gets by name the arguments that are made of them."""
+    check, names = build_reference(definition, symbol), [*definition.inputs]
+    parts = {name: arranger(text, names) for name, text in (definition.arguments or {}).items()}
+
+    def call(inputs: dict[str, Any], *outputs: Any) -> Any:
+        values = [inputs[name] for name in names]
+        return check({name: part(values) for name, part in parts.items()} | inputs, *outputs)
+
+    return call
+
+
+def _with_task_files(solution: Solution, definition: Definition) -> Solution:
+    """They take the place of any of its files but the entry point's, as on GPU MODE's server."""
+    if not conventions(definition).has_tasks:
+        return solution
+    texts, entry = {s.path: s.content for s in solution.sources}, str(solution.get_entry_path())
+    texts |= {path: text for path, text in definition.reference_files.items() if path != entry}
+    spec = solution.spec.model_copy(update={"destination_passing_style": False})
+    sources = [SourceFile(path=path, content=text or "\n") for path, text in texts.items()]
+    return solution.model_copy(update={"spec": spec, "sources": sources})
 
 
 def _imported(definition: Definition, solution: Solution, key: str) -> Callable[..., Any]:

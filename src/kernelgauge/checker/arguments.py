@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from kernelgauge.authoring import packing
 from kernelgauge.authoring.references import Reference, read_reference
 from kernelgauge.authoring.sizes import Sizes
+from kernelgauge.dataset.gpu_mode import entry_in
 from kernelgauge.dataset.kernelbench import SOLUTION_CLASS, is_problem
 from kernelgauge.errors import InputError, suggestion
 from kernelgauge.evaluating.config import BenchmarkConfig
@@ -96,6 +97,8 @@ def reference_of(
         raise InputError("cases: a KernelBench problem has none; vary its constants with sizes")
     if not (objects := {name: value for name, value in objects.items() if value is not None}):
         return reference
+    if reference.task:
+        raise InputError("inputs, cases: a task has its own; vary them with sizes")
     from kernelgauge.authoring.pickling import pickled  # it imports torch
 
     loader, files, _ = pickled(objects, "reference")
@@ -109,6 +112,7 @@ def solution_of(given: Code, entry: str | None, reference: Code, against: Refere
         return packing.solution_from(path, definition=against.name, entry=entry, reference=beside)
     if isinstance(given, str):
         texts = {f"kernel{packing.suffix_of(given)}": given}
+        entry = entry or (entry_in([given]) if against.task else None)
         return packing.solution_of_texts(texts, "kernel", against.name, entry)
     if entry is not None:
         raise InputError("entry: names a function in a file or in source text; drop it")

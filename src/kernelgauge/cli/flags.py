@@ -66,7 +66,7 @@ def _add_kernel_lookup(command: ArgumentParser) -> None:
         "--reference",
         type=Path,
         metavar="FILE",
-        help="a Python file with run and get_inputs, in place of a definition",
+        help="a Python file with run and get_inputs, or a task.yml, in place of a definition",
     )
     _add_definition_and_entry(command)
     _add_dataset_lookup(command)

@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from kernelgauge.dataset import fi_trace, kernelbench, sol
+from kernelgauge.dataset import fi_trace, gpu_mode, kernelbench, sol
 from kernelgauge.dataset.layout import files_in
 from kernelgauge.dataset.lazy_results import ResultReader
 from kernelgauge.dataset.reading import Collector, Contents, Part, read_solution, traces_in
@@ -26,10 +26,10 @@ def open_dataset(path: Path, results: bool = True, lazily: bool = True) -> tuple
         return root, load(root, results, lazily)
     if path.is_file() and path.name == sol.DEFINITION:
         return path.parent, load(path.parent, results, lazily)
-    if path.is_file() and path.suffix == ".py":
-        collector = Collector()
+    if path.is_file() and (path.suffix == ".py" or path.name in gpu_mode.TASK_FILES):
+        collector, reader = Collector(), kernelbench if path.suffix == ".py" else gpu_mode
         with _without_gc():
-            kernelbench.collect(path.parent, collector, only=path)
+            reader.collect(path.parent, collector, only=path)
             _collect_traces([path.parent], collector, results, lazily)
         return path.parent, collector.contents
     raise InputError(f"{path}: is not a folder; name a dataset's top folder")

@@ -14,7 +14,7 @@ from kernelgauge.checking.layout import Layout, Span
 from kernelgauge.evaluating.messages import Run, Shapes
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Definition
-from kernelgauge.formats.definition import optional_outputs
+from kernelgauge.formats.definition import conventions, optional_outputs
 from kernelgauge.formats.dtypes import torch_dtype
 from kernelgauge.timing.sampling import Call, Gating, Sample, Sampler
 
@@ -50,6 +50,7 @@ class Caller:
         self._names = [span.name for span in layout.outputs]
         self._optional = set() if trusted else optional_outputs(definition)
         self._may_return_dict = may_return_dict
+        self._may_widen = conventions(definition).may_return_narrower
         self._gating = Gating()
         self._blocks: list[torch.Tensor] = []
         self._has_variable_size = any(span.variable_size for span in layout.outputs)
@@ -187,7 +188,7 @@ class Caller:
             raise Rejection(
                 "wrong_shape", f"{subject}: expected shape {list(span.shape)}, found {list(shape)}"
             )
-        if found is not dtype:
+        if found is not dtype and not (self._may_widen and _widens(found, dtype)):
             name = str(found).removeprefix("torch.")
             raise Rejection("wrong_dtype", f"{subject}: expected {span.dtype.value}, found {name}")
         if layout is not torch.strided or (
@@ -197,10 +198,17 @@ class Caller:
                 "wrong_return",
                 f"{subject}: expected a dense tensor on {self._device}, found {layout} on {device}",
             )
-        if device == self._device and _Raw.is_contiguous(value) and not _Raw.is_neg(value):
+        is_ready = found is dtype and device == self._device and _Raw.is_contiguous(value)
+        if is_ready and not _Raw.is_neg(value):
             return value
         with _without_dispatch():
-            return _Raw.contiguous(_Raw.resolve_neg(_Raw.to(value, self._device)))
+            return _Raw.contiguous(_Raw.resolve_neg(_Raw.to(value, self._device, dtype)))
+
+
+def _widens(found: torch.dtype, wanted: torch.dtype) -> bool:
+    """Whether every value of one type is a value of the other."""
+    is_alike = found.is_floating_point == wanted.is_floating_point and not found.is_complex
+    return is_alike and found.itemsize < wanted.itemsize and wanted.is_signed
 
 
 def _form(tensor: torch.Tensor) -> tuple[object, ...]:

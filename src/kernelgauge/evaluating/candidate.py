@@ -165,6 +165,9 @@ class _LoadedSolution:
         return contextlib.nullcontext()
 
     def open(self, order: Open) -> None:
+        if order.definition:
+            self._order = self._order.model_copy(update={"definition": order.definition})
+            self._runnable = build(order.definition, self._order.solution)
         definition, self._caller = self._order.definition, None
         self._layout = lay_out(definition, order.axes, self._order.settings.constants)
         # FlashInfer-Bench stopped taking dicts when it began to ask for the calling style.

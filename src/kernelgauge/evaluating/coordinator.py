@@ -50,7 +50,9 @@ class Coordinator:
         """`config` has this run's settings, if not the coordinator's. Its devices don't count."""
         config = config or self._config
         seed = self._seed if self._stay_warm else secrets.randbits(32)
-        selected = select(dataset, config, seed if config.seed is None else config.seed)
+        selected = select(
+            dataset, config, seed if config.seed is None else config.seed, self.derive
+        )
         skips = [item for item in selected if isinstance(item, Skip)]
         jobs = [item for item in selected if isinstance(item, Job)]
         for job in jobs:
@@ -91,7 +93,7 @@ class Coordinator:
         """The definitions and workloads that a file with `run` and `get_inputs` stands for."""
         with self._using() as executor:
             derived = executor.derive(order, limit_s or self._config.timeout_seconds)
-        if not derived.definitions:
+        if not (derived.definitions or derived.faults):
             raise InputError(derived.problem)
         return derived
 

@@ -4,6 +4,7 @@ calling them on each case."""
 import ast
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 import re
@@ -60,7 +61,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     try:
         with backend.lock():
             channel.send(Derived())  # its time limit starts
-            derived = _derive(order, backend.device)
+            derived = (_size_task if order.workloads else _derive)(order, backend.device)
     except (InputError, BuildError) as error:
         derived = Derived(problem=str(error))
     except Exception as error:  # noqa: BLE001 - the reference's own
@@ -96,6 +97,25 @@ def _size(order: Derive) -> Definition:
     with contextlib.suppress(Exception), torch.device("meta"):
         return on(torch.device("meta"))
     return on(torch.device("cpu"))
+
+
+def _size_task(order: Derive, device: torch.device) -> Derived:
+    """On the device: a task's generator names it, and its cases are too large for a CPU."""
+    sources, main = reference_sources(order.source, order.files)
+    run, make = (python.load(sources, f"{main}::{n}", digest(sources)) for n in ("run", GENERATOR))
+    derived = Derived()
+    for workload in order.workloads:
+        try:
+            found = _described(order, run, functools.partial(make, workload.axes, device))
+        except Exception as error:  # noqa: BLE001 - the task's own
+            derived.faults[workload.uuid] = describe(error)
+            continue
+        if not found.outputs:
+            raise InputError("returns nothing; return its results")
+        for spec in found.inputs.values():  # what it writes there, it also returns
+            spec.in_place = False
+        derived.definitions.append(found)
+    return derived
 
 
 def names_no_device(source: str, files: Mapping[str, str]) -> bool:

@@ -68,11 +68,15 @@ class Derive(Message):
     """The neighbours that it imports."""
     sizes: list[dict[str, str]] = [{}]
     """Each of these overrides keywords of every case, with values as a user types them."""
+    workloads: list[Workload] = []
+    """Those of a task, whose tensors are wanted."""
 
 
 class Derived(Message):
     definitions: list[Definition] = []
     workloads: list[Trace] = []
+    faults: dict[str, str] = {}
+    """By uuid, why a task's workload has no definition. The others have theirs, in order."""
     imports: dict[str, str] = {}
     """The hash of each file of the user's that it loaded from elsewhere, by path."""
     problem: str | None = None
@@ -170,6 +174,8 @@ class Build(Message):
 class Open(Message):
     axes: dict[str, int]
     scalars: dict[str, bool | int | float]
+    definition: Definition | None = None
+    """With this workload's tensors, where each has its own."""
 
 
 class Run(Message):

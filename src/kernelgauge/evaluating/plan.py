@@ -13,7 +13,7 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, suggestion
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.messages import Job
-from kernelgauge.evaluating.sizing import sized
+from kernelgauge.evaluating.sizing import Deriver, by_tensors, sized
 from kernelgauge.formats import Definition, Evaluation, EvaluationStatus, Solution, Workload
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.solution import solution_hash
@@ -34,7 +34,9 @@ class Skip:
     reason: str
 
 
-def select(dataset: TraceSet, config: BenchmarkConfig, seed: int) -> list[Job | Skip]:
+def select(
+    dataset: TraceSet, config: BenchmarkConfig, seed: int, derive: Deriver | None = None
+) -> list[Job | Skip]:
     require_utf8(dataset.root)
     for problem in unknown_names(config, [dataset]):
         _log.warning("%s", problem)
@@ -50,11 +52,12 @@ def select(dataset: TraceSet, config: BenchmarkConfig, seed: int) -> list[Job | 
         workloads = [trace.workload for trace in dataset.workloads.get(name, ())]
         if not workloads:
             _log.warning('"%s" has solutions but no workloads; add some to workloads/', name)
-        if isinstance(definition, Definition) and definition.reference:
-            planned += _jobs(dataset.root, definition, workloads, chosen[name], config, seed, run)
-        else:
-            reason = _NO_REFERENCE if isinstance(definition, Definition) else str(definition)
-            planned += [Skip(name, w, s.name, reason) for w in workloads for s in chosen[name]]
+        for found, group in by_tensors(definition, workloads, derive, config.timeout_seconds):
+            if isinstance(found, Definition) and found.reference:
+                planned += _jobs(dataset.root, found, group, chosen[name], config, seed, run)
+            else:
+                reason = _NO_REFERENCE if isinstance(found, Definition) else str(found)
+                planned += [Skip(name, w, s.name, reason) for w in group for s in chosen[name]]
     return planned
 
 

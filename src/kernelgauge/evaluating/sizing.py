@@ -1,23 +1,28 @@
-"""Finds the tensors of KernelBench problems, which takes running them, and remembers the answer."""
+"""Finds the tensors of KernelBench problems and GPU MODE's tasks, which takes running them, and
+remembers the answer."""
 
 import contextlib
 import json
 import socket
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from kernelgauge.building import cache
 from kernelgauge.errors import InputError, UnavailableError
 from kernelgauge.evaluating.messages import Derive, Derived
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.processes.launching import launch
-from kernelgauge.formats import Definition
+from kernelgauge.formats import Definition, Workload
 from kernelgauge.formats.base import digest
 from kernelgauge.formats.definition import conventions, definition_hash
 from kernelgauge.formats.record import VERSION
 
 _LEAST_LIMIT_S = 120  # the first answer waits for torch's import
+
+Deriver = Callable[[Derive, float], Derived]
+"""Runs a reference on a worker's device, within a time limit."""
 
 
 def sized(definitions: Iterable[Definition], limit_s: float) -> dict[str, Definition | InputError]:
@@ -30,7 +35,7 @@ def sized(definitions: Iterable[Definition], limit_s: float) -> dict[str, Defini
                 found[definition.name] = definition
                 continue
             try:
-                found[definition.name] = _remembered(definition) or _remember(
+                found[definition.name] = _remembered(definition) or _ask(
                     definition, channel := channel or running.enter_context(_sizer(limit_s))
                 )
             except InputError as error:
@@ -43,33 +48,82 @@ def sized(definitions: Iterable[Definition], limit_s: float) -> dict[str, Defini
     return found
 
 
-def _key(definition: Definition) -> str:
+def by_tensors(
+    definition: Definition | InputError,
+    workloads: Sequence[Workload],
+    derive: Deriver | None,
+    limit_s: float,
+) -> list[tuple[Definition | InputError, Sequence[Workload]]]:
+    """The workloads with the definition that has their tensors. Each of a task's has its own."""
+    if isinstance(definition, InputError) or not conventions(definition).has_tasks:
+        return [(definition, workloads)]
+    found: dict[str, Definition | InputError | None] = {
+        workload.uuid: _remembered(definition, workload) for workload in workloads
+    }
+    if new := [workload for workload in workloads if found[workload.uuid] is None]:
+        assert derive is not None, "a task is planned by a coordinator"
+        order = _order_for(definition).model_copy(update={"workloads": new})
+        try:
+            derived = derive(order, max(limit_s, _LEAST_LIMIT_S) * len(new))
+        except InputError as error:
+            derived = Derived(faults={workload.uuid: str(error) for workload in new})
+        sizes = iter(derived.definitions)
+        for workload in new:
+            fault = derived.faults.get(workload.uuid)
+            found[workload.uuid] = (
+                InputError(f"reference: {fault}; run the task on a GPU that it is for, or fix it")
+                if fault
+                else _remember(definition, next(sizes), workload)
+            )
+    return [(found[workload.uuid] or definition, [workload]) for workload in workloads]
+
+
+def _order_for(definition: Definition) -> Derive:
+    files = definition.reference_files
+    return Derive(name=definition.name, source=definition.reference, files=files)
+
+
+def _ask(definition: Definition, channel: Channel) -> Definition:
+    channel.send(_order_for(definition))
+    answer = channel.receive(Derived)
+    if not answer.definitions:
+        raise InputError(answer.problem)
+    return _remember(definition, answer.definitions[0])
+
+
+def _key(definition: Definition, workload: Workload | None) -> str:
     """With the results' version, since version 1 kept no strides."""
-    return digest([definition_hash(definition), VERSION])[:32]
+    return digest([definition_hash(definition), VERSION, *([workload.axes] if workload else [])])[
+        :32
+    ]
 
 
-def _remembered(definition: Definition) -> Definition | None:
-    path = cache.cache_root() / "sizes" / _key(definition) / "tensors.json"
+def _remembered(definition: Definition, workload: Workload | None = None) -> Definition | None:
+    path = cache.cache_root() / "sizes" / _key(definition, workload) / "tensors.json"
     try:
-        return Definition.model_validate(definition.model_dump() | json.loads(path.read_bytes()))
+        return _with_tensors(definition, json.loads(path.read_bytes()))
     except (OSError, ValueError):
         return None
 
 
-def _remember(definition: Definition, channel: Channel) -> Definition:
-    files = definition.reference_files
-    channel.send(Derive(name=definition.name, source=definition.reference, files=files))
-    answer = channel.receive(Derived)
-    if not answer.definitions:
-        raise InputError(answer.problem)
-    text = answer.definitions[0].model_dump_json(include={"axes", "inputs", "outputs"})
+def _remember(
+    definition: Definition, found: Definition, workload: Workload | None = None
+) -> Definition:
+    keys = {"axes", "inputs", "outputs", *(["arguments"] if workload else [])}
+    text = found.model_dump_json(include=keys)
 
     def write(folder: Path) -> None:
         (folder / "tensors.json").write_text(text, encoding="utf-8")
 
     with contextlib.suppress(UnavailableError):  # a read-only cache only costs time
-        cache.entry("sizes", _key(definition), write, is_fresh=lambda folder: False)
-    return Definition.model_validate(definition.model_dump() | json.loads(text))
+        cache.entry("sizes", _key(definition, workload), write, is_fresh=lambda folder: False)
+    return _with_tensors(definition, json.loads(text))
+
+
+def _with_tensors(definition: Definition, tensors: dict[str, Any]) -> Definition:
+    fields = definition.model_dump()
+    axes = fields["axes"] | tensors.get("axes", {})
+    return Definition.model_validate(fields | tensors | {"axes": axes})
 
 
 @contextlib.contextmanager

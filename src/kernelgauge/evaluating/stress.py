@@ -15,7 +15,7 @@ from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.evaluating.sizing import sized
 from kernelgauge.formats import Definition, DType, RandomInput, SafetensorsInput, Trace, Workload
-from kernelgauge.formats.definition import sizes_of
+from kernelgauge.formats.definition import conventions, sizes_of
 from kernelgauge.formats.expressions import syntax_of, value_of
 from kernelgauge.formats.workload import check_fit
 
@@ -65,7 +65,8 @@ def stressed(dataset: TraceSet, results: Sequence[Trace], limit_s: float) -> Tra
             workloads.setdefault(trace.definition, {})[trace.workload.uuid] = trace.workload
     variants = TraceSet(dataset.root)
     for name, definition in sized([dataset.definitions[n] for n in workloads], limit_s).items():
-        if isinstance(definition, Definition):
+        # A task does not say which other values its generator takes.
+        if isinstance(definition, Definition) and not conventions(definition).has_tasks:
             variants.definitions[name] = definition
             variants.solutions[name] = [
                 s for s in dataset.solutions.get(name, ()) if s.name in passing

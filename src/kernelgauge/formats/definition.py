@@ -298,6 +298,11 @@ def conventions(definition: Definition) -> Dialect:
     return DIALECTS[definition.dialect] if definition.dialect else FLASHINFER_TRACE
 
 
+def is_sized_by_running(definition: Definition) -> bool:
+    """Its tensors follow from its source, and it loads without them."""
+    return conventions(definition).has_models or conventions(definition).has_tasks
+
+
 def written_reference(definition: Definition) -> str:
     """Its reference, less what was appended to a reference file or a KernelBench problem."""
     return definition.reference.partition(ADDED_BELOW)[0]
@@ -377,7 +382,7 @@ def optional_outputs(definition: Definition) -> set[str]:
 def definition_hash(definition: Definition) -> str:
     """Covers all that decides a verdict, and no tag, description or mere name. Results store it."""
     files = sorted(definition.reference_files.items())
-    if conventions(definition).has_models:  # the tensors follow from the source, once it has run
+    if is_sized_by_running(definition):
         return digest([definition.dialect, written_reference(definition), *files])
     tensors = [
         [[name, s.shape, s.dtype.value, s.in_place, s.constant] for name, s in specs.items()]

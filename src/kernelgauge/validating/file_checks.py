@@ -30,6 +30,7 @@ from kernelgauge.formats import (
 from kernelgauge.formats.definition import (
     conventions,
     functions_in,
+    is_sized_by_running,
     parameters_of,
     shape_of,
     sizes_of,
@@ -67,7 +68,7 @@ def check_definition(definition: Definition) -> Iterator[Message]:
     for key in ("custom_inputs_entrypoint", "custom_check_entrypoint"):
         if (name := getattr(definition, key)) and name not in functions:
             yield error(f'{key}: the reference has no function "{name}"; define it')
-    if conventions(definition).has_models:
+    if is_sized_by_running(definition):
         return
     if not _takes(functions["run"], names := parameters_of(definition)):
         yield error(f"reference: run does not take the inputs; write run({', '.join(names)})")

@@ -20,6 +20,7 @@ from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.evaluating.sizing import sized
 from kernelgauge.formats import Definition, Solution, Trace
+from kernelgauge.formats.definition import conventions
 from kernelgauge.validating import file_checks
 from kernelgauge.validating.report import (
     DefinitionFindings,
@@ -164,7 +165,9 @@ def probe_workloads(
         probed = TraceSet(dataset.root, workloads=dataset.workloads)
         wanted = [d for d in dataset.definitions.values() if dataset.workloads.get(d.name)]
         for name, definition in sized(wanted, config.timeout_seconds).items():
-            if isinstance(definition, Definition):
+            if isinstance(definition, Definition) and conventions(definition).has_tasks:
+                found[name].append(warning("untested: a task's own check is taken on trust"))
+            elif isinstance(definition, Definition):
                 probed.definitions[name] = definition
                 probed.solutions[name] = [
                     _probe_solution(kind, definition) for kind in ("itself", *_WRONG)

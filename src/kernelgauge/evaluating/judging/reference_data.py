@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelgauge.backends.base import Backend, Block
-from kernelgauge.building.builder import build_reference, reference_module
+from kernelgauge.building.builder import build_check, build_reference, reference_module
 from kernelgauge.checking.comparison import errors_of
 from kernelgauge.checking.dataflow import Traits
 from kernelgauge.checking.explaining import first_change
@@ -70,6 +70,8 @@ class ReferenceData:
             span: rule_for(definition, settings, span.dtype) for span in layout.outputs + in_place
         }
         self.read_only = [span for span in layout.inputs if span not in in_place]
+        if conventions(definition).may_overwrite_inputs:
+            self.read_only = []
         entrypoint = definition.custom_inputs_entrypoint
         make = build_reference(definition, entrypoint) if entrypoint else None
         self.as_given = _declared_as_given(definition)
@@ -93,7 +95,7 @@ class ReferenceData:
         self.check: Check | None = check_indexer if is_indexer(definition) else None
         """Takes the place of the elementwise comparison."""
         if entrypoint := definition.custom_check_entrypoint:
-            self.check = build_reference(definition, entrypoint)
+            self.check = build_check(definition, entrypoint)
         self.is_sampler = not entrypoint and is_sampler(definition) and bool(layout.outputs[0].size)
         self.conventions: list[Convention] = []
         self.sets = schedule.affordable_sets(layout.size, budget_bytes) if self.inputs.change else 1

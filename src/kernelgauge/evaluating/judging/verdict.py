@@ -29,6 +29,7 @@ from kernelgauge.formats import (
     Phase,
     Record,
 )
+from kernelgauge.formats.definition import conventions
 from kernelgauge.formats.provenance import Provenance
 from kernelgauge.formats.record import VERSION
 from kernelgauge.timing.sampling import Sample
@@ -63,6 +64,8 @@ class TrialRunner:
         self._trial = Trial(job.settings, job.seed, data.sets, size, capacity, data.has_one_answer)
         self._loop = BatchLoop(data, arena.buffers(capacity, size))
         self._open: Open | None = Open(axes=job.workload.axes, scalars=data.inputs.scalars)
+        if conventions(job.definition).has_tasks:
+            self._open.definition = job.definition
         self._phase: Phase = "first call"
         self._reply = Reply()
         self._unjoined = 0
