@@ -1,11 +1,13 @@
-"""The private names of torch that the runtime, the pytest plugin and `check` use.
+"""The private names of torch that Kernelgauge uses.
 
 tests/test_torch_internals.py fails when one moves. Importing this module does not import torch,
 but all functions except the first need it to be loaded.
 """
 
+import contextlib
+import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -110,6 +112,27 @@ def has_forward_hooks(module: Any) -> bool:
 def custom_op_function(operator: Any) -> Any:
     """The function that `torch.library.custom_op` decorated."""
     return operator._init_fn
+
+
+def ninja_run_wrapped(wrap: Callable[[_F], _F]) -> contextlib.AbstractContextManager[None]:
+    """Wraps the step that builds an extension: `(build_directory, verbose, error_prefix)`."""
+    return _extension_step_wrapped("_run_ninja_build", wrap)
+
+
+def extension_import_wrapped(wrap: Callable[[_F], _F]) -> contextlib.AbstractContextManager[None]:
+    """Wraps the step that loads an extension: `(name, build_directory, is_python_module)`."""
+    return _extension_step_wrapped("_import_module_from_library", wrap)
+
+
+@contextlib.contextmanager
+def _extension_step_wrapped(name: str, wrap: Callable[[_F], _F]) -> Iterator[None]:
+    module = importlib.import_module("torch.utils.cpp_extension")
+    step = getattr(module, name)
+    setattr(module, name, wrap(step))
+    try:
+        yield
+    finally:
+        setattr(module, name, step)
 
 
 def script_like(original: object, replacement: object) -> None:

@@ -18,7 +18,7 @@ from kernelgauge.backends import claim_backend
 from kernelgauge.backends.base import Backend
 from kernelgauge.backends.cpu import CpuBackend
 from kernelgauge.building.blame import blame_machine
-from kernelgauge.building.builder import build
+from kernelgauge.building.builder import build_on
 from kernelgauge.building.cache import extensions_folder
 from kernelgauge.building.runnable import entry_function
 from kernelgauge.building.tracebacks import describe
@@ -78,7 +78,7 @@ def _call(errand: Errand, data: ReferenceData, backend: Backend) -> None:
     inputs = [(values | data.inputs.scalars)[name] for name in job.definition.inputs]
     destinations = [values[span.name] for span in layout.outputs]
     with extensions_folder(job.solution_hash[:32]):
-        runnable = build(job.definition, job.solution)
+        runnable = build_on(job.settings.build, job.definition, job.solution)
     function, takes_destinations = entry_function(runnable, inputs, destinations, fill)
     arguments = [*inputs, *destinations] if takes_destinations else inputs
     for _ in range(_WARM_UP_CALLS if errand.profiled else 0):  # keeps compiling out of the profile

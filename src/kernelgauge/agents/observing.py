@@ -156,7 +156,9 @@ def prepared(subject: Subject) -> Iterator[Subject]:
         raise UnavailableError(f"there is no GPU cuda:{subject.gpu}; choose another") from None
     needs.check_device(solution, on_gpu=True)
     if needs.is_compiled(solution):
-        library_of(solution, architecture, subject.job.settings.timeout_seconds)
+        library_of(
+            solution, architecture, subject.job.settings.timeout_seconds, subject.job.settings.build
+        )
     with (
         tempfile.TemporaryDirectory(prefix="kernelgauge-", dir=subject.folder) as folder,
         device_lock(subject.gpu),

@@ -1,16 +1,18 @@
 """`build`: a solution as a callable, made once per process."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from kernelgauge.building import architecture, native, needs, python
+from kernelgauge.building import architecture, native, needs, paths, python
 from kernelgauge.building.blame import blame_machine
-from kernelgauge.building.compiling import TIME_LIMIT_S
+from kernelgauge.building.extensions import building_extensions, may_build_extension
 from kernelgauge.building.kernelbench_models import with_model_as_function
 from kernelgauge.building.prebuilt import library_of
 from kernelgauge.building.runnable import Runnable, taking_inputs
+from kernelgauge.building.running import TIME_LIMIT_S
 from kernelgauge.building.signature import (
     by_keyword,
     signature_of,
@@ -22,6 +24,7 @@ from kernelgauge.formats import Definition, Solution, SourceFile
 from kernelgauge.formats.arguments import arranger
 from kernelgauge.formats.base import digest
 from kernelgauge.formats.definition import conventions, definition_hash, reference_sources
+from kernelgauge.formats.provenance import BuildPath
 from kernelgauge.formats.solution import solution_hash
 
 _built: dict[str, Runnable] = {}
@@ -30,6 +33,10 @@ _building = threading.RLock()
 
 def build(definition: Definition, solution: Solution) -> Runnable:
     """Load a solution into this process, unchecked. Equal contents give the same callable."""
+    return build_on("fast", definition, solution)
+
+
+def build_on(path: BuildPath, definition: Definition, solution: Solution) -> Runnable:
     if solution.definition != definition.name:
         raise InputError(
             f'"{solution.name}" solves "{solution.definition}", not "{definition.name}"; '
@@ -37,18 +44,20 @@ def build(definition: Definition, solution: Solution) -> Runnable:
         )
     on_cuda = needs.is_compiled(solution) and needs.uses_cuda(solution)
     target = (on_cuda and architecture.local_architecture()) or architecture.WITHOUT_GPU
-    key = digest([definition_hash(definition), solution_hash(solution), target])
+    key = digest([definition_hash(definition), solution_hash(solution), target, path])
     # A task's tensors differ from workload to workload. Its solution's module is loaded only once.
     built = digest([key, definition.const_axes, definition.arguments])
     with _building:
         if built not in _built:
             if needs.is_compiled(solution):
-                library = library_of(solution, target, TIME_LIMIT_S)
+                library = library_of(solution, target, TIME_LIMIT_S, path)
                 function, signature = native.load(library, solution)
             else:
                 solution = with_model_as_function(solution, definition)
                 solution = _with_task_files(solution, definition)
-                function = _imported(definition, solution, key)
+                is_wanted = may_build_extension(solution)
+                with building_extensions(path) if is_wanted else contextlib.nullcontext():
+                    function = _imported(definition, solution, key)
                 signature = signature_of(function)
             style = takes_destinations(signature, definition, solution.spec)
             _built[built] = Runnable(taking_inputs(function, definition), definition, style)
@@ -59,6 +68,7 @@ def unload_all() -> bool:
     """Forget all that was built. Returns whether its Python code is now gone from the process."""
     with _building:
         _built.clear()
+        paths.built.clear()
         return python.unload_all()
 
 

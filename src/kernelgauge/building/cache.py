@@ -20,7 +20,8 @@ from kernelgauge.errors import UnavailableError
 
 KINDS = {
     "libraries": "compiled solutions",
-    "headers": "torch's precompiled headers",
+    "headers": "torch's precompiled headers, and the binder",
+    "objects": "the host and device halves of compiled files",
     "python": "Python solutions' and references' sources",
     "extensions": "what solutions build with torch's load_inline",
     "blobs": "recorded tensors that were sent to this node of a cluster",
@@ -28,7 +29,7 @@ KINDS = {
     "sizes": "KernelBench problems' shapes",
 }
 """The cache's folders, and what each holds."""
-_BUILDS = ("libraries", "headers", "extensions")
+_BUILDS = ("libraries", "headers", "objects", "extensions")
 _LIMIT_VARIABLE, _USUAL_LIMIT_GB = "KERNELGAUGE_CACHE_LIMIT_GB", "20"
 _IN_USE_S = 600  # a compiler may read a header for this long after it was looked up
 _OUTSIDE_FILES = "outside.json"
@@ -84,9 +85,21 @@ def entry(
                 draft.rename(folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
-            if kind in _BUILDS:
+            if kind in ("libraries", "headers"):  # a library follows its objects
                 _trim()
     return folder
+
+
+def is_being_made(kind: str) -> bool:
+    """Whether any process is at work on an entry. A killed one leaves its draft, but no lock."""
+    for draft in (cache_root() / kind).glob("*.draft-*"):
+        try:
+            with _lock(draft.with_suffix("")).acquire(blocking=False):
+                pass
+        except OSError as error:
+            if isinstance(error, Timeout):
+                return True
+    return False
 
 
 def sources_root() -> Path:

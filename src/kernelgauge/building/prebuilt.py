@@ -8,12 +8,14 @@ from typing import Literal
 
 from kernelgauge.building import architecture, needs
 from kernelgauge.building.compiling import compiled
+from kernelgauge.building.paths import library_from
 from kernelgauge.building.recipe import recipe_for, torch_abi
 from kernelgauge.dataset.layout import path_part
 from kernelgauge.dataset.writing import save_file
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, TensorSpec
 from kernelgauge.formats.base import Model
+from kernelgauge.formats.provenance import BuildPath
 from kernelgauge.formats.reading import parse
 from kernelgauge.formats.solution import SupportedBindings, solution_hash
 
@@ -95,6 +97,6 @@ def _exported(solution: Solution, target: str) -> Path | None:
     return None
 
 
-def library_of(solution: Solution, target: str, limit_s: float) -> Path:
+def library_of(solution: Solution, target: str, limit_s: float, path: BuildPath = "fast") -> Path:
     """An exported library, else one from the cache, else a new one."""
-    return _exported(solution, target) or compiled(recipe_for(solution, target), limit_s)
+    return _exported(solution, target) or library_from(recipe_for(solution, target), path, limit_s)

@@ -25,18 +25,6 @@ from kernelgauge.supported import LANGUAGES
 
 LIBRARY = "library.so"
 SOURCES = "src"
-TORCH_HEADER = "torch/extension.h"
-SLIM_HEADER = """\
-#pragma once
-#include <torch/csrc/utils/pybind.h>
-#include <ATen/Parallel.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/cuda.h>
-#include <torch/types.h>
-#include <torch/version.h>
-"""
-"""Stands in for TORCH_HEADER at first. Most of that header's cost is torch::nn, which kernels
-rarely use, and lies in instantiating templates, which precompiling does not save."""
 
 # nvcc passes its arguments through a shell, which would run or expand these.
 _SHELL_SYNTAX = re.compile(r"""[$`;&|<>()\\"'\n]""")
@@ -57,8 +45,6 @@ class Unit:
 
     path: str
     command: tuple[str, ...]
-    wants_header: bool = False
-    """The slim header can be precompiled for it."""
     version: str | None = None
     """Its compiler's, for the cache key, unless that is the host compiler."""
     architectures: tuple[str, ...] = ()
@@ -90,7 +76,7 @@ class Recipe:
 
     @property
     def key(self) -> str:
-        commands = [[unit.path, unit.command, unit.wants_header] for unit in self.units]
+        commands = [[unit.path, unit.command] for unit in self.units]
         whole = [solution_hash(self.solution), self.architectures, commands]
         return digest([*whole, self.link, self.link_after, self.toolchain])[:32]
 
@@ -121,12 +107,13 @@ def recipe_for(solution: Solution, target: str) -> Recipe:
     )
     binding, compiler = needs.binding_of(solution), toolchain.host_compiler()
     on_torch, on_cuda = binding is SupportedBindings.TORCH, needs.uses_cuda(solution)
-    standard = _torch_standard() if on_torch else "-std=c++20"
-    parts = [_torch(on_cuda) if on_torch else _tvm_ffi(), _environment([*cflags, *cuda_cflags])]
+    standard = torch_standard() if on_torch else "-std=c++20"
+    parts = [_torch(on_cuda) if on_torch else _tvm_ffi()]
     if on_cuda:
         parts.append(_cuda(solution))
     flags = [*(flag for part in parts for flag in part.flags), f"-I{SOURCES}"]
     versions = [compiler.version, *(version for part in parts for version in part.versions)]
+    versions += environment_versions([*cflags, *cuda_cflags])
 
     given = Options(compiler.path, standard, flags, cflags, cuda_cflags, on_torch, target)
     units: list[Unit] = [
@@ -161,24 +148,17 @@ def cuda_unit(source: SourceFile, options: Options) -> Unit:
 def cpp_unit(source: SourceFile, options: Options) -> Unit:
     language = ["-x", "c"] if source.path.endswith(".c") else [options.standard]
     command = (options.host_compiler, *language, "-O2", "-fPIC", *options.flags, *options.cflags)
-    # A precompiled header is valid only for the flags that it was built with.
-    may_precompile = options.on_torch and not options.cflags
-    return Unit(source.path, command, may_precompile and _header_can_come_first(source.content))
+    return Unit(source.path, command)
 
 
-def _header_can_come_first(text: str) -> bool:
-    before, found, _ = text.partition(TORCH_HEADER)
-    return bool(found) and not re.search(r"#\s*(define|undef)", before)
-
-
-def _environment(user_flags: Sequence[str]) -> _Part:
+def environment_versions(user_flags: Sequence[str]) -> list[str]:
     """What changes the binary without showing in a command."""
     versions = [os.environ.get(name, "") for name in _COMPILER_VARIABLES]
     if any("=native" in flag for flag in user_flags):
         processor = Path("/proc/cpuinfo").read_text()
         features = re.search(r"^(flags|Features).*", processor, re.MULTILINE)
         versions.append(features[0] if features else "")
-    return _Part([], [], versions)
+    return versions
 
 
 def _split(field: str, flags: Sequence[str]) -> list[str]:
@@ -218,19 +198,18 @@ def _tvm_ffi() -> _Part:
 
 
 def _torch(on_cuda: bool) -> _Part:
-    torch, python = toolchain.torch(), toolchain.python_headers()
+    torch, folders = toolchain.torch(), toolchain.torch_headers()
     if on_cuda and torch.cuda is None:
         raise UnavailableError(f"torch {torch.version} has no CUDA; install a build that has")
-    folders = [torch.folder / "include", torch.folder / "include/torch/csrc/api/include", python]
     flags = [flag for folder in folders for flag in ("-isystem", str(folder))]
     for_cuda = ["torch_cuda", "c10_cuda"] if on_cuda else []
     names = ["torch_python", *for_cuda, "torch", "torch_cpu", "c10"]
     links = [flag for name in names for flag in _linked(torch.folder / f"lib/lib{name}.so")]
-    version = torch_abi() + torch.commit + SLIM_HEADER
+    version = torch_abi() + torch.commit
     return _Part([*flags, "-DTORCH_API_INCLUDE_EXTENSION_H"], links, [version])
 
 
-def _torch_standard() -> str:
+def torch_standard() -> str:
     release = tuple(map(int, re.findall(r"\d+", toolchain.torch().version)[:2]))
     return "-std=c++20" if release >= (2, 12) else "-std=c++17"
 

@@ -1,6 +1,7 @@
 """A build's time limit, which does not run down while its compilers wait for a core."""
 
 import subprocess
+import threading
 import time
 from contextlib import suppress
 
@@ -10,13 +11,14 @@ _POLL_S = 0.25
 
 
 class TimeLimit:
-    def __init__(self, seconds: float) -> None:
-        self._left_s = seconds
+    def __init__(self, seconds: float, stop: threading.Event | None = None) -> None:
+        """Setting `stop` uses it up at once."""
+        self._left_s, self._stop = seconds, stop or threading.Event()
 
     def wait(self, process: subprocess.Popen[bytes]) -> int:
         """Its exit status. Raises TimeoutError once the limit is used up."""
         polled_s, (cpu_s, _) = time.monotonic(), _progress(process.pid)
-        while self._left_s > 0:
+        while self._left_s > 0 and not self._stop.is_set():
             with suppress(subprocess.TimeoutExpired):
                 return process.wait(min(_POLL_S, self._left_s + 0.01))
             now_s, (cpu_now_s, wants_core) = time.monotonic(), _progress(process.pid)

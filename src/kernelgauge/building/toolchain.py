@@ -23,6 +23,11 @@ class Compiler:
     version: str
     """All that `--version` prints, which sees through wrapper scripts."""
 
+    @property
+    def release(self) -> str:
+        """The version without the program's name, and so the same for gcc and g++."""
+        return self.version.partition(" ")[2]
+
 
 @dataclass(frozen=True)
 class Library:
@@ -50,7 +55,7 @@ def host_compiler() -> Compiler:
     named = os.environ.get("CXX")
     for name in [named] if named else ["c++", "g++", "clang++"]:
         if path := shutil.which(name):
-            return _compiler(path)
+            return compiler_at(path)
     raise UnavailableError(
         f"no C++ compiler{f' named {named}' if named else ''} was found; install g++, or set CXX"
     )
@@ -64,7 +69,7 @@ def nvcc() -> Compiler:
         *(str(folder / "bin") for folder in _wheels()),
     ]
     if path := shutil.which("nvcc", path=os.pathsep.join(places)):
-        return _compiler(path)
+        return compiler_at(path)
     raise UnavailableError(
         "nvcc was not found; install the CUDA toolkit (pip install 'cuda-toolkit[nvcc,cccl]'), "
         "or set CUDA_HOME to it"
@@ -83,6 +88,11 @@ def python_headers() -> Path:
     if not (folder / "Python.h").is_file():
         raise UnavailableError("Python.h was not found; install Python's headers (python3-dev)")
     return folder
+
+
+def torch_headers() -> list[Path]:
+    include = torch().folder / "include"
+    return [include, include / "torch/csrc/api/include", python_headers()]
 
 
 def header_folder(header: str, remedy: str) -> Path:
@@ -151,20 +161,20 @@ def _wheels() -> list[Path]:
 
 def _toolkit() -> list[Path]:
     try:
-        return [_home_of(nvcc().path)]
+        return [home_of(nvcc().path)]
     except UnavailableError:
         return []
 
 
 @functools.cache
-def _home_of(nvcc_path: str) -> Path:
+def home_of(nvcc_path: str) -> Path:
     """nvcc may be a link or a script, so ask it."""
     top = re.search(r"^#\$ TOP=(.+)$", _ask(nvcc_path, "--dryrun", "-E", "none.cu"), re.MULTILINE)
     return Path(top[1]).resolve() if top else Path(nvcc_path).resolve().parents[1]
 
 
 @functools.cache
-def _compiler(path: str) -> Compiler:
+def compiler_at(path: str) -> Compiler:
     return Compiler(path, _ask(path, "--version").strip())
 
 

@@ -149,6 +149,11 @@ def _add_checking(command: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="also judge other scales, offsets and signs (default: under the default rule)",
     )
+    add(
+        "--build",
+        choices=["fast", "ordinary"],
+        help="ordinary compiles CUDA and C++ without the fast path (default: fast)",
+    )
     add("--config", type=Path, metavar="FILE", help="a YAML file of settings; flags win over it")
     add(
         "--timeout",
@@ -586,6 +591,11 @@ def _add_doctor(command: ArgumentParser) -> None:
     """It has no flags."""
 
 
-@_command("machine", "cache", "show or clear the build cache")
+@_command("machine", "cache", "show, clear or prepare the build cache")
 def _add_cache(command: ArgumentParser) -> None:
-    command.add_argument("action", nargs="?", choices=["clear"], help="empty it first")
+    command.add_argument(
+        "action",
+        nargs="?",
+        choices=["clear", "prepare"],
+        help="first empty it, or compile what fast builds share",
+    )

@@ -8,7 +8,8 @@ from rich.table import Table
 
 from kernelgauge.authoring.doctor import examine
 from kernelgauge.building import cache as build_cache
-from kernelgauge.cli.console import show
+from kernelgauge.building.fast.machine import prepare
+from kernelgauge.cli.console import show, tell
 from kernelgauge.report.output import plain
 
 
@@ -24,6 +25,9 @@ def doctor(arguments: Namespace) -> None:
 def cache(arguments: Namespace) -> None:
     if arguments.action == "clear":
         build_cache.clear()
+    elif arguments.action == "prepare":
+        tell("compiling what fast builds share", "dim")
+        prepare(lambda name, done, total: tell(f"[{done}/{total}] {name}", "dim"))
     table = Table("", "entries", "size", "", box=None, header_style="dim")
     for usage in build_cache.usage():
         about = build_cache.KINDS[usage.kind]

@@ -12,8 +12,9 @@ import torch
 from kernelgauge.backends import claim_backend
 from kernelgauge.backends.base import Backend, is_out_of_memory, mixes_devices
 from kernelgauge.building.blame import blame_machine
-from kernelgauge.building.builder import build, unload_all
+from kernelgauge.building.builder import build_on, unload_all
 from kernelgauge.building.cache import extensions_folder
+from kernelgauge.building.extensions import building_extensions
 from kernelgauge.building.live_parameters import Constant, live_solution, updated_buffers
 from kernelgauge.building.runnable import entry_function
 from kernelgauge.building.tracebacks import describe, users_traceback
@@ -156,13 +157,16 @@ class _LoadedSolution:
         self.sampler = backend.sampler(order.settings.clock, order.settings.cache)
         self._key = solution_hash(order.solution)[:32]
         with extensions_folder(self._key):
-            self._runnable = build(order.definition, order.solution)
+            self._runnable = build_on(order.settings.build, order.definition, order.solution)
 
-    def building(self, is_first_call: bool) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def building(self, is_first_call: bool) -> Iterator[None]:
         """Some solutions call `load_inline` only once they have their inputs."""
         if is_first_call and builds_extension(self._order.solution):
-            return extensions_folder(self._key)
-        return contextlib.nullcontext()
+            with extensions_folder(self._key), building_extensions(self._order.settings.build):
+                yield
+        else:
+            yield
 
     def open(self, order: Open) -> None:
         if order.definition:

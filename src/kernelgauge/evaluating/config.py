@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from kernelgauge.backends import KINDS
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Cache, Clock, Definition, Settings, Workload
+from kernelgauge.formats.provenance import BuildPath
 from kernelgauge.formats.reading import explain
 from kernelgauge.formats.record import Precision, RuleName
 
@@ -41,6 +42,7 @@ class EvalConfig(BaseModel):
     """The default is on, unless these settings choose another ecosystem's rule."""
     clock: Clock | Literal["auto"] | None = None
     cache: Cache | None = None
+    build: BuildPath | None = None
     extra: dict[str, Any] = {}
 
 

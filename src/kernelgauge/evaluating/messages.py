@@ -16,7 +16,7 @@ from kernelgauge.formats import (
     Trace,
     Workload,
 )
-from kernelgauge.formats.provenance import Provenance
+from kernelgauge.formats.provenance import BuildPath, Provenance
 from kernelgauge.timing.sampling import Sample
 
 Shapes = dict[str, list[int]]
@@ -49,6 +49,7 @@ class Compile(Message):
     solution: Solution
     target: str
     limit_s: float
+    build: BuildPath = "fast"
     dry_run: DryRun | None = None
     """For a Python solution, which compiles as it runs."""
 

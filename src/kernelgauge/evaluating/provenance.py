@@ -1,5 +1,6 @@
 """Finds a solution's provenance, in the candidate's process."""
 
+from kernelgauge.building import paths
 from kernelgauge.evaluating.autotuning import ConfigLog
 from kernelgauge.evaluating.user_modules import ImportLog
 from kernelgauge.formats.provenance import MOST_ENTRIES, Provenance
@@ -24,10 +25,11 @@ class ProvenanceWatch:
     def current(self) -> Provenance | None:
         """Sent with every reply. None if there is nothing to say."""
         imports, configs = tuple(self._imports.files.values()), self._configs.used()
-        if not (imports or configs):
+        if not (imports or configs or paths.built):
             return None
         return Provenance(
             imports=imports[:MOST_ENTRIES],
             has_more_imports=len(imports) > MOST_ENTRIES,
             configs=configs[:MOST_ENTRIES],  # `apply` never runs those that are left out
+            builds=tuple(paths.built.values()),
         )

@@ -13,6 +13,7 @@ MOST_ENTRIES = 2000
 LONGEST_TEXT = 1000
 
 _Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
+BuildPath = Literal["fast", "ordinary"]
 FoundBy = Literal["name", "working folder", "path"]
 
 
@@ -35,7 +36,18 @@ class TunedConfig(Frozen):
     config: _Text
 
 
+class Built(Frozen):
+    """A library that was compiled for the solution."""
+
+    name: _Text
+    """The extension's, or the file of the solution's entry point."""
+    path: BuildPath
+    reason: _Text | None = unwritten(None)
+    """Why the fast path left it to the ordinary build."""
+
+
 class Provenance(Frozen):
     imports: tuple[ImportedFile, ...] = unwritten((), max_length=MOST_ENTRIES)
     has_more_imports: bool = unwritten(False)
     configs: tuple[TunedConfig, ...] = unwritten((), max_length=MOST_ENTRIES)
+    builds: tuple[Built, ...] = unwritten((), max_length=MOST_ENTRIES)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from kernelgauge.formats.base import Frozen, Model, one_of, unwritten, versioned
 from kernelgauge.formats.limit import Limit
 from kernelgauge.formats.measurement import Cache, Clock, Measurement
-from kernelgauge.formats.provenance import Provenance
+from kernelgauge.formats.provenance import BuildPath, Provenance
 from kernelgauge.supported import RULES
 
 VERSION = 2
@@ -52,6 +52,7 @@ class Settings(Frozen):
     num_trials: int | None = None
     profile_baseline: bool = True
     timeout_seconds: float = 300
+    build: BuildPath = unwritten("fast")
 
 
 class Record(Model):

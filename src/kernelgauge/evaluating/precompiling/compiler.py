@@ -30,7 +30,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
 
 def _build(order: Compile) -> Compiled:
     try:
-        library_of(order.solution, order.target, order.limit_s)
+        library_of(order.solution, order.target, order.limit_s, order.build)
     except UnavailableError as error:
         return Compiled(unavailable=str(error))
     except BuildError as error:

@@ -8,13 +8,15 @@ import importlib.util
 import os
 import signal
 import tempfile
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernelgauge.building.builder import build
+from kernelgauge.building.builder import build_on
 from kernelgauge.building.cache import extensions_folder, sources_root
+from kernelgauge.building.extensions import building_ahead
 from kernelgauge.checking.inputs import index_inputs
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import InputError
@@ -51,14 +53,16 @@ def precompile(order: Compile, dry_run: DryRun) -> None:
             stack.enter_context(compiling_only(10 * int(gpu["major"]) + int(gpu["minor"]), allow))
         stack.enter_context(fake_gpu.FakeGpuTensors())
         stack.enter_context(contextlib.suppress(Exception))
+        builds: Sized = ()
         if builds_extension(solution):
-            with extensions_folder(solution_hash(solution)[:32]) as folder:
-                confinement.writable.append(folder)
-                allow(order.limit_s)
-                build(definition, solution)
-                confinement.writable.pop()  # the folder is ours only while it is locked
+            folder = stack.enter_context(extensions_folder(solution_hash(solution)[:32]))
+            confinement.writable.append(folder)
+            stack.callback(confinement.writable.pop)  # the folder is ours only while it is locked
+            builds = stack.enter_context(building_ahead(order.build, lambda: allow(order.limit_s)))
         allow()
-        runnable = build(definition, solution)
+        runnable = build_on(order.build, definition, solution)
+        if builds and not uses_triton(solution):
+            return  # calls on meta tensors take seconds, and few solutions compile there as well
         for workload in dry_run.workloads:
             with contextlib.suppress(Exception):
                 runnable(*_arguments(definition, workload, dry_run.root))

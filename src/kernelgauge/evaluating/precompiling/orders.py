@@ -46,6 +46,7 @@ def order_for(jobs: Sequence[Job], hello: Hello) -> Compile:
         solution=first.solution,
         target=hello.architecture or WITHOUT_GPU,
         limit_s=first.settings.timeout_seconds,
+        build=first.settings.build,
         dry_run=dry_run,
     )
 

@@ -1,0 +1,1 @@
+"""The fast build path: nvcc sees only device code, and g++ sees torch precompiled."""

@@ -1,0 +1,39 @@
+// What nvcc gives to a CUDA file's host code, for the C++ compiler.
+#pragma once
+#include <cuda_runtime.h>
+// These two put the float overloads into the global namespace. Without them, abs(0.5f) is 0.
+#include <math.h>
+#include <stdlib.h>
+
+#include <algorithm>
+#include <cassert>
+#include <cstdio>
+#include <cstring>
+#include <ctime>
+
+extern "C" unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, struct CUstream_st*);
+
+namespace kernelgauge {
+// Hands a launch's configuration to the kernel's stub. True if that failed.
+struct Launch {
+  unsigned status;
+  Launch(dim3 grid, dim3 block, size_t shared_bytes = 0, struct CUstream_st* stream = nullptr)
+      : status(__cudaPushCallConfiguration(grid, block, shared_bytes, stream)) {}
+  explicit operator bool() const { return status != 0; }
+};
+}  // namespace kernelgauge
+
+#define KERNELGAUGE_EXTREMES(Result, A, B, smaller, larger)                    \
+  static inline Result min(A a, B b) { return smaller((Result)a, (Result)b); } \
+  static inline Result max(A a, B b) { return larger((Result)a, (Result)b); }
+#define KERNELGAUGE_PAIRS(Wide, Narrow, smaller, larger)        \
+  KERNELGAUGE_EXTREMES(Narrow, Narrow, Narrow, smaller, larger) \
+  KERNELGAUGE_EXTREMES(Wide, Wide, Narrow, smaller, larger)     \
+  KERNELGAUGE_EXTREMES(Wide, Narrow, Wide, smaller, larger)     \
+  KERNELGAUGE_EXTREMES(Wide, Wide, Wide, smaller, larger)
+KERNELGAUGE_PAIRS(unsigned, int, std::min, std::max)
+KERNELGAUGE_PAIRS(unsigned long, long, std::min, std::max)
+KERNELGAUGE_PAIRS(unsigned long long, long long, std::min, std::max)
+KERNELGAUGE_PAIRS(double, float, std::fmin, std::fmax)
+#undef KERNELGAUGE_PAIRS
+#undef KERNELGAUGE_EXTREMES
