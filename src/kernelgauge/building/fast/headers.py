@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelgauge.building.fast.flags import Flags
-from kernelgauge.building.fast.steps import INCLUDE, Steps, made
+from kernelgauge.building.fast.steps import INCLUDE, Steps, made, our_headers
 from kernelgauge.building.fast.tokens import OPENS_CONDITION, Declined, Token, is_guard
 
 EXTENSION = ("torch/extension.h", "torch/torch.h")
@@ -60,7 +60,7 @@ class Survey(NamedTuple):
 
 
 def survey(headers: Iterable[str], flags: Flags, on_device: bool, steps: Steps) -> Survey:
-    text = includes(sorted(set(headers)))
+    text = includes(sorted(set(headers), key=lambda name: (name != CUDA_HOST, name)))
 
     def make(folder: Path) -> None:
         (folder / "headers").write_text(text)
@@ -74,7 +74,7 @@ def survey(headers: Iterable[str], flags: Flags, on_device: bool, steps: Steps) 
         (folder / "survey.json").write_text(json.dumps([macros, indirect]))
 
     compilers = [flags.host_compiler.release, flags.nvcc and flags.nvcc.version, on_device]
-    folder = made("objects", [text, flags.standard, compilers, [*_INDIRECT]], make)
+    folder = made("objects", [text, flags.standard, compilers, [*_INDIRECT], our_headers()], make)
     return Survey(*json.loads((folder / "survey.json").read_bytes()))
 
 

@@ -12,7 +12,7 @@ from kernelgauge.building import cache
 from kernelgauge.building.fast import headers
 from kernelgauge.building.fast.flags import Flags, read_command
 from kernelgauge.building.fast.splitting import LIBRARY_NAMESPACES
-from kernelgauge.building.fast.steps import CompileFailed, Steps, made
+from kernelgauge.building.fast.steps import CompileFailed, Steps, made, our_headers
 from kernelgauge.building.fast.tokens import Declined, Token, names_in, render, with_headers
 from kernelgauge.building.fast.units import MODULE, Unit, undefined_symbols
 from kernelgauge.building.recipe import LIBRARY
@@ -21,7 +21,7 @@ from kernelgauge.formats.base import digest
 
 NO_GAIN = "it has no slow header to keep from a compiler"
 _TORCH_LIBRARY = re.compile(r"-l(?::lib)?((?:torch|c10)\w*)(?:\.so)?")
-_NEEDS_PYBIND11 = re.compile(r"kernelgauge_module\.h|kernelgauge::(Module|Function)")
+_NEEDS_PYBIND11 = re.compile(r"kernelgauge_module\.h:\d+:\d+: error|kernelgauge::(Module|Function)")
 
 
 class Plan(NamedTuple):
@@ -45,7 +45,7 @@ def fast_library(plan: Plan, limit_s: float) -> Path:
         sources = [_read_source(plan, file) for file in plan.commands]
         _require_a_gain(sources)
         contents = [(render(tokens), repr(_without_user_folders(f))) for tokens, f in sources]
-        parts = [_splitter(), contents, plan.link, plan.link_after, plan.module, plan.versions]
+        parts = [_splitter(), our_headers(), contents, plan.link, plan.link_after, plan.module, plan.versions]
         make = functools.partial(_make, plan, sources, Steps(limit_s))
         return made("libraries", parts, make, cache.outside_files_unchanged) / LIBRARY
     except TimeoutError:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from kernelgauge.building import cache, toolchain
 from kernelgauge.building.fast.flags import Flags
-from kernelgauge.building.fast.steps import INCLUDE, Steps, key_of, made
+from kernelgauge.building.fast.steps import INCLUDE, Steps, key_of, made, our_headers
 from kernelgauge.building.running import TIME_LIMIT_S
 
 TENSORS, SLIM, BINDER = "torch/types.h", "kernelgauge_slim.h", "binder.cpp"
+_READS = {TENSORS: [SLIM], SLIM: [SLIM], BINDER: [SLIM, BINDER, "kernelgauge_module.h"]}
 _HEADER = "precompiled.h"
 
 
@@ -20,7 +21,7 @@ class Prepared:
         # A header precompiled with -O2 serves every level but -O0.
         level = "-O0" if flags.optimisation == "-O0" else "-O2"
         self.flags = [*filter(None, [flags.standard]), level, "-fPIC", *flags.code]
-        self._parts = [source, self.flags, flags.host_compiler.release]
+        self._parts = [source, self.flags, flags.host_compiler.release, our_headers(*_READS[source])]
 
     def is_due(self) -> bool:
         """Whether it is made, or another build has wanted it before. Notes that one does now."""

@@ -222,7 +222,7 @@ class Split:
         if spelled(each.tokens).replace(" ", "") != "namespace{":
             return each.tokens
         # Kernels need external linkage. Demanglers print this name as "(anonymous namespace)".
-        return [each.tokens[0].replaced(f"inline namespace _GLOBAL__N_{self._tag} {{")]
+        return [each.tokens[0].replaced(f"inline namespace _GLOBAL__N{self._tag} {{")]
 
     def _check_macros(self, tokens: Sequence[Token]) -> None:
         for name, body in self.macros.bodies.items():

@@ -58,7 +58,7 @@ class Steps:
             (folder / "half").write_text(source, encoding="utf-8", errors="surrogateescape")
             self.run([*command, "-w", "-c", "half", "-o", "half.o"], folder)
 
-        return made("objects", [source, command, versions], make) / "half.o"
+        return made("objects", [source, command, versions, our_headers()], make) / "half.o"
 
 
 def key_of(parts: object) -> str:
@@ -93,9 +93,14 @@ def made(
 
 @functools.cache
 def _installed() -> str:
-    """What every step may depend on besides its command: the bindings' headers and ours."""
-    here = sorted(INCLUDE.iterdir())
+    """What every step may depend on besides its command: the bindings' headers."""
     tvm_ffi = [found.version for found in importlib.metadata.distributions(name="apache-tvm-ffi")]
     torch = toolchain.torch()
-    bindings = [torch_abi(), torch.commit, str(torch.folder), tvm_ffi]
-    return digest([bindings, [file.read_text("utf-8") for file in here if file.is_file()]])
+    return digest([torch_abi(), torch.commit, str(torch.folder), tvm_ffi])
+
+
+@functools.cache
+def our_headers(*names: str) -> str:
+    """For the key of a step that reads these files of INCLUDE, or any of them."""
+    files = [INCLUDE / name for name in names] or sorted(INCLUDE.glob("*.*"))
+    return digest([file.read_text("utf-8") for file in files])

@@ -1,6 +1,25 @@
 // What nvcc gives to a CUDA file's host code, for the C++ compiler.
 #pragma once
+#ifdef __CUDA_RUNTIME_H__
+#error "cuda_runtime.h has been included without the overloads that it has for nvcc"
+#endif
+
+// cuda_runtime.h has its templates, such as cudaMemcpyToSymbol's, only for nvcc. Without them, a
+// pointer's value would be taken for its symbol. So it alone is read as if by nvcc.
+#include <cuda_runtime_api.h>
+#include <channel_descriptor.h>
+#include <driver_functions.h>
+#include <library_types.h>
+#include <vector_functions.h>
+
+#include <utility>
+#define __COMMON_FUNCTIONS_H__
+#define __DEVICE_FUNCTIONS_H__
+#define __DEVICE_LAUNCH_PARAMETERS_H__
+#define __CUDACC__
 #include <cuda_runtime.h>
+#undef __CUDACC__
+
 // These two put the float overloads into the global namespace. Without them, abs(0.5f) is 0.
 #include <math.h>
 #include <stdlib.h>
