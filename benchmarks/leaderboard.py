@@ -153,7 +153,9 @@ def speed(sample, scratch, checkout):
     folder = write_dataset(scratch / "timed", sample[:TIMED])
     ours = sweep(None, folder, scratch / "fast")
     solutions = list(listed(folder))
-    print(f"Kernelgauge: {ours.whole_s:.1f} s, of which {ours.steady_s:.1f} s after its first verdict")
+    print(
+        f"Kernelgauge: {ours.whole_s:.1f} s, of which {ours.steady_s:.1f} s after its first verdict"
+    )
     print(", ".join(f"{stage} {spent_s:.1f} s" for stage, spent_s in ours.stages_s.items()))
     if not checkout:
         return {}

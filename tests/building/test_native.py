@@ -109,7 +109,7 @@ def test_the_key_covers_all_that_changes_the_binary(monkeypatch, tmp_path):
         wrapper.write_text(f"#!/bin/sh\necho {version}")
         wrapper.chmod(0o755)
         monkeypatch.setenv("CXX", str(wrapper))
-        toolchain._compiler.cache_clear()
+        toolchain.compiler_at.cache_clear()
         keys.append(key(quick()))
     keys.append(key(quick(binding="torch")))
     later = toolchain.Torch(toolchain.torch().folder, "2.99", "", None)

@@ -25,8 +25,6 @@ _NO_GPU = re.compile(
 )
 # gcc and clang write file:line:column, and nvcc writes file(line).
 _ERROR = re.compile(r"(?:fatal |catastrophic )?(?:error|fatal)(?: #\S+)? *: *(.+)")
-_SOURCE_PLACE = re.compile(rf"(?:^|[\s\"]|\./){SOURCES}/([^\n]+?)(?::|\()(\d+)[:,)]", re.MULTILINE)
-_SOURCE_INSTANCE = re.compile(rf"at line (\d+) of {SOURCES}/(.+)")
 _LINKER = re.compile(r"undefined reference to .+|multiple definition of [^;]+|cannot find -l\S+")
 _EXTENSION = r"Error building extension '[^']*'"
 _TOOLKIT_HEADER = re.compile(r"cu(da|da_runtime\w*|blas_v2|blasLt|sparse|solverDn|dnn)\.h: No such")
@@ -142,9 +140,9 @@ def _blame_dependency(error: BaseException, solution: Solution) -> None:
 
 
 def error_from(output: str) -> KernelgaugeError:
-    lines = output.splitlines()
-    number, words = first_error(output)
-    return _machine_fault(words) or BuildError(_place(lines, number) + words, log=output)
+    words, place = first_error(output)[1], error_place(output, rf"{SOURCES}/(?P<file>.+?)")
+    where = f"{place[0]}:{place[1]}: " if place else ""
+    return _machine_fault(words) or BuildError(where + words, log=output)
 
 
 def quoted_output(error: BaseException) -> str | None:
@@ -192,15 +190,20 @@ def _machine_fault(words: str) -> UnavailableError | None:
     return UnavailableError(remedy.format(words)) if remedy else None
 
 
-def _place(lines: list[str], number: int) -> str:
-    """The user's own file and line: the error's, or the one that included or instantiated it."""
-    if lines and not _SOURCE_PLACE.search(lines[number]):
+def error_place(output: str, users_file: str) -> tuple[str, int] | None:
+    """The user's own file and line: the error's, or the one that included or instantiated it.
+
+    `users_file` is a pattern for the names of the user's files, with a group called `file`.
+    """
+    lines, (number, _) = output.splitlines(), first_error(output)
+    at_place = re.compile(rf"(?:^|[\s\"]|\./){users_file}[:(](?P<line>\d+)[:,)]")
+    if lines and not at_place.search(lines[number]):
         for line in lines[number + 1 :]:
-            if instance := _SOURCE_INSTANCE.search(line):
-                return f"{instance[2].strip()}:{instance[1]}: "
+            if instance := re.search(rf"at line (?P<line>\d+) of {users_file}\s*$", line):
+                return instance["file"], int(instance["line"])
     for line in reversed(lines[: number + 1]):
-        if place := _SOURCE_PLACE.search(line):
-            return f"{place[1]}:{place[2]}: "
+        if place := at_place.search(line):
+            return place["file"], int(place["line"])
         if re.search(r"\bwarning\b", line):  # what comes before belongs to that
             break
-    return ""
+    return None

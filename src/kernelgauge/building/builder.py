@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelgauge.building import architecture, native, needs, paths, python
 from kernelgauge.building.blame import blame_machine
-from kernelgauge.building.extensions import building_extensions, may_build_extension
+from kernelgauge.building.extensions import building_extensions, builds_extension
 from kernelgauge.building.kernelbench_models import with_model_as_function
 from kernelgauge.building.prebuilt import library_of
 from kernelgauge.building.runnable import Runnable, taking_inputs
@@ -55,7 +55,7 @@ def build_on(path: BuildPath, definition: Definition, solution: Solution) -> Run
             else:
                 solution = with_model_as_function(solution, definition)
                 solution = _with_task_files(solution, definition)
-                is_wanted = may_build_extension(solution)
+                is_wanted = builds_extension(solution)
                 with building_extensions(path) if is_wanted else contextlib.nullcontext():
                     function = _imported(definition, solution, key)
                 signature = signature_of(function)

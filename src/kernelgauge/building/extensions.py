@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelgauge import torch_internals
-from kernelgauge.building import paths
+from kernelgauge.building import needs, paths
 from kernelgauge.building.blame import extension_error, quoted_output
 from kernelgauge.building.fast.library import Plan
 from kernelgauge.building.fast.tokens import Declined
@@ -38,10 +38,10 @@ _AHEAD_AT_ONCE = 4
 _intercepted: list[BuildPath] = []
 
 
-def may_build_extension(solution: Solution) -> bool:
-    """Only a hint at whether to import torch's builder. No verdict depends on it."""
-    python = (source.content for source in solution.sources if source.path.endswith(".py"))
-    return any("cpp_extension" in text for text in python)
+def builds_extension(solution: Solution) -> bool:
+    """Only a hint at what is worth setting up. No verdict depends on a solution's text."""
+    texts = (source.content for source in solution.sources)
+    return not needs.is_compiled(solution) and any("cpp_extension" in text for text in texts)
 
 
 @contextlib.contextmanager

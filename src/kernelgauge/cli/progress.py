@@ -3,13 +3,15 @@
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from rich.console import RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from kernelgauge.cli.console import STDERR, show
+from kernelgauge.building import cache
+from kernelgauge.cli.console import STDERR, show, tell
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Trace
@@ -18,10 +20,24 @@ from kernelgauge.report.run_table import render_line
 
 _log = logging.getLogger(__name__)
 _LONG_RUN_S = 5.0
+_POLL_S, _REPORT_EVERY_S = 1.0, 10.0
 _NOTHING_SELECTED = (
     "no selected definition has both a solution and a workload; "
     'add a solution with "kernelgauge pack", or check the names'
 )
+
+
+def _report_preparation(has_ended: threading.Event) -> None:
+    """It goes on in a compiler's or a candidate's process, whose output nobody sees."""
+    started_s, reports = None, 0
+    while _log.isEnabledFor(logging.INFO) and not has_ended.wait(_POLL_S):
+        if not cache.is_being_made("headers"):
+            started_s, reports = None, 0
+            continue
+        started_s = started_s or time.monotonic()
+        if (spent_s := time.monotonic() - started_s) >= reports * _REPORT_EVERY_S:
+            reports += 1
+            tell(f"precompiling torch's headers, once for this machine: {spent_s:.0f} s", "dim")
 
 
 class RunProgress:
@@ -52,13 +68,18 @@ class RunProgress:
     ) -> Iterator[None]:
         """The results are shown at the end, also of a run that is cut short."""
         timer = threading.Timer(_LONG_RUN_S, self._print_new_results, [True])
+        has_ended = threading.Event()
+        watcher = threading.Thread(target=_report_preparation, args=[has_ended])
         timer.start()
+        watcher.start()
         try:
             with nullcontext() if self._bar.disable else self._bar:  # rich 14.2 would print a line
                 yield
         finally:
             timer.cancel()
+            has_ended.set()
             timer.join()
+            watcher.join()
             parts = [*render(self._results)] if self._results else []
             if self._resumed:
                 parts.append(plain(f"{self._resumed} results were up to date"))

@@ -14,7 +14,7 @@ from kernelgauge.backends.base import Backend, is_out_of_memory, mixes_devices
 from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.builder import build_on, unload_all
 from kernelgauge.building.cache import extensions_folder
-from kernelgauge.building.extensions import building_extensions
+from kernelgauge.building.extensions import building_extensions, builds_extension
 from kernelgauge.building.live_parameters import Constant, live_solution, updated_buffers
 from kernelgauge.building.runnable import entry_function
 from kernelgauge.building.tracebacks import describe, users_traceback
@@ -34,7 +34,6 @@ from kernelgauge.evaluating.messages import (
     Share,
     VaryParameters,
 )
-from kernelgauge.evaluating.precompiling.orders import builds_extension
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.processes.children import die_first_without_memory
 from kernelgauge.evaluating.processes.state import ProcessState

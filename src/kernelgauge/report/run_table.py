@@ -64,6 +64,7 @@ def render_one(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
             yield from (plain(f"  {kernel}") for kernel in measurement.kernels)
     if line := _hard_inputs(traces):
         yield plain(line, "dim")
+    yield from (plain(line, "dim") for line in _builds(traces))
     yield from _first_log(traces)
     yield totals
 
@@ -138,6 +139,15 @@ def _first_log(traces: Sequence[Trace]) -> Iterator[Text]:
         # A compiler's first words matter, and a traceback's last.
         is_compilers = failures[0].status == "COMPILE_ERROR" and not log[0].startswith("Traceback")
         yield plain("\n".join(log[:_LOG_LINES] if is_compilers else log[-_LOG_LINES:]), "dim")
+
+
+def _builds(traces: Sequence[Trace]) -> list[str]:
+    """Why a build took the slow way. The usual one needs no words."""
+    records = [trace.evaluation.kernelgauge for trace in traces if trace.evaluation]
+    builds = [
+        b for record in records if record and record.provenance for b in record.provenance.builds
+    ]
+    return [*{f"ordinary build of {b.name}: {b.reason}": None for b in builds if b.reason}]
 
 
 def _hard_inputs(traces: Sequence[Trace]) -> str | None:

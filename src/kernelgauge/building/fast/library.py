@@ -45,7 +45,15 @@ def fast_library(plan: Plan, limit_s: float) -> Path:
         sources = [_read_source(plan, file) for file in plan.commands]
         _require_a_gain(sources)
         contents = [(render(tokens), repr(_without_user_folders(f))) for tokens, f in sources]
-        parts = [_splitter(), our_headers(), contents, plan.link, plan.link_after, plan.module, plan.versions]
+        parts = [
+            _splitter(),
+            our_headers(),
+            contents,
+            plan.link,
+            plan.link_after,
+            plan.module,
+            plan.versions,
+        ]
         make = functools.partial(_make, plan, sources, Steps(limit_s))
         return made("libraries", parts, make, cache.outside_files_unchanged) / LIBRARY
     except TimeoutError:

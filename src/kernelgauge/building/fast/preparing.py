@@ -21,7 +21,12 @@ class Prepared:
         # A header precompiled with -O2 serves every level but -O0.
         level = "-O0" if flags.optimisation == "-O0" else "-O2"
         self.flags = [*filter(None, [flags.standard]), level, "-fPIC", *flags.code]
-        self._parts = [source, self.flags, flags.host_compiler.release, our_headers(*_READS[source])]
+        self._parts = [
+            source,
+            self.flags,
+            flags.host_compiler.release,
+            our_headers(*_READS[source]),
+        ]
 
     def is_due(self) -> bool:
         """Whether it is made, or another build has wanted it before. Notes that one does now."""

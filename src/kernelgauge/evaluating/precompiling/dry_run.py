@@ -16,14 +16,14 @@ import torch
 
 from kernelgauge.building.builder import build_on
 from kernelgauge.building.cache import extensions_folder, sources_root
-from kernelgauge.building.extensions import building_ahead
+from kernelgauge.building.extensions import building_ahead, builds_extension
 from kernelgauge.checking.inputs import index_inputs
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.messages import Compile, DryRun
 from kernelgauge.evaluating.precompiling import fake_gpu
 from kernelgauge.evaluating.precompiling.confinement import Confinement
-from kernelgauge.evaluating.precompiling.orders import builds_extension, uses_triton
+from kernelgauge.evaluating.precompiling.orders import uses_triton
 from kernelgauge.formats import Definition, ScalarInput, Workload
 from kernelgauge.formats.dtypes import torch_dtype
 from kernelgauge.formats.solution import solution_hash

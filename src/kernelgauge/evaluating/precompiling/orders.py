@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kernelgauge.building import needs
 from kernelgauge.building.architecture import WITHOUT_GPU
+from kernelgauge.building.extensions import builds_extension
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.messages import Compile, DryRun, Hello, Job
 from kernelgauge.formats import Solution
@@ -17,10 +18,6 @@ from kernelgauge.formats.solution import solution_hash
 
 def uses_triton(solution: Solution) -> bool:
     return _mentions(solution, "triton")
-
-
-def builds_extension(solution: Solution) -> bool:
-    return _mentions(solution, "cpp_extension")
 
 
 def needs_building(job: Job, on_gpu: bool, is_only_job: bool) -> bool:
