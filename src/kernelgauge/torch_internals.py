@@ -68,6 +68,36 @@ def is_in_backward() -> bool:
     return bool(_torch()._C._current_graph_task_id() != -1)
 
 
+def gradients_of(outputs: Sequence[Any], incoming: Sequence[Any], leaves: Sequence[Any]) -> Any:
+    """As `torch.autograd.grad`, in this thread, with None for a leaf that gets no gradient.
+
+    That function would import sympy, which takes seconds, and leave function modes out of the pass.
+    """
+    autograd = _torch().autograd
+    with autograd.set_multithreading_enabled(False):
+        return autograd.graph._engine_run_backward(
+            (*outputs,), (*incoming,), False, False, (*leaves,), True, accumulate_grad=False
+        )
+
+
+@contextlib.contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """On exit, the size of each block that this thread took, or the negative of one it freed.
+
+    Only the profiler sees them. Its older form starts in microseconds, and prints nothing.
+    """
+    autograd, sizes = _torch().autograd, list[int]()
+    rest = False, False, False, _torch()._C._profiler._ExperimentalConfig()
+    autograd._enable_profiler_legacy(
+        autograd.ProfilerConfig(autograd.ProfilerState.CPU, False, True, *rest)
+    )
+    try:
+        yield sizes
+    finally:
+        events = (event for thread in autograd._disable_profiler_legacy() for event in thread)
+        sizes += [event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc"]
+
+
 def has_saved_tensor_hooks() -> bool:
     top = getattr(_torch()._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
     return top(False) is not None

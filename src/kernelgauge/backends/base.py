@@ -4,8 +4,8 @@ import fcntl
 import importlib.metadata
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
 import torch
@@ -74,6 +74,11 @@ class Backend(ABC):
     def usable_bytes(self) -> int:
         """The memory that a judge plans with."""
         return self.free_bytes()
+
+    @contextmanager
+    def watching_memory(self) -> Iterator[list[int]]:
+        """On exit, the list has the peak of the bytes that torch handed out, if that is known."""
+        yield []
 
     def environment(self) -> Environment:
         libs = {"torch": str(torch.__version__)}

@@ -2,14 +2,16 @@
 
 import contextlib
 import ctypes
+import itertools
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from kernelgauge.backends import host_memory
 from kernelgauge.backends.base import BYTE_VALUES, Backend, Block, Copy
+from kernelgauge.torch_internals import cpu_allocations
 
 _MOST_USABLE_BYTES = 16 << 30
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -49,6 +51,13 @@ class CpuBackend(Backend):
     def release_memory(self, beyond_bytes: int = 0) -> None:
         if hasattr(_libc, "malloc_trim"):
             _libc.malloc_trim(0)
+
+    @contextlib.contextmanager
+    def watching_memory(self) -> Iterator[list[int]]:
+        peak = list[int]()
+        with cpu_allocations() as sizes:
+            yield peak
+        peak.append(max(itertools.accumulate(sizes, initial=0)))
 
     def share(self, descriptor: int, size: int) -> tuple[torch.Tensor, str]:
         length = max(size, os.fstat(descriptor).st_size)

@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
@@ -88,6 +88,18 @@ class CudaBackend(Backend):
     def verify(self, blocks: Sequence[Block]) -> list[bool]:
         table = self._launch(blocks, compares=True).tolist() if blocks else []
         return [bool(differs) for differs in table[3 * len(blocks) :]]
+
+    @contextlib.contextmanager
+    def watching_memory(self) -> Iterator[list[int]]:
+        def requested(figure: str) -> int:
+            statistics = torch.cuda.memory_stats_as_nested_dict(self.device)
+            return int(statistics["requested_bytes"]["all"][figure])
+
+        torch.cuda.reset_peak_memory_stats(self.device)
+        peak, before = list[int](), requested("current")
+        yield peak
+        if torch.cuda.get_allocator_backend() == "native":  # the other keeps no such figures
+            peak.append(requested("peak") - before)
 
     def environment(self) -> Environment:
         environment = super().environment()

@@ -81,19 +81,14 @@ class ModelBuilder:
 
 def live_solution(
     shared: SharedWeights, wanted: Mapping[str, Constant], seed: int
-) -> tuple[Callable[..., Any], list[str]]:
-    """The solution with other values, and which of the problem's constants it has taken."""
+) -> tuple[Any, list[str]]:
+    """The solution's model with other values, and which of the problem's constants it has taken."""
     builder = ModelBuilder(shared.kind, shared.problem)
     taken = _counterparts(builder.constants, wanted, shared.copied)
     values = {held: other_values(name, wanted[name], seed) for held, name in taken.items()}
     model = builder.build(values)
     copy_into(model, {name: values.get(name, weight) for name, weight in shared.copied.items()})
-
-    def run(*inputs: Any) -> Any:
-        shared.place(model, next(value.device for value in inputs if torch.is_tensor(value)))
-        return shared.problem.kernelgauge_caller(model)(*inputs)
-
-    return run, [*taken.values()]
+    return model, [*taken.values()]
 
 
 def _counterparts(

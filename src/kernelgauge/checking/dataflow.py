@@ -19,6 +19,8 @@ def _names(text: str) -> frozenset[str]:
 UNFILLED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 ROUNDING = _names("round floor ceil trunc floor_divide remainder fmod bucketize searchsorted")
 THRESHOLDS = _names("gt ge lt le sign sgn")
+# Their gradient jumps where the operand in this place crosses a threshold.
+_KINKS = {"relu": 0, "leaky_relu_backward": 1, "hardtanh_backward": 1, "hardswish_backward": 1}
 SELECTIONS = _names(
     "topk sort argsort argmax argmin max min max_pool2d_with_indices max_pool3d_with_indices"
 )
@@ -197,6 +199,12 @@ def quantises(name: str, kwargs: Mapping[str, Any]) -> bool:
     return name in ROUNDING or kwargs.get("rounding_mode") is not None
 
 
+def kink_in(name: str, args: Sequence[Any]) -> int | None:
+    """The place of an operand whose tiny error can switch a gradient on or off."""
+    place = _KINKS.get(name)
+    return None if place is None or not args[place].requires_grad else place
+
+
 @dataclass
 class Traits:
     """What one call of a reference did."""
@@ -221,6 +229,8 @@ class Observing(Dataflow):
         traits, is_quantising = self.traits, quantises(name, kwargs)
         if is_quantising or name in THRESHOLDS:
             traits.rounds |= any(map(self.is_computed, args))
+        if (place := kink_in(name, args)) is not None:
+            traits.rounds |= self.is_computed(args[place])
         is_solver = "linalg" in name and "norm" not in name
         if is_quantising or is_solver or name in _RANGE_BOUND:
             traits.range_bound |= self.inputs_of(args)

@@ -14,6 +14,7 @@ from kernelgauge.checking.dataflow import (
     Dataflow,
     are_counts,
     is_wide_float,
+    kink_in,
     quantises,
     tensors_in,
 )
@@ -33,6 +34,8 @@ class Nudging(Dataflow):
     def call(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         decides = quantises(name, kwargs) or name in THRESHOLDS
         place = next((at for at, a in enumerate(args) if decides and self.is_computed(a)), None)
+        if (kink := kink_in(name, args)) is not None and self.is_computed(args[kink]):
+            return self._across_kink(name, func, args, kwargs, kink)
         if place is None:
             return func(*args, **kwargs)
         moved = values = args[place].double()
@@ -51,6 +54,19 @@ class Nudging(Dataflow):
         settings = {key: value for key, value in kwargs.items() if key != "out"}
         operands = [*args[:place], moved, *args[place + 1 :]]
         return result.copy_(getattr(torch.ops.aten, name)(*operands, **settings))
+
+    def _across_kink(
+        self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], place: int
+    ) -> Any:
+        """Only values near a threshold are to change, so the nudge is as small as their error."""
+        values = args[place]
+        moved = values + self._step * typical_rms(values[None])
+        operands = [*args[:place], moved, *args[place + 1 :]]
+        nudged = getattr(torch.ops.aten, name)(*operands)
+        result = func(*args, **kwargs)
+        if name == "relu":  # its gradient follows its result
+            nudged = nudged.where((nudged == 0) != (result == 0), result)
+        return result.copy_(nudged)
 
 
 class TakingRunnersUp(Dataflow):

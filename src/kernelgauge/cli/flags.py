@@ -154,6 +154,11 @@ def _add_checking(command: ArgumentParser) -> None:
         choices=["fast", "ordinary"],
         help="ordinary compiles CUDA and C++ without the fast path (default: fast)",
     )
+    add(
+        "--backward",
+        action=BooleanOptionalAction,
+        help="require right gradients (default: check them where inputs require gradients)",
+    )
     add("--config", type=Path, metavar="FILE", help="a YAML file of settings; flags win over it")
     add(
         "--timeout",
@@ -186,6 +191,7 @@ def _add_timing(command: ArgumentParser) -> None:
         help="timed calls (default: until the median is known)",
     )
     add("--num-trials", type=int, metavar="N", help="multiplies --iterations")
+    add("--baseline", choices=["compile"], help="also time torch.compile of the reference")
     add(
         "--no-profile-baseline",
         dest="profile_baseline",

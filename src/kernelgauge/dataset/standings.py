@@ -241,6 +241,10 @@ def _overrules(later: Result, rejection: Result) -> bool:
         return True
     if rejected.phase == "hard inputs" and not now.hard_inputs:
         return passed.version >= rejected.version  # an older release had no choice
+    if rejected.phase == "backward" and now.backward is False:
+        return True
+    if rejected.cause == "no_backward":
+        return not now.backward
     if rejection.status == EvaluationStatus.TIMEOUT:
         return now.timeout_seconds > then.timeout_seconds
     return rejection.status == EvaluationStatus.INCORRECT_NUMERICAL and any(

@@ -89,6 +89,7 @@ class BatchLoop:
             is_first=step.phase == "first call",
             moves=step.moves,
             guards_allocations=step.guards_allocations,
+            measures_memory=step.measures_memory,
             is_live=step.is_live,
             low_memory=data.low_memory,
             seeds=[

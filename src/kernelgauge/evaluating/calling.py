@@ -1,6 +1,7 @@
 """Calls a solution or a reference: refill the same buffers, call, copy everything aside."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.autograd.graph import increment_version
 
 from kernelgauge.backends.base import Backend, Copy
 from kernelgauge.building.returns import ReturnError, returned_values
+from kernelgauge.building.training import TrainingStep
 from kernelgauge.checking.inputs import Scalar
 from kernelgauge.checking.layout import Layout, Span
 from kernelgauge.evaluating.messages import Run, Shapes
@@ -47,14 +49,14 @@ class Caller:
         self._definition, self._layout, self._scalars = definition, layout, scalars
         self._backend, self._device = backend, backend.device
         self._sampler, self._trusted = sampler, trusted
-        self._names = [span.name for span in layout.outputs]
         self._optional = set() if trusted else optional_outputs(definition)
         self._may_return_dict = may_return_dict
         self._may_widen = conventions(definition).may_return_narrower
-        self._gating = Gating()
         self._blocks: list[torch.Tensor] = []
         self._has_variable_size = any(span.variable_size for span in layout.outputs)
         self._shapes: list[Shapes] = []
+        self.peak_bytes: int | None = None
+        """What the calls that were measured took, with their outputs."""
         self.move()
 
     def move(self, shift: bool = False) -> None:
@@ -74,7 +76,8 @@ class Caller:
         values = {**self._scalars, **{span.name: t for span, t in self._tensors.items()}}
         self.inputs = [values[name] for name in self._definition.inputs]
         self.destinations = [self._tensors[span] for span in layout.outputs]
-        self._gating = Gating()  # a solution may rightly plan or capture anew
+        # A solution may rightly plan or capture anew.
+        self._gating, self._backward = Gating(), Gating()
 
     def take_shapes(self) -> list[Shapes]:
         """Those of the calls since it was last asked; none unless an output's size varies."""
@@ -96,26 +99,29 @@ class Caller:
         timed: bool,
         gated: bool = True,
         seeds: Sequence[int] = (),
+        measures_memory: bool = False,
     ) -> list[Sample]:
         """One call for each slot, given by its address. Any `seeds` are torch's, a call each."""
         if not slots:
             return []
         copy = self._backend.copier()
-        run = functools.partial(function, *self.inputs, *self.destinations * takes_destinations)
-        keep = self._keep_destinations if takes_destinations else self._keep_returned
-        refilled = self._layout.size if takes_destinations else self._layout.input_bytes
+        is_step = isinstance(function, TrainingStep)
         calls = [
-            Call(
-                run,
-                self._gating if gated else Gating(),
-                before=functools.partial(self._refill, copy, slot, refilled),
-                after=functools.partial(keep, copy, slot),
-            )
-            for slot in slots
+            call
+            for slot, seed in itertools.zip_longest(slots, seeds[: len(slots)])
+            for call in self._calls(function, takes_destinations, copy, slot, seed)
         ]
-        for call, seed in zip(calls, seeds, strict=False):
-            call.reset = functools.partial(self._backend.seed, seed)
-        samples = self._sampler.run(calls, timed)
+        for call in () if gated else calls:
+            call.gating = Gating()
+        if measures_memory:
+            with self._backend.watching_memory() as peak:
+                samples = self._sampler.run(calls, timed)
+            given_bytes = sum(span.size for span in self._layout.outputs) * takes_destinations
+            self.peak_bytes = peak[0] + given_bytes if peak else None
+        else:
+            samples = self._sampler.run(calls, timed)
+        if is_step:
+            samples = [*map(Sample.of_parts, zip(samples[::2], samples[1::2], strict=True))]
         for (span, tensor), form in zip(self._tensors.items(), self._forms, strict=True):
             if _form(tensor) != form:
                 raise Rejection(
@@ -124,6 +130,37 @@ class Caller:
                     "work on a view, and write results with copy_",
                 )
         return samples
+
+    def _calls(
+        self,
+        function: Callable[..., Any],
+        takes_destinations: bool,
+        copy: Copy,
+        slot: int,
+        seed: int | None,
+    ) -> list[Call]:
+        """One, or two for a training step, whose passes are timed apart."""
+        layout, keep = self._layout, functools.partial(self._keep_returned, copy, slot)
+        if isinstance(function, TrainingStep):
+            forward = functools.partial(function.forward, *self.inputs)
+            keep_outputs = functools.partial(keep, layout.outputs[: function.count], False)
+            keep_gradients = functools.partial(keep, layout.outputs[function.count :], True)
+            calls = [
+                Call(forward, self._gating, after=keep_outputs),
+                Call(function.backward, self._backward, after=keep_gradients),
+            ]
+        elif takes_destinations:
+            run = functools.partial(function, *self.inputs, *self.destinations)
+            after = functools.partial(self._keep_destinations, copy, slot)
+            calls = [Call(run, self._gating, after=after)]
+        else:
+            run = functools.partial(function, *self.inputs)
+            calls = [Call(run, self._gating, after=functools.partial(keep, layout.outputs, True))]
+        refilled = layout.size if takes_destinations else layout.input_bytes
+        calls[0].before = functools.partial(self._refill, copy, slot, refilled)
+        if seed is not None:
+            calls[0].reset = functools.partial(self._backend.seed, seed)
+        return calls
 
     def _refill(self, copy: Copy, slot: int, size: int) -> None:
         if slot != self._address:
@@ -137,16 +174,19 @@ class Caller:
         copy(slot, self._address, input_bytes)
         return 2
 
-    def _keep_returned(self, copy: Copy, slot: int, result: object) -> int | None:
+    def _keep_returned(
+        self, copy: Copy, slot: int, spans: Sequence[Span], is_last: bool, result: object
+    ) -> int | None:
+        names, keeps_inputs = [span.name for span in spans], is_last and slot != self._address
         try:
-            values = returned_values(result, self._names, self._optional, self._may_return_dict)
+            values = returned_values(result, names, self._optional, self._may_return_dict)
         except ReturnError as error:
             raise Rejection("wrong_return", str(error)) from None
         converted = False
         if self._has_variable_size:
             self._shapes.append({})
         with _without_modes():
-            for span, value in zip(self._layout.outputs, values, strict=True):
+            for span, value in zip(spans, values, strict=True):
                 if value is None and span.name in self._optional:
                     continue  # its poison stays, which tells the judge
                 tensor = self._dense(span, value)
@@ -157,9 +197,9 @@ class Caller:
                     size = _Raw.numel(tensor) * _Raw.element_size(tensor)
                 if size:
                     copy(slot + span.start, _Raw.data_ptr(tensor), size)
-        if slot != self._address:
+        if keeps_inputs:
             copy(slot, self._address, self._layout.input_bytes)
-        copies = sum(value is not None for value in values) + (slot != self._address)
+        copies = sum(value is not None for value in values) + keeps_inputs
         return None if converted or self._has_variable_size else copies
 
     def _dense(self, span: Span, value: Any) -> Any:

@@ -40,6 +40,9 @@ class EvalConfig(BaseModel):
     constants: list[str] | None = None
     hard_inputs: bool | None = None
     """The default is on, unless these settings choose another ecosystem's rule."""
+    backward: bool | None = None
+    """The default checks gradients where inputs require them, if the solution has a backward."""
+    baseline: Literal["compile"] | None = None
     clock: Clock | Literal["auto"] | None = None
     cache: Cache | None = None
     build: BuildPath | None = None

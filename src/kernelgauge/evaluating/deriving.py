@@ -257,7 +257,7 @@ def _described(
     tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
     before = {name: _state(tensor) for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
-        specs[name]["requires_grad"] = has_gradients and tensor.requires_grad
+        specs[name]["requires_grad"] = tensor.requires_grad
         if not tensor.is_contiguous():
             specs[name]["strides"] = _new_axes(f"{name}_stride", tensor.stride(), axes)
     results = results_of(arguments)

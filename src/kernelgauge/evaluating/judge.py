@@ -23,6 +23,7 @@ from kernelgauge.checking.default_rule import Scaled, typical_rms
 from kernelgauge.checking.layout import Layout, lay_out
 from kernelgauge.checking.variants import Variant
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
+from kernelgauge.evaluating.judging import backward
 from kernelgauge.evaluating.judging.hard_phase import HardPhase
 from kernelgauge.evaluating.judging.reference_cache import ReferenceCache
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
@@ -133,6 +134,9 @@ class _Judge:
         try:
             trial = self._prepare(assignment)
             outcome = trial.run()
+            if backward.is_wanted(job):
+                warnings = (*outcome.warnings, *self._check_backward(assignment, trial))
+                outcome = outcome.model_copy(update={"warnings": tuple(dict.fromkeys(warnings))})
         except (Rejection, UnavailableError) as error:
             is_short = is_out_of_memory(error) or getattr(error, "cause", "") == "out_of_memory"
             if is_short and not is_alone:  # spares and other workloads may have taken the memory
@@ -165,6 +169,27 @@ class _Judge:
                 self._build_failure = self._build_failure or (outcome, log, provenance)
                 outcome, log, provenance = self._build_failure
         return evaluation_of(job, self.hello.environment, trial, outcome, log, provenance)
+
+    def _check_backward(self, assignment: Assignment, trial: TrialRunner) -> list[str]:
+        """Judge the training step of a solution whose forward pass is right. Returns warnings."""
+        job, is_required = assignment.job, bool(assignment.job.settings.backward)
+        try:
+            wanted = trial.data.possible_gradients
+            gradients, warning = backward.in_common(wanted, trial.try_backward(wanted), is_required)
+            if gradients is None:
+                return [warning]
+            job = backward.training_job(job, gradients)
+            training = self._prepare(assignment.model_copy(update={"job": job}))
+            warnings = training.run().warnings
+        except Rejection as rejection:
+            rejection.phase = "backward"
+            raise
+        except InputError as error:
+            if is_required:
+                raise InputError(f"backward: {error}; fix that, or drop --backward") from None
+            return [f"gradients were not checked: {error}"]
+        trial.take_in(training)
+        return [*filter(None, [warning]), *warnings]
 
     def _prepare(self, assignment: Assignment) -> TrialRunner:
         job = assignment.job
@@ -253,7 +278,8 @@ class _Judge:
             None if job.isolated else job.session or job.run, may_be_reused
         )
         candidate.allow(job.settings.timeout_seconds)
-        build = Build(definition=job.definition, solution=job.solution, settings=job.settings)
+        definition = job.gradients.definition if job.gradients else job.definition
+        build = Build(definition=definition, solution=job.solution, settings=job.settings)
         with stopwatch.stage("loading"):
             candidate.ask(Order(build=build))
         return candidate

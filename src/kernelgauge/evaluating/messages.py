@@ -9,6 +9,7 @@ from kernelgauge.formats import (
     Cache,
     Cause,
     Definition,
+    DType,
     Environment,
     Evaluation,
     Settings,
@@ -83,6 +84,17 @@ class Derived(Message):
     problem: str | None = None
 
 
+class Gradients(Message):
+    """Which gradients a training step takes and gives."""
+
+    definition: Definition
+    """Of the forward pass."""
+    inputs: list[str]
+    outputs: list[str]
+    parameters: dict[str, tuple[DType, list[int]]]
+    """A KernelBench model's, with their types and shapes."""
+
+
 class Job(Message):
     """One solution to evaluate on one workload."""
 
@@ -102,11 +114,14 @@ class Job(Message):
     isolated: bool = False
     compile_anyway: bool = False
     """Find its compile errors even where it can't run."""
+    gradients: Gradients | None = None
+    """Set in the job that a judge makes for the backward pass, whose definition is the step's."""
 
     @property
     def reference_key(self) -> tuple[object, ...]:
         workload = (self.workload.uuid, self.workload_hash, self.seed)
-        return (self.definition.name, self.definition_hash, *workload, self.settings)
+        step = self.gradients and (*self.gradients.outputs, *self.gradients.parameters)
+        return (self.definition.name, self.definition_hash, *workload, self.settings, step)
 
 
 class Assignment(Message):
@@ -177,6 +192,8 @@ class Open(Message):
     scalars: dict[str, bool | int | float]
     definition: Definition | None = None
     """With this workload's tensors, where each has its own."""
+    training: tuple[Definition, Gradients] | None = None
+    """The calls are training steps, as this definition has them."""
 
 
 class Run(Message):
@@ -192,6 +209,7 @@ class Run(Message):
     """There is no memory for a second buffer."""
     guards_allocations: bool = False
     """On the last of the calls, which is then not timed."""
+    measures_memory: bool = False
     gated: bool = True
     seeds: list[int] = []
     """Torch's, before each call, where the reference draws random numbers."""
@@ -217,6 +235,7 @@ class Order(Message):
     runs: list[Run] = []
     unload: bool = False
     vary_parameters: VaryParameters | None = None
+    try_backward: Gradients | None = None
 
 
 class Ready(Message):
@@ -246,3 +265,9 @@ class Reply(Message):
     varied: list[str] = []
     updated: list[str] = []
     """The constants that `VaryParameters` changed, and the buffers that the solution updates."""
+    peak_bytes: int | None = None
+    differentiable: list[str] = []
+    parameters: list[str] = []
+    """After `try_backward`, the outputs that have a backward, and the parameters that it holds."""
+    no_backward: str | None = None
+    """Why none has."""

@@ -10,7 +10,9 @@ _STATUSES: dict[Cause, EvaluationStatus] = {
     "wrong_dtype": EvaluationStatus.INCORRECT_DTYPE,
     "wrong_values": EvaluationStatus.INCORRECT_NUMERICAL,
 }
-_LEAVE_PROCESS_SOUND = {"wrong_return", "wrong_shape", "wrong_dtype", "wrong_values", "exception"}
+_LEAVE_PROCESS_SOUND = {
+    *("wrong_return", "wrong_shape", "wrong_dtype", "wrong_values", "exception", "no_backward")
+}
 _WRONG_WORK = {"wrong_values", "out_of_bounds", "changed_input", "unjoined_work"}
 _LONGEST_REASON = 600
 

@@ -6,7 +6,7 @@ A trial is pure: it yields steps, and is sent their samples. `judging/verdict.py
 import random
 import time
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from kernelgauge.evaluating import schedule
@@ -42,6 +42,7 @@ class Step(Generic[Inputs_co]):
     """The tensors get new addresses first."""
     guards_allocations: bool = False
     """Of the last call, which is then not timed."""
+    measures_memory: bool = False
     is_live: bool = False
     """Call the model whose parameters were varied."""
 
@@ -139,6 +140,7 @@ class Trial:
         steps.append(
             Step(sets, "final checks", lacked_new_values, moves=True, guards_allocations=True)
         )
+        steps[0] = replace(steps[0], measures_memory=True)
         *untimed, final = yield steps
         if lacked_new_values:
             self._may_cache = schedule.gain_on_seen(final[2:5:2], final[1:4:2]) > _PLAIN
@@ -180,7 +182,7 @@ class Trial:
 def check_clock(samples: Sequence[Sample], calls: int, ordered_ns: int, answered_ns: int) -> None:
     """Hold a batch's samples against the judge's own clock, which is the same monotonic one."""
     previous_ns, sound = ordered_ns, len(samples) == calls
-    for sample in samples:
+    for sample in (part for whole in samples for part in whole.parts or [whole]):
         sound &= previous_ns <= sample.called_ns <= sample.returned_ns <= sample.finished_ns
         sound &= sample.called_ns < sample.finished_ns
         if sample.device_ns is not None:

@@ -87,7 +87,7 @@ class TensorSpec(Model):
     strides: list[Text] | None = unwritten(None)
     """The axes whose sizes are this input's strides, in elements. None is contiguous."""
     requires_grad: bool = unwritten(False)
-    """A reference that calls autograd gets this input as a leaf that requires gradients."""
+    """Its gradient is checked. A reference that calls autograd gets it as a leaf instead."""
     variable_size: bool = unwritten(False)
     """This output's shape depends on the data. `shape` only bounds its number of elements."""
     default: bool | int | float | None = unwritten(None)

@@ -1,6 +1,7 @@
 """A Measurement: what the timer returns and what a result stores."""
 
-from typing import Literal
+import math
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
@@ -8,6 +9,8 @@ from kernelgauge.formats.base import Frozen
 
 Clock = Literal["cupti", "events", "host"]
 Cache = Literal["cold", "warm"]
+
+_BETWEEN_PROCESSES = 0.03  # 95% of the ratios of one kernel's medians in two processes
 
 
 class Estimate(Frozen):
@@ -83,6 +86,49 @@ class Measurement(Frozen):
         ]
         lines += map(str, self.kernels)
         return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
+
+
+def without_details(measurement: Measurement) -> Measurement:
+    """For a time that every result repeats, where samples and kernels would be half of the line."""
+    sides = {"device": measurement.device, "host": measurement.host}
+    bare = {
+        side: estimate and estimate.model_copy(update={"samples_ms": ()})
+        for side, estimate in sides.items()
+    }
+    return measurement.model_copy(update=bare | {"kernels": ()})
+
+
+class Speedup(NamedTuple):
+    """A ratio of two medians from different processes, with its 95% interval."""
+
+    factor: float
+    low: float
+    high: float
+
+    @classmethod
+    def over(cls, baseline: Measurement, measurement: Measurement) -> "Speedup":
+        """Both medians' intervals and the spread between processes add up as independent errors."""
+        old, new = baseline.latency, measurement.latency
+        factor = old.median_ms / new.median_ms
+
+        def widening(*shares: float) -> float:
+            return math.exp(math.hypot(_BETWEEN_PROCESSES, *map(math.log, shares)))
+
+        down = widening(old.low_ms / old.median_ms, new.high_ms / new.median_ms)
+        up = widening(old.high_ms / old.median_ms, new.low_ms / new.median_ms)
+        return cls(factor, factor / down, factor * up)
+
+    @property
+    def differs(self) -> bool:
+        """Whether it can be told from 1."""
+        return not self.low <= 1 <= self.high
+
+    @property
+    def brief(self) -> str:
+        return f"{'' if self.differs else '~'}{self.factor:.2f}x"
+
+    def __str__(self) -> str:
+        return f"{self.brief} ({self.low:.2f}-{self.high:.2f})"
 
 
 def format_time(time_ms: float) -> str:

@@ -12,7 +12,7 @@ VERSION = 2
 
 RuleName = Annotated[str, one_of(RULES)]
 Precision = Literal["tf32", "fp16", "bf16", "fp8"]
-Phase = Literal["build", "first call", "timing", "final checks", "hard inputs"]
+Phase = Literal["build", "first call", "timing", "final checks", "hard inputs", "backward"]
 Cause = Literal[
     "build_error",
     "exception",
@@ -29,6 +29,7 @@ Cause = Literal[
     "out_of_bounds",
     "unjoined_work",
     "tampering",
+    "no_backward",
 ]
 
 
@@ -45,6 +46,9 @@ class Settings(Frozen):
     constants: tuple[str, ...] = ()
     hard_inputs: bool = False
     """Results of version 1 lack the key, and had none."""
+    backward: bool | None = unwritten(None)
+    """None checks gradients where inputs require them, if the solution has a backward pass."""
+    baseline: Literal["compile"] | None = unwritten(None)
     clock: Clock | Literal["auto"] = "auto"
     cache: Cache = "cold"
     warmup_runs: int | None = None
@@ -53,6 +57,35 @@ class Settings(Frozen):
     profile_baseline: bool = True
     timeout_seconds: float = 300
     build: BuildPath = unwritten("fast")
+
+
+class Training(Frozen):
+    """The two passes of a training step, timed apart."""
+
+    forward: Measurement
+    """With gradients on, so with all that it saves or computes for the backward pass."""
+    backward: Measurement
+    peak_bytes: int | None = None
+
+
+class Backward(Frozen):
+    """A training step whose gradients were right."""
+
+    gradients: tuple[str, ...]
+    """The inputs and parameters whose gradients were checked."""
+    checked_calls: int
+    variants: tuple[str, ...]
+    solution: Training
+    reference: Training | None = None
+
+
+class Baseline(Frozen):
+    """What a user gets for free: `torch.compile` of the reference."""
+
+    measurement: Measurement | None = None
+    training: Training | None = unwritten(None)
+    note: str | None = unwritten(None)
+    """Why it has no time."""
 
 
 class Record(Model):
@@ -80,3 +113,8 @@ class Record(Model):
     reference: Measurement | None = None
     """The reference's measurement, without its samples and kernels."""
     limit: Limit | None = None
+    peak_bytes: int | None = unwritten(None)
+    """The most memory that a call takes from torch, its outputs included."""
+    reference_peak_bytes: int | None = unwritten(None)
+    backward: Backward | None = unwritten(None)
+    baseline: Baseline | None = unwritten(None)

@@ -72,6 +72,23 @@ class Sample:
     unjoined: bool = False
     """Work went on after the call had returned and its stream had moved on."""
     kernels: dict[str, tuple[int, int]] = field(default_factory=dict)
+    parts: list["Sample"] = field(default_factory=list)
+    """The forward and the backward pass, if this stands for a training step."""
+
+    @classmethod
+    def of_parts(cls, parts: Sequence["Sample"]) -> "Sample":
+        first, last = parts[0], parts[-1]
+        return cls(
+            first.called_ns,
+            first.called_ns + sum(part.host_ns for part in parts),
+            last.finished_ns,
+            last.clock,
+            sum(part.device_ns or 0 for part in parts) or None,
+            all(part.gated for part in parts),
+            min(part.clock_share for part in parts),
+            unjoined=any(part.unjoined for part in parts),
+            parts=[*parts],
+        )
 
     @property
     def host_ns(self) -> int:

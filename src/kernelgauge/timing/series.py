@@ -90,6 +90,17 @@ def summarise(
     return measurement.model_copy(update={"warnings": (*warnings, *found)})
 
 
+def summarise_parts(
+    samples: Sequence[Sample], cache: Cache, untraced: Sequence[Sample]
+) -> list[Measurement]:
+    """One for each part, if the samples have parts."""
+    timed, plain = ([sample.parts for sample in group] for group in (samples, untraced))
+    return [
+        summarise(part, cache, (), [parts[place] for parts in plain if place < len(parts)])
+        for place, part in enumerate(zip(*timed, strict=False))
+    ]
+
+
 def _estimate(times_ns: Sequence[int]) -> Estimate:
     low_ns, high_ns = median_interval(times_ns)
     return Estimate(

@@ -32,6 +32,8 @@ class Inspector:
         self.calls = 0
         self.omitted: set[str] = set()
         """The optional outputs that the first call left unwritten."""
+        self.overwritten: set[str] = set()
+        """The inputs that a training step has used as its own buffers."""
         self.draws = Draws(data)
 
     def correctness(self) -> Correctness:
@@ -82,7 +84,7 @@ class Inspector:
         self.calls += 1
         if damage.is_out_of_bounds:
             raise Rejection("out_of_bounds", self._data.guards.describe(buffer))
-        for span in damage.changed:
+        for span in self._forbidden(damage.changed):
             self._refuse_change(span, buffer, call)
         return self._outputs_in(buffer, shapes)
 
@@ -129,6 +131,10 @@ class Inspector:
         except (KeyError, RuntimeError):
             raise Rejection("tampering", "its process reported shapes that can't be") from None
 
+    def _forbidden(self, changed: Sequence[Span]) -> list[Span]:
+        self.overwritten |= {span.name for span in changed} & self._data.reusable
+        return [span for span in changed if span.name not in self._data.reusable]
+
     def _refuse_change(self, span: Span, buffer: torch.Tensor, call: ReferenceCall) -> None:
         """Unless the reference makes one too: its in-place `relu` made none on positive inputs."""
         before, after = call.arguments()[span.name], call.arguments()
@@ -145,7 +151,7 @@ class Inspector:
             call = _which(first_call + row)
             if is_broken:
                 raise Rejection("out_of_bounds", data.guards.describe(buffers[row]) + call)
-            for span in changed:
+            for span in self._forbidden(changed):
                 change = data.describe_change(span, sets[row], buffers[row])
                 raise Rejection("changed_input", f'changed its input "{span.name}"{change}{call}')
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +16,7 @@ from kernelgauge.building.live_parameters import (
     other_values,
     updated_buffers,
 )
+from kernelgauge.evaluating.judging.backward import ReferenceStep, problems_model
 from kernelgauge.evaluating.judging.reference_call import Reference
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.messages import VaryParameters
@@ -24,9 +24,7 @@ from kernelgauge.evaluating.messages import VaryParameters
 
 def parameters_order(data: ReferenceData) -> VaryParameters:
     """What a solution is asked about: the model's constants, and the buffers that it updates."""
-    problem = reference_module(data.definition)
-    caller = problem.kernelgauge_models[data.device, False]
-    model = inspect.getclosurevars(caller).nonlocals["model"]
+    model = problems_model(data.definition, data.device)
     return VaryParameters(
         constants={**constants_in(model)} if data.settings.hard_inputs else {},
         seed=data.seed_of("parameters"),
@@ -50,6 +48,8 @@ def live_reference(
         != order.constants.keys() - values.keys()
     ):
         return None  # as where a layer is copied, and its clones miss the new values or share them
+    if data.gradients:
+        return replace(data.source, function=ReferenceStep(data.gradients, model))
 
     @functools.cache
     def caller(is_wide: bool) -> Any:

@@ -23,9 +23,16 @@ from kernelgauge.evaluating.judging.reference_call import Outputs
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.messages import Reply, Run
 from kernelgauge.evaluating.trial import Step
-from kernelgauge.formats import DType, Measurement
+from kernelgauge.formats import DType
+from kernelgauge.formats.measurement import without_details
 from kernelgauge.timing.sampling import Sample
-from kernelgauge.timing.series import UNTRACED_CALLS, past_cold_start, summarise, usable
+from kernelgauge.timing.series import (
+    UNTRACED_CALLS,
+    past_cold_start,
+    summarise,
+    summarise_parts,
+    usable,
+)
 
 _BUDGET_S = 5.0
 _FEWEST_SETS = 5
@@ -79,7 +86,8 @@ class _Runs:
 
     def __call__(self, sets: Sequence[int], timed: bool = False) -> list[Sample]:
         data, samples = self._data, list[Sample]()
-        step = Step(sets, timed=timed, gated=not self.mode)
+        is_final = [*sets] == data.final_sets
+        step = Step(sets, timed=timed, gated=not self.mode, measures_memory=is_final)
         for outcome in BatchLoop(data, self._buffers).run([step], self._execute):
             assert isinstance(outcome.answer, Reply), "the reference's failures are raised"
             batch = sets[len(samples) : len(samples) + len(outcome.buffers)]
@@ -94,7 +102,9 @@ class _Runs:
     def _execute(self, runs: list[Run]) -> list[Reply]:
         (run,), function = runs, self._within_mode if self.mode else self._data.source.function
         slots = self._caller.slots(self._buffers.data_ptr(), run)
-        samples = self._caller.run(function, False, slots, run.timed, run.gated, run.seeds)
+        manner = run.timed, run.gated, run.seeds, run.measures_memory
+        samples = self._caller.run(function, False, slots, *manner)
+        self._data.peak_bytes = self._caller.peak_bytes
         return [Reply(samples=samples, shapes=self._caller.take_shapes())]
 
     def _within_mode(self, *values: Any) -> Any:
@@ -234,7 +244,9 @@ def _timed_calls(data: ReferenceData, run: _Runs, affordable: int) -> None:
     untraced = past_cold_start(run(sets[timed:]))
     if samples:
         sampler = run.sampler
-        data.reference = _in_short(summarise(samples, sampler.cache, sampler.warnings, untraced))
+        whole = summarise(samples, sampler.cache, sampler.warnings, untraced)
+        passes = summarise_parts(samples, sampler.cache, untraced)
+        data.reference, *data.reference_passes = map(without_details, [whole, *passes])
 
 
 def _least_rms(data: ReferenceData, span: Span) -> float:
@@ -341,13 +353,3 @@ def _answer_changed(data: ReferenceData, sets: Sequence[int]) -> bool:
 def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     both = bytes_of(first), bytes_of(second)
     return all(torch.equal(*map(piece.of, both)) for piece in pieces_of(both[0].shape))
-
-
-def _in_short(measurement: Measurement) -> Measurement:
-    """Every result repeats it, and an eager reference's kernels would be half of the line."""
-    sides = {"device": measurement.device, "host": measurement.host}
-    bare = {
-        side: estimate and estimate.model_copy(update={"samples_ms": ()})
-        for side, estimate in sides.items()
-    }
-    return measurement.model_copy(update=bare | {"kernels": ()})

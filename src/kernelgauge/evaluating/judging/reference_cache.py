@@ -13,13 +13,15 @@ from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.evaluating.rejection import Rejection
 
+_Key = tuple[object, ...]
+
 
 class ReferenceCache:
     def __init__(self, backend: Backend, budget_bytes: int) -> None:
         self._backend, self._budget_bytes = backend, budget_bytes
-        self._references: dict[object, ReferenceData] = {}
-        self._hard_inputs: dict[object, HardInputs] = {}
-        self._faults: dict[object, tuple[str, str]] = {}
+        self._references: dict[_Key, ReferenceData] = {}
+        self._hard_inputs: dict[_Key, HardInputs] = {}
+        self._faults: dict[_Key, tuple[str, str]] = {}
 
     def find(self, job: Job) -> ReferenceData | None:
         """Raises InputError again for a workload whose reference has failed in this run."""
@@ -60,8 +62,11 @@ class ReferenceCache:
         return self._hard_inputs[job.reference_key]
 
     def drop(self, job: Job) -> None:
-        self._forget(job.reference_key)
-        self._faults.pop(job.reference_key, None)
+        """With that of its training steps, whose keys differ only in their last part."""
+        for key in [*self._references, *self._faults]:
+            if key[:-1] == job.reference_key[:-1]:
+                self._forget(key)
+                self._faults.pop(key, None)
 
     def clear_for(self, job: Job) -> None:
         """Give back all memory that this job does not need."""
@@ -72,7 +77,7 @@ class ReferenceCache:
         gc.collect()  # a buffer that only a cycle holds may be a third of the memory
         self._backend.release_memory()
 
-    def _forget(self, key: object) -> None:
+    def _forget(self, key: _Key) -> None:
         self._references.pop(key, None)
         self._hard_inputs.pop(key, None)
 

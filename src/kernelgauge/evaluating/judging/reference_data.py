@@ -24,8 +24,13 @@ from kernelgauge.checking.rules import LEAST_STEP, Errors, Rule, roundoff_of, ru
 from kernelgauge.checking.sampling import Convention, is_sampler
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating import schedule
+from kernelgauge.evaluating.judging.backward import (
+    ReferenceStep,
+    gradients_of_reference,
+    problems_model,
+)
 from kernelgauge.evaluating.judging.reference_call import Outputs, Reference, ReferenceCall
-from kernelgauge.evaluating.messages import Job, Shapes, VaryParameters
+from kernelgauge.evaluating.messages import Gradients, Job, Shapes, VaryParameters
 from kernelgauge.formats import Definition, DType, Measurement
 from kernelgauge.formats.definition import conventions, optional_outputs, sizes_of
 from kernelgauge.formats.limit import Limit
@@ -78,9 +83,15 @@ class ReferenceData:
         self.inputs = Inputs(
             definition, job.workload, layout, job.root, job.seed, device, make, self.as_given
         )
-        self.source = Reference(
-            build_reference(definition), self.inputs, layout, (*self.rules,), backend
+        self.gradients = job.gradients
+        """Set if each call is a training step."""
+        function = (
+            ReferenceStep(job.gradients, problems_model(definition, device))
+            if job.gradients
+            else build_reference(definition)
         )
+        self.source = Reference(function, self.inputs, layout, (*self.rules,), backend)
+        self.reusable = _reusable(job)
         dtypes = [span.dtype for span in layout.inputs + layout.outputs]
         self.roundoff = roundoff_of(dtypes, settings.precision)
         self.has_float16 = DType.FLOAT16 in dtypes or settings.precision == "fp16"
@@ -106,6 +117,8 @@ class ReferenceData:
         self._allocate(rows)
         self.least_rms: dict[Span, float] = {}
         self.reference: Measurement | None = None
+        self.reference_passes: list[Measurement] = []
+        self.peak_bytes: int | None = None
         self.traits = Traits()
         self.is_random = False
         """The answer depends on torch's random stream, which each set therefore seeds."""
@@ -145,6 +158,11 @@ class ReferenceData:
     def limit_of(self, measurement: Measurement) -> Limit:
         """The workload's speed of light, and how near it this time is."""
         return self._speed_of_light.reached_by(measurement)
+
+    @functools.cached_property
+    def possible_gradients(self) -> Gradients:
+        """Raises InputError if the reference has none."""
+        return gradients_of_reference(self.definition, self.call(0).arguments(), self.device)
 
     def fill(self, sets: Sequence[int], boldly: bool | None = None) -> None:
         """Give these consecutive sets new values: see `Inputs.fill`."""
@@ -270,6 +288,14 @@ class ReferenceData:
         )
         for span in self.rules:
             self._expected[span] = self.input_blocks.new_empty((rows, padded(span)))
+
+
+def _reusable(job: Job) -> set[str]:
+    """The inputs that a training step may write over: what it saved, and incoming gradients."""
+    if job.gradients is None:
+        return set()
+    incoming = job.definition.inputs.keys() - job.gradients.definition.inputs.keys()
+    return {*job.gradients.inputs, *incoming}
 
 
 def _declared_as_given(definition: Definition) -> set[str]:

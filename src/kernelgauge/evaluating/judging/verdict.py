@@ -14,7 +14,7 @@ from kernelgauge.evaluating.judging.hard_phase import HardPhase
 from kernelgauge.evaluating.judging.inspection import Inspector
 from kernelgauge.evaluating.judging.reference_call import Outputs, ReferenceCall
 from kernelgauge.evaluating.judging.reference_data import CallInputs, ReferenceData
-from kernelgauge.evaluating.messages import Assignment, Job, Open, Order, Reply, Run
+from kernelgauge.evaluating.messages import Assignment, Gradients, Job, Open, Order, Reply, Run
 from kernelgauge.evaluating.pool import Pool
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.evaluating.stopwatch import stopwatch
@@ -31,9 +31,9 @@ from kernelgauge.formats import (
 )
 from kernelgauge.formats.definition import conventions
 from kernelgauge.formats.provenance import Provenance
-from kernelgauge.formats.record import VERSION
+from kernelgauge.formats.record import VERSION, Backward, Training
 from kernelgauge.timing.sampling import Sample
-from kernelgauge.timing.series import summarise
+from kernelgauge.timing.series import summarise, summarise_parts
 
 _UNJOINED = (
     "work went on after the call had returned, on another stream or thread; "
@@ -46,6 +46,7 @@ _PLACED = (
     "as written it fails on a GPU, since it leaves a tensor on the CPU, which was moved for it; "
     "name the tensor's device, or in a model register it as a buffer"
 )
+_OVERWRITES = "its training step writes over {}, which is right only if nothing else needs them"
 _UNGUARDED = {
     "compiled": "the tensors that it allocates had no guard band, since it uses torch.compile",
     "large": "some tensors that it allocates were too large for a guard band",
@@ -63,8 +64,11 @@ class TrialRunner:
         capacity = 1 if data.low_memory else arena.capacity(size)
         self._trial = Trial(job.settings, job.seed, data.sets, size, capacity, data.has_one_answer)
         self._loop = BatchLoop(data, arena.buffers(capacity, size))
-        self._open: Open | None = Open(axes=job.workload.axes, scalars=data.inputs.scalars)
-        if conventions(job.definition).has_tasks:
+        training = (job.definition, job.gradients) if job.gradients else None
+        self._open: Open | None = Open(
+            axes=job.workload.axes, scalars=data.inputs.scalars, training=training
+        )
+        if conventions(job.definition).has_tasks and not training:
             self._open.definition = job.definition
         self._phase: Phase = "first call"
         self._reply = Reply()
@@ -72,6 +76,9 @@ class TrialRunner:
         self._sets_used: set[int] = set()
         self._untested = [*data.untested]
         self.inspector = Inspector(data)
+        self.peak_bytes: int | None = None
+        self.backward: Backward | None = None
+        """Of a training step: this trial's own, or the one that followed it."""
 
     @property
     def untested(self) -> tuple[str, ...]:
@@ -102,7 +109,21 @@ class TrialRunner:
         warnings += timing.warnings
         for name in sorted(self.inspector.omitted):
             warnings.append(f'it leaves out the optional output "{name}"')
+        if overwritten := sorted(self.inspector.overwritten):
+            warnings.append(_OVERWRITES.format(listed(overwritten)))
+        if self.data.gradients:
+            passes = summarise_parts(timing.samples, timer.cache, timing.untimed)
+            self.backward = self._backward(self.data.gradients, passes)
         return summarise(timing.samples, timer.cache, warnings, timing.untimed)
+
+    def try_backward(self, wanted: Gradients) -> Reply:
+        self._make([Step([0], "backward")])  # or its buffer would still hold hard inputs
+        return self.ask(Order(try_backward=wanted))
+
+    def take_in(self, training: "TrialRunner") -> None:
+        """The findings of the trial of its training step."""
+        self.backward = training.backward
+        self._untested += [f"backward: {n}" for n in training.untested if n not in self.untested]
 
     def call_each(
         self, calls: Sequence[ReferenceCall], is_live: bool = False
@@ -118,6 +139,21 @@ class TrialRunner:
 
     def ask(self, order: Order) -> Reply:
         return self._candidate.ask(order)
+
+    def _backward(self, gradients: Gradients, passes: list[Measurement]) -> Backward:
+        def training(passes: list[Measurement], peak_bytes: int | None) -> Training:
+            return Training(forward=passes[0], backward=passes[1], peak_bytes=peak_bytes)
+
+        if len(passes) != 2:
+            raise Rejection("tampering", "its process reported no times for the two passes")
+        data = self.data
+        return Backward(
+            gradients=(*gradients.inputs, *gradients.parameters),
+            checked_calls=self.inspector.calls,
+            variants=tuple(self.hard.judged),
+            solution=training(passes, self.peak_bytes),
+            reference=training(data.reference_passes, data.peak_bytes) if data.reference else None,
+        )
 
     def _given_inputs(self) -> Timing:
         trial = self._trial.steps()
@@ -212,6 +248,7 @@ class TrialRunner:
         if isinstance(outcome.answer, Rejection):
             raise outcome.answer.copy()
         self._reply = outcome.answer
+        self.peak_bytes = self._reply.peak_bytes
         return self._reply
 
     def _execute(self, runs: list[Run]) -> list[Reply | Rejection]:
@@ -268,6 +305,9 @@ def evaluation_of(
         reference = trial.data.reference if trial else None
         record.untested = trial.untested if trial else ()
         record.measurement, record.reference = outcome, reference
+        if trial:
+            record.peak_bytes, record.backward = trial.peak_bytes, trial.backward
+            record.reference_peak_bytes = trial.data.peak_bytes
         if trial and not record.omitted_outputs:  # else it does less than the reference
             with stopwatch.stage("speed of light"):
                 record.limit = trial.data.limit_of(outcome)

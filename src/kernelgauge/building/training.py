@@ -1,0 +1,104 @@
+"""A function's forward and backward pass as one call, for a reference and a solution alike."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from kernelgauge.building.returns import returned_values
+from kernelgauge.formats import Definition
+from kernelgauge.formats.definition import functions_in, optional_outputs
+from kernelgauge.torch_internals import gradients_of
+
+_WITHOUT_GRADIENTS = ("no_grad", "inference_mode")
+
+
+class TrainingStep:
+    """Takes the inputs, and then a gradient for each of `outputs`. Gives all of the outputs, and
+    then the gradients of `inputs` and `parameters`. `forward` and `backward` are its two halves.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        definition: Definition,
+        inputs: Collection[str],
+        outputs: Sequence[str],
+        parameters: Sequence[torch.Tensor] = (),
+    ) -> None:
+        self._function, self._parameters = function, parameters
+        self._is_leaf = [name in inputs for name in definition.inputs]
+        self._names, self._optional = [*definition.outputs], optional_outputs(definition)
+        self.count = len(self._names)
+        """Of the outputs that `forward` gives."""
+        self._places = [self._names.index(name) for name in outputs]
+        self._pending: tuple[list[Any], Sequence[torch.Tensor], list[torch.Tensor]] | None = None
+
+    def __call__(self, *values: Any) -> list[Any]:
+        # The backward pass may write over an output that it saved.
+        outputs = [v.detach().clone() if torch.is_tensor(v) else v for v in self.forward(*values)]
+        return [*outputs, *self.backward()]
+
+    def forward(self, *values: Any) -> list[Any]:
+        arguments = [
+            value.detach().requires_grad_() if is_leaf else value
+            for value, is_leaf in zip(values, self._is_leaf, strict=False)
+        ]
+        with torch.enable_grad():
+            result = self._function(*arguments)
+        outputs = returned_values(result, self._names, self._optional)
+        leaves = [value for value, is_leaf in zip(arguments, self._is_leaf, strict=True) if is_leaf]
+        ends = [outputs[place] for place in self._places]
+        self._pending = ends, values[len(arguments) :], [*leaves, *self._parameters]
+        return outputs
+
+    def backward(self) -> list[torch.Tensor]:
+        """A gradient that it leaves out counts as zeros."""
+        found = self.gradients()
+        return [torch.zeros_like(leaf) if given is None else given for leaf, given in found]
+
+    def gradients(self) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+        """Each leaf of the last forward pass, with its gradient if it gets one."""
+        assert self._pending is not None, "the forward pass comes first"
+        (ends, incoming, leaves), self._pending = self._pending, None
+        found = iter(gradients_of(ends, incoming, [leaf for leaf in leaves if leaf.requires_grad]))
+        return [(leaf, next(found) if leaf.requires_grad else None) for leaf in leaves]
+
+
+def requiring_gradients(names: Sequence[str], outputs: Sequence[Any]) -> list[str]:
+    return [n for n, t in zip(names, outputs, strict=True) if getattr(t, "requires_grad", False)]
+
+
+def model_function(model: Any, problem: Any) -> Callable[..., Any]:
+    """A KernelBench model as a function of its inputs, in whichever grad mode it is called."""
+    return lambda *inputs: model(*problem.kernelgauge_arguments(inputs))
+
+
+def same_parameters(model: Any, wanted: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """For the problem's parameters, the name of the model's tensor that holds the same values.
+
+    One that was folded or rearranged has another gradient, and is left out.
+    """
+    held, names = tensors_of(model), dict[str, str]()
+    for name, tensor in wanted.items():
+        is_telling = bool((tensor != tensor.flatten()[:1]).any())  # ones and zeros are all alike
+        for key in [name, *held] if is_telling else [name]:
+            if key in held and torch.equal(held[key].to(tensor), tensor):
+                names[name] = key
+                break
+    return names
+
+
+def tensors_of(model: Any) -> dict[str, torch.Tensor]:
+    return dict(model.named_buffers()) | dict(model.named_parameters())
+
+
+def with_gradients_on(definition: Definition) -> Definition:
+    """Without the decorator by which most references turn autograd off for the whole of `run`."""
+    lines = definition.reference.split("\n")
+    for decorator in functions_in(definition.reference)["run"].decorator_list:
+        name = getattr(decorator, "func", decorator)
+        if getattr(name, "attr", getattr(name, "id", None)) in _WITHOUT_GRADIENTS:
+            first, last = decorator.lineno - 1, decorator.end_lineno or 0
+            lines[first:last] = [""] * (last - first)
+    return definition.model_copy(update={"reference": "\n".join(lines)})
