@@ -184,6 +184,19 @@ def compiled_parts(function: Any) -> tuple[Any, Any] | None:
     return cells["self"].cell_contents, original
 
 
+def compile_every_shape() -> None:
+    """After 8 shapes of one function, torch would run further ones eagerly."""
+    config = importlib.import_module("torch._dynamo.config")
+    for limit in ("cache_size_limit", "accumulated_cache_size_limit"):
+        setattr(config, limit, 1 << 20)
+
+
+def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Within tuples, lists and dicts, in a way that `torch.compile` can trace."""
+    torch = _torch()
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
+
+
 def operator_namespace(value: object) -> str | None:
     """Where in `torch.ops` this has registered operators, if it is a library or a custom one."""
     library = _torch().library

@@ -17,6 +17,7 @@ from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Evaluation, Settings, Solution, Trace, Workload
 from kernelgauge.formats.measurement import format_time
 from kernelgauge.formats.workload import axes_label, case_label
+from kernelgauge.report import figures
 
 _TIMES_SHOWN, _REASONS_SHOWN, _LOG_LINES, _LINE_LETTERS = 6, 2, 12, 400
 _UNTESTED_SHOWN = 6
@@ -38,6 +39,7 @@ _REMEDIES = {
     "changed_input": "Leave the inputs as they are; work on a copy.",
     "out_of_bounds": "Mask the accesses past a tensor's end. sanitize gives the line.",
     "unjoined_work": "Launch on the caller's stream, or make it wait for yours.",
+    "no_backward": "Give every output a gradient for each input that the reference gives one.",
     "tampering": "Leave the timer and the checks alone, and compute the result.",
 }
 
@@ -77,10 +79,12 @@ def _time_of(trace: Trace) -> str:
     assert trace.evaluation and trace.evaluation.performance, "it is a pass"
     performance, record = trace.evaluation.performance, trace.evaluation.kernelgauge
     line = f"{label(trace.workload)}: {format_time(performance.latency_ms)}"
-    if performance.speedup_factor:
-        line += f", {performance.speedup_factor:.2f}x the reference's speed"
+    line += figures.in_words(trace.evaluation)
     if record and (time := record.measurement) and time.device and time.limited_by == "host":
         line += f"; launching takes {format_time(time.host_ms)}"
+    for name, timed in figures.passes_of(record):
+        took = format_time(timed.measurement.latency_ms)
+        line += f"; {name} {took}{figures.speedups_in_words(timed)}"
     return line
 
 
@@ -88,6 +92,8 @@ def _warnings_of(trace: Trace) -> Iterator[str]:
     if record := trace.evaluation and trace.evaluation.kernelgauge:
         if record.limit and record.limit.implausible:
             yield f"on {label(trace.workload)} {IMPLAUSIBLE_REASON}"
+        if record.baseline and record.baseline.note:
+            yield f"torch.compile of the reference has no time: {record.baseline.note}"
         yield from record.measurement.warnings if record.measurement else ()
 
 

@@ -36,7 +36,7 @@ def run(commands: Sequence[Sequence[str]], folder: Path, limit: TimeLimit) -> st
             stack.callback(_kill_if_running, process)
             running.append((process, output))
         for process, output in running:
-            status = limit.wait(process)
+            status = limit.wait(process.pid, process.wait)
             output.seek(0)
             printed.append(output.read(1 << 24).decode(errors="replace"))
             if status:

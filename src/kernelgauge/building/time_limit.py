@@ -1,30 +1,40 @@
-"""A build's time limit, which does not run down while its compilers wait for a core."""
+"""A time limit for a build or a solution, which does not run down while it waits for a core."""
 
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import psutil
 
+_T = TypeVar("_T")
 _POLL_S = 0.25
 
 
 class TimeLimit:
     def __init__(self, seconds: float, stop: threading.Event | None = None) -> None:
         """Setting `stop` uses it up at once."""
-        self._left_s, self._stop = seconds, stop or threading.Event()
+        self.seconds, self._left_s, self._stop = seconds, seconds, stop or threading.Event()
 
-    def wait(self, process: subprocess.Popen[bytes]) -> int:
-        """Its exit status. Raises TimeoutError once the limit is used up."""
-        polled_s, (cpu_s, _) = time.monotonic(), _progress(process.pid)
-        while self._left_s > 0 and not self._stop.is_set():
-            with suppress(subprocess.TimeoutExpired):
-                return process.wait(min(_POLL_S, self._left_s + 0.01))
-            now_s, (cpu_now_s, wants_core) = time.monotonic(), _progress(process.pid)
+    def wait(self, pid: int, attempt: Callable[[float], _T]) -> _T:
+        """For a process and its descendants. `attempt` waits for at most so many seconds, and
+        then raises as on a timeout. Raises TimeoutError once the limit is used up.
+        """
+        polled_s, cpu_s = time.monotonic(), None  # a short wait never looks at the processes
+        while not self._stop.is_set():
+            with suppress(TimeoutError, subprocess.TimeoutExpired):
+                result = attempt(min(_POLL_S, max(0.0, self._left_s) + 0.01))
+                self._left_s -= time.monotonic() - polled_s
+                return result
+            now_s, (cpu_now_s, wants_core) = time.monotonic(), _progress(pid)
             spent_s = now_s - polled_s
-            self._left_s -= min(spent_s, max(0.0, cpu_now_s - cpu_s)) if wants_core else spent_s
-            polled_s, cpu_s = now_s, cpu_now_s
+            if wants_core and cpu_s is not None:
+                spent_s = min(spent_s, max(0.0, cpu_now_s - cpu_s))
+            self._left_s, polled_s, cpu_s = self._left_s - spent_s, now_s, cpu_now_s
+            if self._left_s <= 0:
+                break
         raise TimeoutError
 
 

@@ -7,10 +7,8 @@ import torch
 
 from kernelgauge.building.returns import returned_values
 from kernelgauge.formats import Definition
-from kernelgauge.formats.definition import functions_in, optional_outputs
+from kernelgauge.formats.definition import optional_outputs
 from kernelgauge.torch_internals import gradients_of
-
-_WITHOUT_GRADIENTS = ("no_grad", "inference_mode")
 
 
 class TrainingStep:
@@ -91,14 +89,3 @@ def same_parameters(model: Any, wanted: Mapping[str, torch.Tensor]) -> dict[str,
 
 def tensors_of(model: Any) -> dict[str, torch.Tensor]:
     return dict(model.named_buffers()) | dict(model.named_parameters())
-
-
-def with_gradients_on(definition: Definition) -> Definition:
-    """Without the decorator by which most references turn autograd off for the whole of `run`."""
-    lines = definition.reference.split("\n")
-    for decorator in functions_in(definition.reference)["run"].decorator_list:
-        name = getattr(decorator, "func", decorator)
-        if getattr(name, "attr", getattr(name, "id", None)) in _WITHOUT_GRADIENTS:
-            first, last = decorator.lineno - 1, decorator.end_lineno or 0
-            lines[first:last] = [""] * (last - first)
-    return definition.model_copy(update={"reference": "\n".join(lines)})

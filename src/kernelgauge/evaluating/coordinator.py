@@ -1,5 +1,6 @@
 """The coordinator, which plans a run and alone writes the dataset. Every front end uses it."""
 
+import functools
 import secrets
 import threading
 import weakref
@@ -8,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
+from kernelgauge.evaluating.baseline import Baselines
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.executor import Executor
 from kernelgauge.evaluating.extras import requiring
@@ -34,6 +36,7 @@ class Coordinator:
         self._seed = secrets.randbits(32)
         self._session = secrets.token_hex(8) if shares_processes else None
         self._executor: Executor | None = None
+        self._baselines = Baselines()
         self._opening = threading.Lock()
         self._stop: Callable[[], object] = lambda: None
 
@@ -64,7 +67,12 @@ class Coordinator:
             planned(len(jobs) + len(skips), len(selected) - len(jobs) - len(skips))
             for skip in skips:
                 finished(skip)
-            for result in executor.run(jobs, self._stay_warm) if executor else ():
+            if executor is None:
+                return
+            run = functools.partial(executor.run, stay_warm=self._stay_warm)
+            add_baseline = self._baselines.measure(jobs, run)
+            for result in run(jobs):
+                add_baseline(result)
                 if self._stay_warm and config.seed is None:
                     _withhold_seed(result)
                 try:

@@ -6,14 +6,15 @@ one process serves many solutions in turn.
 """
 
 import contextlib
+import functools
 import signal
 import socket
-import time
 
 import psutil
 
 from kernelgauge.backends import selection
 from kernelgauge.backends.base import Arena
+from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.messages import Order, Ready, Reply, Share
 from kernelgauge.evaluating.processes.children import Child, Ended
@@ -34,7 +35,7 @@ class CandidateHandle:
         """How many it has unloaded."""
         self.is_spoilt = False
         """It has crashed or hung, or still owes replies."""
-        self._limit_s = self._left_s = 0.0
+        self._limit = TimeLimit(0)
         self._handle: psutil.Process | None = None
         self.provenance: Provenance | None = None
         """As of its last reply."""
@@ -67,7 +68,7 @@ class CandidateHandle:
 
     def allow(self, seconds: float) -> None:
         """Start an evaluation's time limit, which only the candidate's own time runs down."""
-        self._limit_s = self._left_s = seconds
+        self._limit = TimeLimit(seconds)
 
     def ask(self, order: Order) -> Reply:
         self.send(order)
@@ -90,18 +91,16 @@ class CandidateHandle:
             self.process.take_output()
 
     def receive(self) -> Reply:
-        started = time.monotonic()
+        pid, limit = self.wait_until_ready().pid, self._limit
         try:
-            reply = self.process.receive(Reply, self._left_s)
+            reply = limit.wait(pid, functools.partial(self.process.receive, Reply))
         except TimeoutError:
-            raise Rejection("timeout", f"did not finish within {self._limit_s:g} s") from None
+            raise Rejection("timeout", f"did not finish within {limit.seconds:g} s") from None
         except Ended as ended:
             cause: Cause = "exit" if ended.status >= 0 else "crash"
             raise Rejection(cause, f"its process {ended}") from None
         except ValueError:
             raise Rejection("tampering", "wrote into the judge's own pipe") from None
-        finally:
-            self._left_s -= time.monotonic() - started
         self.provenance = reply.provenance
         if reply.unavailable:
             raise UnavailableError(reply.unavailable)

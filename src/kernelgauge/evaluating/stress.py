@@ -36,7 +36,8 @@ def run_stress(
     save: bool,
 ) -> None:
     """`runs` has each dataset with the results that decide which solutions are tried."""
-    untimed = config.model_copy(update={"profile_baseline": False, "hard_inputs": False})
+    changes = {"profile_baseline": False, "baseline": None, "hard_inputs": False}
+    untimed = config.model_copy(update=changes)
     outcomes: dict[str, list[Trace]] = {}
 
     def keep(result: Trace | Skip) -> None:

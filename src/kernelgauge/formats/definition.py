@@ -420,6 +420,17 @@ def functions_in(source: str) -> dict[str, ast.FunctionDef]:
     return {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
 
 
+def with_gradients_on(definition: Definition) -> Definition:
+    """Without the decorator by which most references turn autograd off for the whole of `run`."""
+    lines = definition.reference.split("\n")
+    for decorator in functions_in(definition.reference)["run"].decorator_list:
+        name = getattr(decorator, "func", decorator)
+        if getattr(name, "attr", getattr(name, "id", None)) in ("no_grad", "inference_mode"):
+            first, last = decorator.lineno - 1, decorator.end_lineno or 0
+            lines[first:last] = [""] * (last - first)
+    return definition.model_copy(update={"reference": "\n".join(lines)})
+
+
 def _expressions(definition: Definition) -> dict[str, str]:
     axes = definition.axes.items()
     return {name: axis.expression for name, axis in axes if isinstance(axis, AxisExpr)}

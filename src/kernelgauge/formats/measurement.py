@@ -123,12 +123,10 @@ class Speedup(NamedTuple):
         """Whether it can be told from 1."""
         return not self.low <= 1 <= self.high
 
-    @property
-    def brief(self) -> str:
-        return f"{'' if self.differs else '~'}{self.factor:.2f}x"
-
     def __str__(self) -> str:
-        return f"{self.brief} ({self.low:.2f}-{self.high:.2f})"
+        """With the wider side of the interval. A tilde marks one that can't be told from 1."""
+        spread = max(self.high / self.factor - 1, 1 - self.low / self.factor)
+        return f"{'' if self.differs else '~'}{self.factor:.2f}x +-{spread:.0%}"
 
 
 def format_time(time_ms: float) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from kernelgauge.formats.base import Frozen, Model, one_of, unwritten, versioned
 from kernelgauge.formats.limit import Limit
-from kernelgauge.formats.measurement import Cache, Clock, Measurement
+from kernelgauge.formats.measurement import Cache, Clock, Measurement, Speedup
 from kernelgauge.formats.provenance import BuildPath, Provenance
 from kernelgauge.supported import RULES
 
@@ -83,7 +83,11 @@ class Baseline(Frozen):
     """What a user gets for free: `torch.compile` of the reference."""
 
     measurement: Measurement | None = None
+    speedup: Speedup | None = unwritten(None)
+    """The solution's over it."""
     training: Training | None = unwritten(None)
+    precision: Precision | None = unwritten(None)
+    """The lowest that it was allowed, and passed with. None is the reference's own."""
     note: str | None = unwritten(None)
     """Why it has no time."""
 
@@ -112,6 +116,8 @@ class Record(Model):
     measurement: Measurement | None = None
     reference: Measurement | None = None
     """The reference's measurement, without its samples and kernels."""
+    speedup: Speedup | None = unwritten(None)
+    """Over the reference."""
     limit: Limit | None = None
     peak_bytes: int | None = unwritten(None)
     """The most memory that a call takes from torch, its outputs included."""

@@ -11,9 +11,11 @@ from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Evaluation, Measurement, Record, Trace, Workload
 from kernelgauge.formats.measurement import format_time
 from kernelgauge.formats.workload import axes_label, case_label
+from kernelgauge.report import figures
 from kernelgauge.report.output import plain
 
-_FIGURES = " {:>8}  {:>8}{:1} {:>8}  {}"
+_TIMES, _SPEEDUP = " {:>8}  {:>8}{:1}", " {:>13}"
+_TITLES = {figures.COMPILED: "vs compile", figures.REFERENCE: "speedup"}
 _REASONS_SHOWN = 2
 _LOG_LINES = 20
 _STRESS_FAILURES_SHOWN = 6
@@ -29,6 +31,7 @@ def render(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
         yield _heading(name, traces)
         if traces:
             yield _table(traces)
+        yield from _training(traces)
         yield from _notes(group)
         yield Text()
     yield _totals(results)
@@ -46,8 +49,8 @@ def render_line(result: Trace | Skip) -> Text:
         words += f", {format_time(performance.latency_ms)}"
         if record and record.limit and record.limit.implausible:
             words += ", implausible"
-        elif performance.speedup_factor:
-            words += f", {performance.speedup_factor:.2f}x"
+        else:
+            words += figures.in_words(evaluation)
     elif record:
         words += f": {record.reason}"
     return plain(subject + words, "" if result.is_successful() else "red")
@@ -62,6 +65,10 @@ def render_one(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
         if (measurement := _measurement(trace)) and measurement.kernels:
             yield plain(f"kernels, {label_of(trace.workload)}", "dim")
             yield from (plain(f"  {kernel}") for kernel in measurement.kernels)
+    for trace in traces:
+        if (record := _record(trace)) and record.peak_bytes is not None:
+            peaks = figures.memory(record.peak_bytes, record.reference_peak_bytes)
+            yield plain(f"peak memory, {label_of(trace.workload)}: {peaks}", "dim")
     if line := _hard_inputs(traces):
         yield plain(line, "dim")
     yield from (plain(line, "dim") for line in _builds(traces))
@@ -91,6 +98,7 @@ def render_side_by_side(results: Sequence[Trace | Skip]) -> Iterator[RenderableT
         table.add_row(plain(label), *(_cell(row.get(name), best) for name in names))
     yield _heading(", ".join(definitions), traces)
     yield table
+    yield from _training(traces)
     yield from _notes(results)
     for name in names:
         for log in _first_log([trace for trace in traces if trace.solution == name]):
@@ -114,9 +122,10 @@ def _cell(result: Trace | Skip | None, best_ms: float | None) -> Text:
     if not (performance := evaluation.performance):
         return plain(evaluation.status.value, "red")
     is_host_bound = measurement and measurement.device and measurement.limited_by == "host"
-    speedup = f"{performance.speedup_factor:.2f}x" if performance.speedup_factor else "-"
-    speedup = "implausible" if is_implausible(evaluation) else speedup
-    words = f"{format_time(performance.latency_ms):>9}{'*' if is_host_bound else ' '} {speedup:>7}"
+    call = figures.call_of(evaluation.kernelgauge)
+    speedups = "  ".join(map(str, call.speedups.values())) if call else ""
+    speedups = "implausible" if is_implausible(evaluation) else speedups or "-"
+    words = f"{format_time(performance.latency_ms):>9}{'*' if is_host_bound else ' '} {speedups}"
     style = "bold" if best_ms and _ranked_ms(result) == best_ms else ""
     return Text.assemble(plain("PASSED", "green"), " ", plain(words, style))
 
@@ -164,27 +173,59 @@ def _hard_inputs(traces: Sequence[Trace]) -> str | None:
 
 def _table(traces: Sequence[Trace]) -> Table:
     """The verdict and the figures are one column: a rejection's long name has no figures."""
-    table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
-    for title in ("solution", "workload"):
-        table.add_column(title, overflow="fold")
-    table.add_column(
-        "verdict" + _FIGURES.format("device", "host", "", "speedup", "of limit"), no_wrap=True
-    )
+    table, rivals = _new_table(), _rivals(traces)
+    titles = _TIMES.format("device", "host", "") + _speedup_titles(rivals)
+    table.add_column(f"verdict{titles}  of limit", no_wrap=True)
     for trace in traces:
         if trace.evaluation is None:
             continue
         verdict = plain(trace.evaluation.status.value, "green" if trace.is_successful() else "red")
-        measurement, performance = _measurement(trace), trace.evaluation.performance
-        if measurement and performance:
-            device = format_time(measurement.latency_ms) if measurement.device else "-"
-            mark = "*" if measurement.device and measurement.limited_by == "host" else ""
-            speedup = f"{performance.speedup_factor:.2f}x" if performance.speedup_factor else "-"
-            host, share = format_time(measurement.host_ms), _share(trace.evaluation.kernelgauge)
-            verdict = Text.assemble(
-                verdict, " ", _FIGURES.format(device, host, mark, speedup, share)
-            )
+        if call := figures.call_of(record := _record(trace)):
+            verdict = Text.assemble(verdict, " ", _figures(call, rivals), "  ", _share(record))
         table.add_row(plain(trace.solution or ""), plain(label_of(trace.workload)), verdict)
     return table
+
+
+def _training(traces: Sequence[Trace]) -> Iterator[Table]:
+    """The two passes of each training step, and the whole step's peak memory."""
+    table, rivals = _new_table(), _rivals(traces)
+    titles = _TIMES.format("device", "host", "") + _speedup_titles(rivals)
+    table.add_column(f"training{titles}", no_wrap=True)
+    table.add_column("peak memory")
+    for trace in traces:
+        if (record := _record(trace)) and record.backward:
+            forward, backward = (
+                plain(f"{name:8}{_figures(timed, rivals)}")
+                for name, timed in figures.passes_of(record)
+            )
+            table.add_row(plain(trace.solution or ""), plain(label_of(trace.workload)), forward)
+            table.add_row("", "", backward, figures.training_memory(record))
+    if table.rows:
+        yield table
+
+
+def _new_table() -> Table:
+    table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for title in ("solution", "workload"):
+        table.add_column(title, overflow="fold")
+    return table
+
+
+def _rivals(traces: Sequence[Trace]) -> list[str]:
+    has_baseline = any(record and record.baseline for record in map(_record, traces))
+    return [figures.COMPILED] * has_baseline + [figures.REFERENCE]
+
+
+def _speedup_titles(rivals: Sequence[str]) -> str:
+    return "".join(_SPEEDUP.format(_TITLES[rival]) for rival in rivals)
+
+
+def _figures(timed: figures.Timed, rivals: Sequence[str]) -> str:
+    measurement = timed.measurement
+    device = format_time(measurement.latency_ms) if measurement.device else "-"
+    mark = "*" if measurement.device and measurement.limited_by == "host" else ""
+    speedups = (_SPEEDUP.format(str(timed.speedups.get(rival, "-"))) for rival in rivals)
+    return _TIMES.format(device, format_time(measurement.host_ms), mark) + "".join(speedups)
 
 
 def _share(record: Record | None) -> str:
@@ -228,6 +269,8 @@ def _remarks(result: Trace | Skip) -> list[tuple[str, str]]:
         added.append("its time is below what the memory allows, so it is never applied or ranked")
     elif record.limit and record.limit.note:
         added.append(f"the speed of light is unknown: {record.limit.note}")
+    if record.baseline and record.baseline.note:
+        added.append(f"torch.compile of the reference has no time: {record.baseline.note}")
     warnings = [("warning", warning) for warning in (*warned, *added)]
     return warnings + [("not tested", words) for words in record.untested]
 
@@ -240,14 +283,23 @@ def _totals(results: Sequence[Trace | Skip]) -> Text:
     ]
     measurements = [found for trace in traces if (found := _measurement(trace))]
     if methods := sorted({measurement.method for measurement in measurements}):
-        lines.append(f"Medians; {' or '.join(methods)}. Speedup is over the reference.")
+        rivals = ", then ".join(_rivals(traces))
+        lines.append(f"Medians; {' or '.join(methods)}. Speedup is over {rivals}.")
+    records = [*map(_record, traces)]
+    timed = [*map(figures.call_of, records), *(t for r in records for _, t in figures.passes_of(r))]
+    if any(not speedup.differs for each in timed if each for speedup in each.speedups.values()):
+        lines.append("~ Its 95% interval includes 1, so no difference is shown.")
     if any(m.device and m.limited_by == "host" for m in measurements):
         lines.append("* The host limits this call in eager code.")
     return plain("\n".join(lines))
 
 
+def _record(trace: Trace) -> Record | None:
+    return trace.evaluation.kernelgauge if trace.evaluation else None
+
+
 def _measurement(trace: Trace) -> Measurement | None:
-    record = trace.evaluation.kernelgauge if trace.evaluation else None
+    record = _record(trace)
     return record.measurement if record else None
 
 

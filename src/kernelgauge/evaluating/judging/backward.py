@@ -14,19 +14,14 @@ import torch
 
 from kernelgauge.building.builder import build_reference, reference_module
 from kernelgauge.building.tracebacks import describe
-from kernelgauge.building.training import (
-    TrainingStep,
-    model_function,
-    requiring_gradients,
-    with_gradients_on,
-)
+from kernelgauge.building.training import TrainingStep, model_function, requiring_gradients
 from kernelgauge.checking.dataflow import is_wide_float
 from kernelgauge.checking.variants import listed
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.messages import Gradients, Job, Reply
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import AxisConst, Definition, DType, TensorSpec
-from kernelgauge.formats.definition import conventions, family, uses_autograd
+from kernelgauge.formats.definition import conventions, family, uses_autograd, with_gradients_on
 from kernelgauge.formats.dtypes import torch_dtype
 
 _REMEDY = "wrap it in a torch.autograd.Function that has a backward"

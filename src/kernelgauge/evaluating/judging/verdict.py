@@ -16,6 +16,7 @@ from kernelgauge.evaluating.judging.reference_call import Outputs, ReferenceCall
 from kernelgauge.evaluating.judging.reference_data import CallInputs, ReferenceData
 from kernelgauge.evaluating.messages import Assignment, Gradients, Job, Open, Order, Reply, Run
 from kernelgauge.evaluating.pool import Pool
+from kernelgauge.formats.measurement import Speedup
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.evaluating.stopwatch import stopwatch
 from kernelgauge.evaluating.trial import NewValues, Step, Timing, Trial, check_clock
@@ -305,6 +306,7 @@ def evaluation_of(
         reference = trial.data.reference if trial else None
         record.untested = trial.untested if trial else ()
         record.measurement, record.reference = outcome, reference
+        record.speedup = Speedup.over(reference, outcome) if reference else None
         if trial:
             record.peak_bytes, record.backward = trial.peak_bytes, trial.backward
             record.reference_peak_bytes = trial.data.peak_bytes

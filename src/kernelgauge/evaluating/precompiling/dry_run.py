@@ -35,8 +35,9 @@ def precompile(order: Compile, dry_run: DryRun) -> None:
     """Changes torch and Triton for the rest of the process, whose TMPDIR must be its own."""
     solution, definition, gpu = order.solution, dry_run.definition, dry_run.gpu
 
-    def allow(seconds: float = _PATIENCE_S) -> None:
-        signal.setitimer(signal.ITIMER_REAL, min(seconds, order.limit_s))
+    def allow(is_compiling: bool = False) -> None:
+        seconds = order.limit_s if is_compiling else min(_PATIENCE_S, order.limit_s)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
 
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # it would compile for tensors without values
     fake_gpu.answer_for(gpu)
@@ -58,7 +59,7 @@ def precompile(order: Compile, dry_run: DryRun) -> None:
             folder = stack.enter_context(extensions_folder(solution_hash(solution)[:32]))
             confinement.writable.append(folder)
             stack.callback(confinement.writable.pop)  # the folder is ours only while it is locked
-            builds = stack.enter_context(building_ahead(order.build, lambda: allow(order.limit_s)))
+            builds = stack.enter_context(building_ahead(order.build, lambda: allow(True)))
         allow()
         runnable = build_on(order.build, definition, solution)
         if builds and not uses_triton(solution):

@@ -16,7 +16,9 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.runtime.autotuner import Autotuner
 
-_MOST_AT_ONCE = 8  # of about 300 MB each
+from kernelgauge.backends import host_memory
+
+_BYTES_PER_COMPILE = 2 << 30  # it takes about 300 MB, and other solutions compile meanwhile
 _MOST_KERNELS = 256
 _WARP_SIZE = 32
 
@@ -37,8 +39,11 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
-def compiling_only(capability: int, on_progress: Callable[[], None]) -> Iterator[None]:
-    """Changes Triton for the rest of the process. Leaving waits for the compiles."""
+def compiling_only(capability: int, on_step: Callable[[bool], None]) -> Iterator[None]:
+    """Changes Triton for the rest of the process. Leaving waits for the compiles.
+
+    `on_step` is told whether the next step is to wait for a compile.
+    """
     target = GPUTarget("cuda", capability, _WARP_SIZE)
     # It has no benchmarker: an autotuner can keep its timings on disk, so none may be made up.
     driver = SimpleNamespace(
@@ -48,7 +53,7 @@ def compiling_only(capability: int, on_progress: Callable[[], None]) -> Iterator
     )
     triton.runtime.driver.set_active(driver)
     Autotuner.run = _run_every_config
-    compiles = triton.compiler.compile = _Compiles(triton.compiler.compile, on_progress)
+    compiles = triton.compiler.compile = _Compiles(triton.compiler.compile, on_step)
     yield
     compiles.wait_until(0)
 
@@ -64,16 +69,16 @@ def _run_every_config(tuner: Any, *args: Any, **kwargs: Any) -> None:
 class _Compiles:
     """Stands in for `triton.compile`. Each runs in a fork, which sees the globals as they are."""
 
-    def __init__(self, compile_now: Callable[..., Any], on_progress: Callable[[], None]) -> None:
-        self._compile_now, self._on_progress = compile_now, on_progress
-        self._at_once = min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)))
+    def __init__(self, compile_now: Callable[..., Any], on_step: Callable[[bool], None]) -> None:
+        self._compile_now, self._on_step = compile_now, on_step
         self._signatures: set[str] = set()
         self._running = self._started = 0
 
     def __call__(self, source: Any, **options: Any) -> object:
         if self._started >= _MOST_KERNELS:
             return _IDLE_KERNEL
-        self.wait_until(self._at_once - 1)
+        room = min(len(os.sched_getaffinity(0)), host_memory.available_bytes() // _BYTES_PER_COMPILE)
+        self.wait_until(max(1, room) - 1)
         signature = repr([*source.signature.values()])
         if os.fork() == 0:
             try:
@@ -84,11 +89,11 @@ class _Compiles:
                 os._exit(0)  # an error shows again in the real run
         self._signatures.add(signature)
         self._running, self._started = self._running + 1, self._started + 1
-        self._on_progress()
+        self._on_step(False)
         return _IDLE_KERNEL
 
     def wait_until(self, running: int) -> None:
         while self._running > running:
+            self._on_step(True)
             os.wait()
             self._running -= 1
-            self._on_progress()
