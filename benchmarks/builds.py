@@ -1,9 +1,9 @@
 """Build times beside torch.utils.cpp_extension.load, and how soon `check --watch` answers.
 
-    python benchmarks/builds.py [extensions] [watch]
+    python benchmarks/builds.py [extensions] [watch] [watch-cuda]
 
-The extension is the starter dataset's, or without a GPU a C++ one. `watch` needs a GPU. Exits 1 if
-a target is missed.
+The extension is the starter dataset's, or without a GPU a C++ one. The other two need a GPU. Exits
+1 if a target is missed.
 """
 
 import json
@@ -29,6 +29,21 @@ EXAMPLES = Path(__file__).parents[1] / "examples/axpy"
 ON_CPU = """#include <torch/extension.h>
 torch::Tensor run(torch::Tensor x) { auto y = x.chunk(2, -1); return torch::silu(y[0]) * y[1]; }
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }
+"""
+INLINE = """from torch.utils.cpp_extension import load_inline
+DECLARED = "torch::Tensor run(torch::Tensor x, torch::Tensor y, double a)"
+CUDA = '''#include <torch/extension.h>
+__global__ void axpy(const float* x, const float* y, float a, float* out, int64_t count) {
+  const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i < count) out[i] = a * x[i] + y[i];
+}
+''' + DECLARED + ''' {
+  auto out = torch::empty_like(x);
+  axpy<<<(x.numel() + 255) / 256, 256>>>(
+      x.data_ptr<float>(), y.data_ptr<float>(), a, out.data_ptr<float>(), x.numel());
+  return out;
+}'''
+run = load_inline("axpy", DECLARED + ";", CUDA, functions=["run"]).run
 """
 
 
@@ -84,6 +99,25 @@ def extensions(scratch):
     }
 
 
+def after_edits(kernel, edited):
+    """Under `check --watch`, the seconds from each of three saves to its verdict, and that."""
+    command = [sys.executable, "-m", "kernelgauge", "check", kernel, "--watch", "--json"]
+    command += ["--reference", EXAMPLES / "reference.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        try:
+            process.stdout.readline()
+            for edit in range(1, 4):
+                time.sleep(2)  # the author thinks
+                started = time.perf_counter()
+                kernel.write_text(edited(edit))
+                evaluation = json.loads(process.stdout.readline())["evaluation"]
+                if evaluation["status"] != "PASSED":
+                    sys.exit(evaluation["log"])
+                yield time.perf_counter() - started, evaluation
+        finally:
+            process.terminate()
+
+
 def watch(scratch):
     kernel = Path(shutil.copy(EXAMPLES / "kernel_triton.py", scratch))
     source = kernel.read_text()
@@ -92,26 +126,30 @@ def watch(scratch):
     source += "    started = time.perf_counter()\n    _run(x, y, a, out)\n"
     source += "    if not _times:\n        _times.append(print(time.perf_counter() - started))\n"
     kernel.write_text(source)
-    command = [sys.executable, "-m", "kernelgauge", "check", kernel, "--watch", "--json"]
-    command += ["--reference", EXAMPLES / "reference.py"]
-    waits, compiles = [], []
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        try:
-            process.stdout.readline()
-            for edit in range(3):
-                time.sleep(2)  # the author thinks
-                started = time.perf_counter()
-                kernel.write_text(source.replace("at < count", f"at + {edit} < count + {edit}"))
-                evaluation = json.loads(process.stdout.readline())["evaluation"]
-                waits.append(time.perf_counter() - started)
-                if evaluation["status"] != "PASSED":
-                    sys.exit(evaluation["log"])
-                compiles.append(float(evaluation["log"].split()[-1]))
-        finally:
-            process.terminate()
-    wait_s, compile_s = statistics.median(waits), statistics.median(compiles)
+    edits = [
+        *after_edits(kernel, lambda n: source.replace("at < count", f"at + {n} < count + {n}"))
+    ]
+    wait_s = statistics.median(spent_s for spent_s, _ in edits)
+    compile_s = statistics.median(float(found["log"].split()[-1]) for _, found in edits)
     print(f"watch: a verdict {wait_s:.2f} s after a save, of which Triton takes {compile_s:.2f} s")
     return {"a verdict within 1 s plus Triton's time": wait_s - compile_s < 1}
+
+
+def watch_cuda(scratch):
+    subprocess.run([sys.executable, "-m", "kernelgauge", "cache", "prepare"], check=True)
+    targets = {}
+    for name, source in (("axpy.cu", (EXAMPLES / "kernel.cu").read_text()), ("axpy.py", INLINE)):
+        (kernel := scratch / name).write_text(source)
+        edits = after_edits(
+            kernel, lambda n, text=source: text.replace("i < count", f"i + {n} < count + {n}")
+        )
+        waits_s = sorted(spent_s for spent_s, _ in edits)
+        shown = ", ".join(f"{wait_s:.2f}" for wait_s in waits_s)
+        targets[f"an edit to {name} has its verdict in under 3 s ({shown})"] = waits_s[-1] < 3
+    return targets
+
+
+SECTIONS = {"extensions": extensions, "watch": watch, "watch-cuda": watch_cuda}
 
 
 def main():
@@ -119,8 +157,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["KERNELGAUGE_CACHE_PATH"] = f"{scratch}/cache"
         os.environ["TRITON_CACHE_DIR"] = f"{scratch}/triton"
-        for section in sys.argv[1:] or ["extensions", "watch"]:
-            targets |= {"extensions": extensions, "watch": watch}[section](Path(scratch))
+        for section in sys.argv[1:] or SECTIONS:
+            targets |= SECTIONS[section](Path(scratch))
     return report(targets)
 
 

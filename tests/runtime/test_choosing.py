@@ -62,6 +62,7 @@ NEVER = {
         "failed at rows=5",
     ),
     "implausible": ([ran(FAST, limit={"implausible": True})], "below what the memory allows"),
+    "overwrites": ([ran(FAST, overwritten_inputs=["x"])], 'writes over the input "x"'),
     "incomplete": ([ran(FAST, omitted_outputs=["y"])], 'leaves out the output "y"'),
     "slower of late": ([ran(FAST, 200, 200, when="2027"), ran(FAST)], "is slower"),
     "timed otherwise": ([ran(FAST, timing={"cache": "warm"})], "timed in another way"),

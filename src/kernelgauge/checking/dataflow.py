@@ -239,7 +239,8 @@ class Observing(Dataflow):
         is_sign_test = name in THRESHOLDS and not torch.is_tensor(args[-1]) and args[-1] == 0
         if is_sign_test or name in _RANGE_AWARE or "attention" in name:
             traits.range_aware |= self.inputs_of(args)
-        traits.selects |= name in SELECTIONS
+        # By `eq`, the backward of `amax` finds what its forward selected.
+        traits.selects |= name in SELECTIONS or (name == "eq" and self.is_computed(args[0]))
         if name in PRODUCTS | _BY_CUDNN and args[0].is_cuda and args[0].dtype is torch.float32:
             traits.may_use_tf32 |= _allows_tf32(name)
         result = func(*args, **kwargs)

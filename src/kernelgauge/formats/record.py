@@ -108,6 +108,8 @@ class Record(Model):
     distinct_inputs: int = 0
     omitted_outputs: tuple[str, ...] = unwritten(())
     """The optional outputs that the solution does not compute."""
+    overwritten_inputs: tuple[str, ...] = unwritten(())
+    """The inputs that require gradients and that its forward pass uses as buffers."""
     variants: tuple[str, ...] = unwritten(())
     """The hard inputs that were judged."""
     untested: tuple[str, ...] = unwritten(())

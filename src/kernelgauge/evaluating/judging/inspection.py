@@ -33,7 +33,7 @@ class Inspector:
         self.omitted: set[str] = set()
         """The optional outputs that the first call left unwritten."""
         self.overwritten: set[str] = set()
-        """The inputs that a training step has used as its own buffers."""
+        """The inputs that a training kernel has used as its own buffers."""
         self.draws = Draws(data)
 
     def correctness(self) -> Correctness:

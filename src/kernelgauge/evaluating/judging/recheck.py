@@ -34,8 +34,11 @@ _TIPPED_SHARE, _LUCK = 1 / 8, 3
 _LEAST_NOISE, _NOISY_RUNS, _NOISE_ROOM = 2.0**-11, 3, 4
 _WRONG_INTEGERS = 0.05
 _FLOAT16_ROOM = 65504 / 4
+# A gradient jumps if noise moves an element by twice its limit. In L2 it may move by 30% at most.
+_LEAST_TIPPING_NOISE, _LEAST_JUMP, _MOST_JUMPS, _JUMP_ROOM = 2.0**-16, 2, 0.3, 3
 
 _TRUE_ZERO = 'the true "{}" is zero, so only the size of its rounding errors was checked'
+_JUMPS = '"{}" jumps at near ties, so it was only held to what rounding errors do to the reference'
 
 
 @dataclass
@@ -233,7 +236,28 @@ class _Recheck:
         if _MOST_OWN_ERROR < errors.l2 < math.inf and self._is_true_zero(as_given):
             finding.untested.append(_TRUE_ZERO.format(part.span.name))
             return None
+        if self._data.gradients and self._differs_by_jumps(as_given, rule, finding):
+            return None
         return part, wider
+
+    def _differs_by_jumps(self, part: _Part, rule: Scaled, finding: Finding) -> bool:
+        """At a near tie in a maximum or a clamp, a rounding error sends a whole gradient elsewhere.
+
+        So a gradient may be as far off as rounding errors make the reference's own jump.
+        """
+        traits = self._data.traits
+        is_gradient = part.span.name.endswith(".grad")
+        if not (is_gradient and (traits.rounds or traits.selects)) or self._limits.is_hard:
+            return False
+        if not (others := _pieces(part, self._tipped)):
+            return False
+        element, l2 = _largest([part.errors(rule, other) for other in others])
+        if not (_LEAST_JUMP * rule.element < element < math.inf and l2 < _MOST_JUMPS):
+            return False
+        wider = replace(rule, element=_JUMP_ROOM * element, l2=rule.l2 + l2)
+        if is_within := part.errors(wider).within(wider):
+            finding.untested.append(_JUMPS.format(part.span.name))
+        return is_within
 
     def _against_float64(self, part: _Part, rule: Scaled) -> tuple[float, float] | None:
         """The reference's own errors; None for an output that is near the truth."""
@@ -319,6 +343,11 @@ class _Recheck:
         return (
             [self._call.attempt(TakingRunnersUp(self._step))] if self._data.traits.selects else []
         )
+
+    @functools.cached_property
+    def _tipped(self) -> list[Outputs | None]:
+        noise = max(_LEAST_TIPPING_NOISE, self._data.roundoff)
+        return [self._call.attempt(AddingNoise(noise, seed)) for seed in range(_NOISY_RUNS)]
 
     @functools.cached_property
     def _exact(self) -> Outputs | None:

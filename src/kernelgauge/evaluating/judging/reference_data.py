@@ -291,9 +291,9 @@ class ReferenceData:
 
 
 def _reusable(job: Job) -> set[str]:
-    """The inputs that a training step may write over: what it saved, and incoming gradients."""
+    """The inputs that a training kernel may write over: activations, and incoming gradients."""
     if job.gradients is None:
-        return set()
+        return {name for name, spec in job.definition.inputs.items() if spec.requires_grad}
     incoming = job.definition.inputs.keys() - job.gradients.definition.inputs.keys()
     return {*job.gradients.inputs, *incoming}
 

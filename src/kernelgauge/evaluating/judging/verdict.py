@@ -16,7 +16,6 @@ from kernelgauge.evaluating.judging.reference_call import Outputs, ReferenceCall
 from kernelgauge.evaluating.judging.reference_data import CallInputs, ReferenceData
 from kernelgauge.evaluating.messages import Assignment, Gradients, Job, Open, Order, Reply, Run
 from kernelgauge.evaluating.pool import Pool
-from kernelgauge.formats.measurement import Speedup
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.evaluating.stopwatch import stopwatch
 from kernelgauge.evaluating.trial import NewValues, Step, Timing, Trial, check_clock
@@ -31,6 +30,7 @@ from kernelgauge.formats import (
     Record,
 )
 from kernelgauge.formats.definition import conventions
+from kernelgauge.formats.measurement import Speedup
 from kernelgauge.formats.provenance import Provenance
 from kernelgauge.formats.record import VERSION, Backward, Training
 from kernelgauge.timing.sampling import Sample
@@ -47,7 +47,7 @@ _PLACED = (
     "as written it fails on a GPU, since it leaves a tensor on the CPU, which was moved for it; "
     "name the tensor's device, or in a model register it as a buffer"
 )
-_OVERWRITES = "its training step writes over {}, which is right only if nothing else needs them"
+_OVERWRITES = "{} writes over {}, which is right only if nothing else needs them"
 _UNGUARDED = {
     "compiled": "the tensors that it allocates had no guard band, since it uses torch.compile",
     "large": "some tensors that it allocates were too large for a guard band",
@@ -111,7 +111,8 @@ class TrialRunner:
         for name in sorted(self.inspector.omitted):
             warnings.append(f'it leaves out the optional output "{name}"')
         if overwritten := sorted(self.inspector.overwritten):
-            warnings.append(_OVERWRITES.format(listed(overwritten)))
+            writer = "its training step" if self.data.gradients else "it"
+            warnings.append(_OVERWRITES.format(writer, listed(overwritten)))
         if self.data.gradients:
             passes = summarise_parts(timing.samples, timer.cache, timing.untimed)
             self.backward = self._backward(self.data.gradients, passes)
@@ -294,6 +295,7 @@ def evaluation_of(
         checked_calls=trial.inspector.calls if trial else 0,
         distinct_inputs=trial.distinct_inputs if trial else 0,
         omitted_outputs=tuple(sorted(trial.inspector.omitted)) if trial else (),
+        overwritten_inputs=tuple(sorted(trial.inspector.overwritten)) if trial else (),
         variants=tuple(trial.hard.judged) if trial else (),
         provenance=provenance,
     )

@@ -77,7 +77,9 @@ class _Compiles:
     def __call__(self, source: Any, **options: Any) -> object:
         if self._started >= _MOST_KERNELS:
             return _IDLE_KERNEL
-        room = min(len(os.sched_getaffinity(0)), host_memory.available_bytes() // _BYTES_PER_COMPILE)
+        room = min(
+            len(os.sched_getaffinity(0)), host_memory.available_bytes() // _BYTES_PER_COMPILE
+        )
         self.wait_until(max(1, room) - 1)
         signature = repr([*source.signature.values()])
         if os.fork() == 0:

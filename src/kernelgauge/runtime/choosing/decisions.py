@@ -260,6 +260,8 @@ class _Selection:
                 return excess
             if evaluation.kernelgauge and (omitted := evaluation.kernelgauge.omitted_outputs):
                 return f'leaves out the output "{omitted[0]}", which a caller may read'
+            if evaluation.kernelgauge and (lost := evaluation.kernelgauge.overwritten_inputs):
+                return f'writes over the input "{lost[0]}", which a caller may read'
             timed = solution_time(evaluation)
             waits = isinstance(timed, Measurement) and timed.device and not timed.gated
             if waits and mode == "graph":
