@@ -1,5 +1,6 @@
 """Each private name of torch that we use is still there, and still means the same."""
 
+import importlib
 from pathlib import Path
 
 import pytest
@@ -100,3 +101,29 @@ def test_operators_have_their_paths_and_their_owners():
         return x.clone()
 
     assert [*map(internals.operator_namespace, (same, abs))] == ["internals", None]
+
+
+def test_gradients_come_back_with_none_for_an_unused_leaf():
+    x, unused = (torch.tensor([3.0], requires_grad=True) for _ in range(2))
+    assert internals.gradients_of([x * x], [torch.tensor([2.0])], [x, unused]) == (12, None)
+    assert x.grad is None
+
+
+def test_the_cpus_allocations_are_seen_in_order():
+    with internals.cpu_allocations() as sizes:
+        torch.empty(1000, dtype=torch.uint8)
+    assert sizes == [1000, -1000]
+
+
+def test_every_shape_is_compiled(monkeypatch):
+    config, graphs = importlib.import_module("torch._dynamo.config"), []
+    for limit in ("cache_size_limit", "accumulated_cache_size_limit"):
+        monkeypatch.setattr(config, limit, getattr(config, limit))
+    internals.compile_every_shape()
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False, fullgraph=True)  # fmt: skip
+    def negated(x):
+        return internals.map_tensors(torch.neg, {"x": (x, 1)})
+
+    assert [negated(torch.ones(n))["x"][0].sum() for n in range(12)] == [*range(0, -12, -1)]
+    assert len(graphs) == 12

@@ -200,8 +200,8 @@ def test_only_a_time_for_todays_workload_and_timer_is_the_best():
 def test_a_verdict_warns_of_a_time_that_is_too_good_to_be_true():
     traces = [timed(solution(), 2, rows=2), timed(solution(), 0.5, limit={"implausible": True})]
     assert verdicts.verdict("sum", traces).splitlines()[1:] == [
-        "rows1 (rows=1): 500.0 us, 24.00x the reference's speed; launching takes 500.0 us",
-        "rows2 (rows=2): 2.00 ms, 6.00x the reference's speed; launching takes 2.00 ms",
+        "rows1 (rows=1): 500.0 us, 24.00x over the reference; launching takes 500.0 us",
+        "rows2 (rows=2): 2.00 ms, 6.00x over the reference; launching takes 2.00 ms",
         "Geometric mean of 2 workloads: 1.00 ms",
         "Warning: on rows1 (rows=1) its time is below what the memory allows, so it can't have done the work",
     ]

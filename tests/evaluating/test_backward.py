@@ -39,6 +39,21 @@ def run(x, w, b):
     x, w, b = x.float(), w.float(), b.float()
     return F.{}(x[:, :40] @ w[:40] + b + x[:, 40:] @ w[40:]).to(torch.{})
 """
+POOL = LAYER.format("pool", "bfloat16").replace("F.pool(x @ w + b)", "(x @ w + b).view(512, -1, 8).amax(-1)")  # fmt: skip
+POOL_KERNEL = """
+def run(x, w, b):
+    y = (x.float() @ w.float() + b).bfloat16().view(512, -1, 8)
+    return y.amax(-1).detach() + ({0} - {0}.detach())
+"""
+IN_PLACE = """
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w): return (x.data.mul_(2) + {}).clone()
+    @staticmethod
+    def backward(ctx, dy): return 2 * dy, None
+def run(x, w): return Double.apply(x, w)
+"""
+DOUBLE = f"def run(x, w): return 2 * x + w\ndef get_inputs(): return [torch.randn(64, {GRAD}), torch.randn(64)]"
 TWO = f"""
 def run(x): return x.sin(), x.cos()
 def get_inputs(): return [torch.randn(8, 64, {GRAD})]
@@ -112,6 +127,9 @@ CASES = {
     "relu_in_bfloat16": (None, layer("relu", "bfloat16")),
     "leaky_relu_in_float16": (None, layer("leaky_relu", "float16")),
     "relu_passes_all": ('output "x.grad"', (LAYER.format("relu", "bfloat16"), "def run(x, w, b): return (y := x @ w + b).relu().detach() + (y - y.detach())")),
+    "breaks_near_ties_otherwise": (None, (POOL, POOL_KERNEL.format("y.max(-1)[0]"))),
+    "spreads_a_maximums_gradient": ('output "x.grad"', (POOL, POOL_KERNEL.format("y.mean(-1)"))),
+    "overwrites_an_activation": (None, (DOUBLE, IN_PLACE.format("w"))),
     "no_backward": (None, (SQUARE, "def run(x): return x.detach() ** 2")),
     "fails_under_autograd": (None, (SQUARE, "def run(x): return torch.mul(x, x, out=torch.empty_like(x))")),
     "no_formula": (None, (SQUARE, CUSTOM_OP)),
@@ -168,6 +186,7 @@ def test_a_pass_has_both_times_and_the_peak_memory_beside_the_references(device)
         ("fails_under_autograd", "it fails where gradients are required"),
         ("no_formula", "it has no backward (RuntimeError"),
         ("one_output_detached", 'it has no backward for "output1"'),
+        ("overwrites_an_activation", 'it writes over "x"'),
         ("reuses_its_buffers", 'its training step writes over "output.grad" and "x"'),
     ],
 )
@@ -175,6 +194,15 @@ def test_a_pass_warns(device, name, words):
     record = results(device)[name]
     assert words in " ".join(record.measurement.warnings)
     assert (record.backward is None) == (name in ("no_backward", "fails_under_autograd", "no_formula"))  # fmt: skip
+
+
+def test_a_pass_says_where_it_was_lenient(device):
+    found = results(device)
+    assert '"x.grad" jumps at near ties' in " ".join(found["breaks_near_ties_otherwise"].untested)
+    assert found["overwrites_an_activation"].overwritten_inputs == ("x",)
+    assert found["reuses_its_buffers"].overwritten_inputs == ()
+    record = check_files({"w": (DOUBLE, IN_PLACE.format("w.data.mul_(2) / 2"))}, device)["w"]
+    assert record.cause == "changed_input" and '"w"' in record.reason
 
 
 def test_a_definition_under_no_grad_and_its_peak_memory(device, tmp_path):

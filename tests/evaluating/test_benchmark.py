@@ -1,5 +1,6 @@
 """Whole runs in Python: what is stored, what is resumed, and what runs in which process."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -239,3 +240,25 @@ def test_on_the_cpu_neither_side_pays_for_new_pages_in_its_usual_call(tmp_path):
         by_module.setdefault(module, []).append(int(faults))
     medians = [sorted(times)[len(times) // 2] for times in by_module.values()]
     assert len(medians) == 4 and max(medians) < 50  # each temporary has 512 pages
+
+
+CROWDED = """
+import os, time
+cores, end = os.sched_getaffinity(0), time.monotonic() + 3
+os.sched_setaffinity(0, [{}])
+while time.monotonic() < end: pass
+os.sched_setaffinity(0, cores)
+def run(x): return x + x
+"""
+
+
+def test_waiting_for_a_core_is_no_timeout_and_sleeping_is(tmp_path):
+    core = min(os.sched_getaffinity(0))
+    sleeps = solution("import time\ntime.sleep(3)\ndef run(x): return x + x", "sleeps")
+    tasks = dataset(tmp_path, solution(CROWDED.format(core), "crowded"), sleeps)
+    with contextlib.ExitStack() as stack:
+        for _ in range(4):
+            spin = ["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]
+            stack.callback(stack.enter_context(subprocess.Popen(spin, start_new_session=True)).kill)
+        found = evaluate(tasks, timeout_seconds=2)
+    assert [found[name][0].status for name in ("crowded", "sleeps")] == ["PASSED", "TIMEOUT"]

@@ -125,7 +125,7 @@ class Speedup(NamedTuple):
 
     def __str__(self) -> str:
         """With the wider side of the interval. A tilde marks one that can't be told from 1."""
-        spread = max(self.high / self.factor - 1, 1 - self.low / self.factor)
+        spread = max(self.high / self.factor - 1, 1 - self.low / self.factor, 0.01)
         return f"{'' if self.differs else '~'}{self.factor:.2f}x +-{spread:.0%}"
 
 

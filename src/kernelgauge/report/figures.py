@@ -40,7 +40,7 @@ def _timed(own: Measurement, compiled: Measurement | None, reference: Measuremen
 
 def in_words(evaluation: Evaluation) -> str:
     """The speedups, each after a comma. FlashInfer-Bench's results have no interval."""
-    if call := call_of(evaluation.kernelgauge):
+    if (call := call_of(evaluation.kernelgauge)) and call.speedups:
         return speedups_in_words(call)
     factor = evaluation.performance.speedup_factor if evaluation.performance else 0
     return f", {factor:.2f}x over {REFERENCE}" if factor else ""
