@@ -284,3 +284,26 @@ class ModelNew(torch.nn.Module):
         None,
         "wrong_values",
     ]
+
+
+PROBLEM = """import torch
+class Model(torch.nn.Module):
+    def forward(self, x): return x + 1
+def get_inputs(): return [torch.randn(8)]
+"""
+MODEL_NEW = """import torch, triton, triton.language as tl
+@triton.jit
+def increment(x):
+    tl.store(x, tl.load(x) + 1)
+class ModelNew(torch.nn.Module):
+    def forward(self, x): return increment[(1,)](x)
+"""
+
+
+def test_a_kernelbench_solution_that_is_new_to_the_cache_is_compiled(
+    worker, triton_cache, tmp_path
+):
+    write(tmp_path, {"1_add.py": f"{PROBLEM}# {tmp_path}", "1_add_mine.py": MODEL_NEW})
+    jobs = select(kg.TraceSet.from_path(tmp_path), kg.BenchmarkConfig(), seed=1)
+    worker.compile(order_for(jobs, HOPPER))
+    assert [*triton_cache.glob("*/increment.cubin")]

@@ -159,3 +159,18 @@ def run(x):
     workloads = [workload(rows=rows) for rows in range(2, 7)]
     evaluate(dataset(tmp_path / "data", definition(counting), wrong_on_some, *workloads))
     assert set((tmp_path / "alive").read_text().split()) == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("source", "processes"),
+    [("torch.backends.cudnn.benchmark = True", 1), ("torch.library.define('once::op', '() -> ()')", 2)],
+)  # fmt: skip
+def test_the_same_code_keeps_its_process_for_another_definition(tmp_path, source, processes):
+    """Unless it can't be loaded twice, which is then no fault."""
+    records = []
+    for name in ("first", "second"):
+        entry = announcing(name, source).model_copy(update={"definition": name})
+        records += [definition(f"def run(x): return x * 2  # {name}", name=name), entry, workload(name)]  # fmt: skip
+    found = [results[0] for results in evaluate(dataset(tmp_path, *records)).values()]
+    assert [evaluation.status.value for evaluation in found] == ["PASSED"] * 2
+    assert len({re.search(r"process (\d+)", e.log)[1] for e in found}) == processes

@@ -129,7 +129,8 @@ def _blame_dependency(error: BaseException, solution: Solution) -> None:
                 raise UnavailableError(
                     f"{dependency} was not found ({error}); install it"
                 ) from None
-    installs = HOSTED | {re.split(r"\W", d)[0].lower(): repr(d) for d in solution.spec.dependencies}
+    declared = [d for d in solution.spec.dependencies if d not in HOSTED]
+    installs = HOSTED | {re.split(r"\W", d)[0].lower(): repr(d) for d in declared}
     missing = (error.name or "").lower() if isinstance(error, ModuleNotFoundError) else None
     if missing == "cuda.tile" and "cuda-tile" in solution.spec.dependencies:
         installs[missing] = "cuda-tile"

@@ -86,7 +86,7 @@ class _Judge:
         self.pool = Pool(requests, self._arena, spares)
         self._torch_settings, self._last_definition = torch_settings(), ""
         self._is_warm = False
-        self._built: object = None
+        self._built: tuple[object, str, str] | None = None
         self._build_failure: tuple[Rejection, str, Provenance | None] | None = None
 
     def report_on(self, assignment: Assignment) -> Report:
@@ -260,9 +260,13 @@ class _Judge:
     def _built_candidate(self, assignment: Assignment) -> CandidateHandle:
         """The solution as it was loaded for its last workload if that can go on, else anew."""
         job, candidate = assignment.job, self.pool.current
-        key = (job.run, job.definition_hash, job.solution.name, job.solution_hash, job.settings)
+        code = job.run, job.solution_hash, job.settings
+        key = code, job.definition_hash, job.solution.name
         # A kept copy of a constant belongs to one workload.
-        goes_on = self._built == key and not (job.isolated or job.settings.constants)
+        may_go_on = not (job.isolated or job.settings.constants)
+        is_same_code = may_go_on and self._built is not None and self._built[0] == code
+        goes_on = may_go_on and self._built == key
+        is_new_definition = self._built is not None and self._built[1] != job.definition_hash
         if self._built != key:
             self._built, self._build_failure = key, None
         if self._build_failure:
@@ -274,9 +278,12 @@ class _Judge:
         if not self._is_warm:
             self.pool.start_ahead(may_be_reused)
             self._warm_up(job)
-        candidate = self.pool.acquire(
-            None if job.isolated else job.session or job.run, may_be_reused
-        )
+        if candidate and is_same_code and is_new_definition:  # its imports may take seconds
+            candidate.solutions += 1
+        else:
+            candidate = self.pool.acquire(
+                None if job.isolated else job.session or job.run, may_be_reused
+            )
         candidate.allow(job.settings.timeout_seconds)
         definition = job.gradients.definition if job.gradients else job.definition
         build = Build(definition=definition, solution=job.solution, settings=job.settings)

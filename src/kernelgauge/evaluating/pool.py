@@ -32,7 +32,7 @@ class CandidateHandle:
         self.process = Child(requests, "candidate", selection(), [arena.descriptor])
         self.process.send(Share(arena=arena.handle, may_be_reused=may_be_reused))
         self.solutions = 0
-        """How many it has unloaded."""
+        """How many it has loaded before the current one."""
         self.is_spoilt = False
         """It has crashed or hung, or still owes replies."""
         self._limit = TimeLimit(0)

@@ -126,7 +126,8 @@ class Speedup(NamedTuple):
     def __str__(self) -> str:
         """With the wider side of the interval. A tilde marks one that can't be told from 1."""
         spread = max(self.high / self.factor - 1, 1 - self.low / self.factor, 0.01)
-        return f"{'' if self.differs else '~'}{self.factor:.2f}x +-{spread:.0%}"
+        shown = f"{spread:.0%}" if spread < 1 else ">99%"
+        return f"{'' if self.differs else '~'}{self.factor:.2f}x +-{shown}"
 
 
 def format_time(time_ms: float) -> str:

@@ -42,7 +42,8 @@ def precompile(order: Compile, dry_run: DryRun) -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # it would compile for tensors without values
     fake_gpu.answer_for(gpu)
     tempfile.tempdir = None
-    confinement = Confinement(sources_root(), [Path(tempfile.gettempdir())])
+    # A KernelBench solution's entry point writes out its problem's sources.
+    confinement = Confinement(sources_root(), [Path(tempfile.gettempdir()), sources_root()])
     with contextlib.ExitStack() as stack:
         if uses_triton(solution) and importlib.util.find_spec("triton"):
             from kernelgauge.evaluating.precompiling.triton_kernels import (
