@@ -1,9 +1,10 @@
 """How soon an autotuning kernel has its first verdict, beside how long it compiles on one core.
 
-    python benchmarks/first_verdict.py DATASET SOLUTION
+    python benchmarks/first_verdict.py [DATASET SOLUTION]
 
-Both start with empty caches, and run at the same time. The compiles on one core are for the first
-workload, and their time leaves out Python's start-up. Exits 1 if the target is missed.
+The default is tuned_attention.py. Both start with empty caches, and run at the same time. The
+compiles on one core are for the first workload, and their time leaves out Python's start-up. Exits
+1 if the target is missed.
 """
 
 import multiprocessing
@@ -18,7 +19,39 @@ from pathlib import Path
 from sweeping import command_of, environment_for
 from targets import report
 
-from kernelgauge import Trace, TraceSet
+from kernelgauge import Definition, Trace, TraceSet, Workload
+from kernelgauge.authoring.packing import solution_from
+from kernelgauge.dataset.writing import write_definition, write_solution
+
+REFERENCE = """import torch
+def run(q, k, v, qo_indptr):
+    parts = zip(*(x.double().split(qo_indptr.diff().tolist()) for x in (q, k, v)))
+    attention = torch.nn.functional.scaled_dot_product_attention
+    return torch.cat([attention(*part, is_causal=True) for part in parts]).float()
+"""
+
+
+def write_attention(folder):
+    """The dataset's folder, and the solution's name."""
+    values = {"shape": ["total_q", "dim"], "dtype": "float32"}
+    definition = Definition(
+        name="attention",
+        op_type="custom",
+        axes={"total_q": {"type": "var"}, "len_indptr": {"type": "var"}, "dim": {"value": 128}},
+        inputs=dict.fromkeys("qkv", values)
+        | {"qo_indptr": {"shape": ["len_indptr"], "dtype": "int32"}},
+        outputs={"out": values},
+        constraints=["total_q == qo_indptr[-1].item()"],
+        reference=REFERENCE,
+    )
+    kernel = Path(__file__).with_name("tuned_attention.py")
+    write_definition(folder, definition)
+    write_solution(folder, definition, solution_from(kernel, name="tuned", definition="attention"))
+    workload = Workload(uuid="four", axes={"total_q": 1000, "len_indptr": 5})
+    TraceSet.from_path(folder).add_workload_traces(
+        [Trace(definition="attention", workload=workload)]
+    )
+    return folder, "tuned"
 
 
 def compile_on_one_core(folder, name, caches):
@@ -57,9 +90,10 @@ def first_verdict(folder, name, caches):
 
 
 def main():
-    folder, name = sys.argv[1:]
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as ours, pool:
+    with tempfile.TemporaryDirectory() as scratch, pool:
+        folder, name = sys.argv[1:] or write_attention(Path(scratch, "dataset"))
+        one, ours = tempfile.mkdtemp(dir=scratch), tempfile.mkdtemp(dir=scratch)
         compiling = pool.submit(compile_on_one_core, folder, name, one)
         verdict_s, status = first_verdict(folder, name, ours)
         print(

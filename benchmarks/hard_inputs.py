@@ -15,6 +15,9 @@ from statistics import mean
 from sweeping import copy, sweep
 from targets import report, table
 
+from kernelgauge import BenchmarkConfig, TraceSet
+from kernelgauge.evaluating.plan import select
+
 MOST_ADDED = 0.4
 RUNS = {"cold, with": [], "warm, without": ["--no-hard-inputs"], "warm, with": []}
 
@@ -30,6 +33,7 @@ def main():
             runs[name] = run = sweep(None, folder, Path(scratch, "caches"), flags)
             stages = ", ".join(f"{stage} {s:.1f} s" for stage, s in run.stages_s.most_common())
             print(f"{name}: {run.passed} passed in {run.whole_s:.1f} s; {stages}", flush=True)
+        owed = len(select(TraceSet.from_path(folder), BenchmarkConfig(), seed=0))
     for trace in (t for run in runs.values() for t in run.traces if not t.is_successful()):
         print(trace.solution, trace.workload.axes, trace.evaluation.kernelgauge.reason)
     table(
@@ -37,7 +41,7 @@ def main():
         [
             [
                 name,
-                f"{run.passed} of {len(run.traces)}",
+                f"{run.passed} of {owed}",
                 f"{mean(len(t.evaluation.kernelgauge.variants) for t in run.traces):.1f}",
                 f"{run.whole_s:.1f} s",
                 f"{run.steady_s:.1f} s",
@@ -48,7 +52,7 @@ def main():
     added = runs["warm, with"].whole_s / runs["warm, without"].whole_s - 1
     return report(
         {
-            "all pass": all(run.passed == len(run.traces) for run in runs.values()),
+            f"all {owed} pass": all(run.passed == owed for run in runs.values()),
             f"hard inputs add {added:.0%}, and at most {MOST_ADDED:.0%}": added <= MOST_ADDED,
         }
     )

@@ -230,7 +230,8 @@ def main():
         if "share" in arguments.sections:
             targets |= share(everything)
         if {"speed", "same"} & set(arguments.sections):
-            prepare(sample, scratch, "same" in arguments.sections)
+            by_peer = TIMED if arguments.peer and "speed" in arguments.sections else 0
+            prepare(sample[by_peer:] if "same" in arguments.sections else [], scratch)
         if "speed" in arguments.sections:
             targets |= speed(sample, scratch, arguments.peer)
         if "same" in arguments.sections:
@@ -238,14 +239,14 @@ def main():
     return report(targets)
 
 
-def prepare(sample, scratch, is_compared):
+def prepare(sample, scratch):
     """The untimed work: our cache's preparation, and the ordinary builds that only `same` needs."""
     os.environ["KERNELGAUGE_CACHE_PATH"] = str(scratch / "ordinary/ours")
     importlib.import_module("torch.utils.cpp_extension")
     started = time.perf_counter()
     command, environment = command_of(None), environment_for(None, scratch / "fast")
     with subprocess.Popen([*command, "cache", "prepare"], env=environment) as preparing:
-        rest = listed(write_dataset(scratch / "rest", sample[TIMED:])) if is_compared else ()
+        rest = listed(write_dataset(scratch / "rest", sample)) if sample else ()
         list(in_forks(build_one, [(*each, "ordinary") for each in rest], CORES))
     if preparing.returncode:
         sys.exit("the cache could not be prepared")
