@@ -74,6 +74,12 @@ def listed(folder):
             yield solution.sources[0].content, problem, solution_hash(solution)[:32]
 
 
+def import_for_forks():
+    """The import asks whether there is a GPU. Asked through CUDA, no fork could use it."""
+    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+        importlib.import_module("torch.utils.cpp_extension")
+
+
 def in_forks(function, arguments, at_once):
     """Each call has a process of its own, and gives None if that dies."""
 
@@ -108,7 +114,7 @@ def build_one(source, problem, key, path):
 
 
 def share(everything):
-    importlib.import_module("torch.utils.cpp_extension")
+    import_for_forks()
     arguments = [(f.read_text(), p.read_text(), f.stem, "fast") for f, p in everything]
     counts = Counter()
     for (file, _), outcome in zip(everything, in_forks(build_one, arguments, CORES), strict=True):
@@ -242,7 +248,7 @@ def main():
 def prepare(sample, scratch):
     """The untimed work: our cache's preparation, and the ordinary builds that only `same` needs."""
     os.environ["KERNELGAUGE_CACHE_PATH"] = str(scratch / "ordinary/ours")
-    importlib.import_module("torch.utils.cpp_extension")
+    import_for_forks()
     started = time.perf_counter()
     command, environment = command_of(None), environment_for(None, scratch / "fast")
     with subprocess.Popen([*command, "cache", "prepare"], env=environment) as preparing:
