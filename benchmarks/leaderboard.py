@@ -15,7 +15,7 @@ import argparse
 import contextlib
 import importlib
 import json
-import multiprocessing
+import multiprocessing.connection
 import os
 import random
 import re
@@ -26,7 +26,6 @@ import tempfile
 import time
 import types
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -82,21 +81,28 @@ def import_for_forks():
 
 def in_forks(function, arguments, at_once):
     """Each call has a process of its own, and gives None if that dies."""
+    answers, running = [None] * len(arguments), {}
 
-    def forked(argument):
+    def child(writer, argument):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        writer.send(function(*argument))
+
+    def wait_until(count):
+        while len(running) > count:
+            for sentinel in multiprocessing.connection.wait(running):
+                place, reader, process = running.pop(sentinel)
+                process.join()
+                with contextlib.suppress(EOFError):
+                    answers[place] = reader.recv() if reader.poll() else None
+
+    for place, argument in enumerate(arguments):
+        wait_until(at_once - 1)
         reader, writer = multiprocessing.Pipe(duplex=False)
-
-        def child():
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            writer.send(function(*argument))
-
-        process = multiprocessing.get_context("fork").Process(target=child)
+        process = multiprocessing.get_context("fork").Process(target=child, args=(writer, argument))
         process.start()
-        process.join()
-        return reader.recv() if reader.poll() else None
-
-    with ThreadPoolExecutor(at_once) as pool:
-        yield from pool.map(forked, arguments)
+        running[process.sentinel] = place, reader, process
+    wait_until(0)
+    return answers
 
 
 def build_one(source, problem, key, path):
@@ -253,7 +259,7 @@ def prepare(sample, scratch):
     command, environment = command_of(None), environment_for(None, scratch / "fast")
     with subprocess.Popen([*command, "cache", "prepare"], env=environment) as preparing:
         rest = listed(write_dataset(scratch / "rest", sample)) if sample else ()
-        list(in_forks(build_one, [(*each, "ordinary") for each in rest], CORES))
+        in_forks(build_one, [(*each, "ordinary") for each in rest], CORES)
     if preparing.returncode:
         sys.exit("the cache could not be prepared")
     print(f"prepared in {time.perf_counter() - started:.0f} s", flush=True)
