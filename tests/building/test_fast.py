@@ -14,7 +14,14 @@ import warnings
 
 import pytest
 import torch
-from making import COMMAND, dataset, evaluate, native, solution, wait_for
+from making import (
+    COMMAND,
+    dataset,
+    evaluate,
+    native,
+    solution,
+    wait_for,
+)
 from torch.utils import cpp_extension
 
 import kernelgauge as kg
@@ -352,3 +359,19 @@ def test_without_gcc_preparing_says_what_to_do(tmp_path):
     environment = os.environ | {"CXX": str(compiler)}
     done = subprocess.run([*COMMAND, "cache", "prepare"], env=environment, capture_output=True, text=True)  # fmt: skip
     assert done.returncode and "is not GCC" in done.stderr and "set CXX" in done.stderr
+
+
+@pytest.mark.nvcc
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
+def test_a_cuda_extension_on_the_cpu_is_a_skip(tmp_path, caplog):
+    source = """
+        from torch.utils.cpp_extension import load_inline
+        import os; os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0"
+        DECLARED = "void twice(torch::Tensor x)"
+        CUDA = "__global__ void k(float* x) { x[threadIdx.x] *= 2; }"
+        CUDA += DECLARED + "{ k<<<1, x.numel()>>>(x.data_ptr<float>()); }"
+        twice = load_inline("twice", DECLARED + ";", CUDA, functions=["twice"]).twice
+        def run(x): return (twice(y := x.clone()), y)[1]
+    """
+    assert evaluate(dataset(tmp_path, solution(source))) == {}
+    assert "it needs a GPU" in caplog.text

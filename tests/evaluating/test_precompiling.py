@@ -71,7 +71,7 @@ def triton_cache(tmp_path_factory):
 @pytest.fixture(scope="module")
 def worker(triton_cache):
     with closing(LocalCluster(["cpu"])) as cluster:
-        cluster.expect_triton()
+        cluster.preload("triton")
         yield cluster.new_workers()[0]
 
 

@@ -35,7 +35,7 @@ from kernelgauge.dataset.standings import results_of
 from kernelgauge.formats import Trace
 from kernelgauge.report import views
 from kernelgauge.report.boards import Choices, boards_of, check_choices
-from kernelgauge.report.output import Report, Section, write_csv
+from kernelgauge.report.output import Report, Section, as_text, write_csv
 from kernelgauge.report.run_table import render
 
 PINNED = Path(__file__).parent / "reports_v1"
@@ -189,7 +189,9 @@ def test_the_winner_of_each_size(root, capsys):
 def test_the_text_labels_ungated_times_and_gives_reasons(root, capsys):
     lines = report(capsys, "visualize", root)[1].splitlines()
     assert lines[0] == "double on Chip (cupti clock, cold cache), against base"
-    assert " ".join(lines[2].split()) == "rows=1 fast PASSED 1.00 ms 4.00x 12.00x 100% memory 0"
+    assert (
+        " ".join(lines[2].split()) == "rows=1 fast PASSED 1.00 ms 4.00x +-3% 12.00x 100% memory 0"
+    )
     assert [line.split()[1] for line in lines if line.endswith("ungated")] == ["fast"]
     assert [line.split()[1] for line in lines if line.endswith("it raised")] == ["broken"]
     title, _, _, second, *_ = report(capsys, "summary", root)[1].splitlines()
@@ -349,7 +351,7 @@ def test_a_runs_table_has_the_share_of_the_limit():
     file = io.StringIO()
     show(render(results), file)
     lines = [" ".join(line.split()) for line in file.getvalue().splitlines()]
-    assert [line.split("x ")[1] for line in lines[2:5]] == ["25% memory", "implausible", "-"]
+    assert [line.split("ms - ")[1] for line in lines[2:5]] == ["25% memory", "implausible", "-"]
     assert "never applied" in lines[5] and lines[6].endswith("is unknown: it is sparse")
 
 
@@ -390,3 +392,19 @@ sys.exit(sum(main(["report", *view, {str(root)!r}]) for view in {views!r}))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr, f"{len(RESULTS)} results" in done.stdout) == (0, "", True)
+
+
+def test_a_speedup_has_its_interval_in_the_text():
+    base, near, far = (solution(f"def run(x): return x + x  # {n}", n) for n in ("base", "near", "far"))  # fmt: skip
+    base = base.model_copy(update={"author": "baseline"})
+    results = [timed(base, 2), timed(near, 1.98), timed(far, 1, speedup=[12, 11.4, 12.3])]
+    dataset = in_memory(results)
+    dataset.solutions["double"] = [base, near, far]
+    report = views.visualize({"": boards_of(dataset, Choices())})
+    _, _, *lines = "\n".join(map(str, as_text(report))).splitlines()
+    assert [re.findall(r"~?[\d.]+x(?: \+-\d+%)?", line) for line in lines[:3]] == [
+        ["2.00x +-3%", "12.00x +-5%"],
+        ["~1.01x +-3%", "6.06x"],
+        ["1.00x", "6.00x"],
+    ]
+    assert lines[-1].startswith("~ Its 95% interval includes 1")

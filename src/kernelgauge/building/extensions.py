@@ -50,7 +50,7 @@ def building_extensions(path: BuildPath) -> Iterator[None]:
     if _intercepted:
         yield
         return
-    with _intercepting(path, lambda ninja: functools.partial(_build, ninja, path, False)):
+    with _intercepting(path, lambda ninja: functools.partial(_build_to_run, ninja, path)):
         yield
 
 
@@ -106,6 +106,16 @@ def _intercepting(path: BuildPath, wrap: Callable[[_RunNinja], _RunNinja]) -> It
             yield
     finally:
         _intercepted.pop()
+
+
+def _build_to_run(
+    ninja: _RunNinja, path: BuildPath, directory: str, verbose: bool, error_prefix: str
+) -> None:
+    """Without a GPU, a launch does nothing and raises nothing, which would look like a bug."""
+    _build(ninja, path, False, directory, verbose, error_prefix)
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        if "rule cuda_compile" in Path(directory, "build.ninja").read_text("utf-8"):
+            raise RuntimeError("No CUDA GPUs are available")
 
 
 def _build(

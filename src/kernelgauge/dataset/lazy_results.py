@@ -25,6 +25,7 @@ from kernelgauge.formats import (
 )
 from kernelgauge.formats.base import Text
 from kernelgauge.formats.limit import Bound
+from kernelgauge.formats.measurement import Speedup
 from kernelgauge.formats.provenance import Provenance
 from kernelgauge.formats.reading import record_of
 from kernelgauge.formats.record import VERSION
@@ -141,6 +142,7 @@ class SlimRecord(BaseModel):
     untested: tuple[str, ...] = ()
     provenance: Provenance | None = None
     measurement: _SlimMeasurement | None = None
+    speedup: Speedup | None = None
     limit: _SlimLimit | None = None
 
 

@@ -18,6 +18,7 @@ from kernelgauge.formats import (
     Workload,
 )
 from kernelgauge.formats.definition import definition_hash
+from kernelgauge.formats.measurement import Speedup
 from kernelgauge.formats.solution import solution_hash
 from kernelgauge.formats.workload import axes_label
 
@@ -74,6 +75,7 @@ class Result(NamedTuple):
     """None where there was no gate to close, or none is recorded."""
     bound: str | None = None
     untested: tuple[str, ...] = ()
+    speedup_interval: Speedup | None = None
 
     @property
     def reason(self) -> str:
@@ -182,7 +184,8 @@ def _result(
     # No real time or speedup lies outside this range, and ratios of such values overflow.
     sane = [value if value and 1e-12 < value < 1e12 else 0.0 for value in figures]
     about = definition, solution, case, conditions, status, evaluation
-    return Result._make((*about, *sane, gated, bound, record.untested if record else ()))
+    notes = (record.untested, record.speedup) if record else ((), None)
+    return Result._make((*about, *sane, gated, bound, *notes))
 
 
 _conditions = functools.lru_cache(Conditions)

@@ -15,7 +15,7 @@ from kernelgauge.evaluating.executor import Executor
 from kernelgauge.evaluating.extras import requiring
 from kernelgauge.evaluating.messages import Derive, Derived, Hello, Job
 from kernelgauge.evaluating.plan import Skip, select, unfinished
-from kernelgauge.evaluating.precompiling.orders import uses_triton
+from kernelgauge.evaluating.precompiling.orders import slow_imports
 from kernelgauge.evaluating.worker import Cluster, LocalCluster
 from kernelgauge.formats import Trace
 
@@ -86,7 +86,7 @@ class Coordinator:
         with self._using() as executor:
             hellos = executor.hellos()
             if self._stay_warm and any(hello.architecture for hello in hellos):
-                executor.expect_triton()
+                executor.preload(["triton"])
             return hellos
 
     def health(self) -> dict[str, bool]:
@@ -114,16 +114,15 @@ class Coordinator:
     def _using(self, jobs: Sequence[Job] = ()) -> Iterator[Executor]:
         """Started if need be. Work that is cut short leaves it in no known state, so it ends."""
         executor = None
-        solutions = {job.solution_hash: job.solution for job in jobs}
-        has_triton = any(map(uses_triton, solutions.values()))
+        packages = slow_imports({job.solution_hash: job.solution for job in jobs}.values())
         try:
             with self._opening:
                 if (executor := self._executor) is None:
                     executor = self._executor = Executor(self._cluster())
                     self._stop = weakref.finalize(self, executor.close)
-                    executor.start(has_triton)
-                elif has_triton:
-                    executor.expect_triton()
+                    executor.start(packages)
+                else:
+                    executor.preload(packages)
             yield executor
         except BaseException:
             with self._opening:

@@ -35,11 +35,10 @@ class Executor:
         self._failure: Exception | None = None
         """Why no run can go on."""
 
-    def start(self, has_triton: bool = False) -> None:
+    def start(self, packages: Sequence[str] = ()) -> None:
         """Returns when the workers are ready, or some are and the others take too long."""
         self._recruit()
-        if has_triton:  # it loads while the judges start
-            self.expect_triton()
+        self.preload(packages)  # while the judges start
         scheduler, patience_s = self._scheduler, self._cluster.patience_s
         with self._changed:
             self._changed.wait_for(lambda: self._failure or scheduler.workers or not self._starting)
@@ -56,8 +55,9 @@ class Executor:
         with self._changed:
             return dict(self._health)
 
-    def expect_triton(self) -> None:
-        self._cluster.expect_triton()
+    def preload(self, packages: Sequence[str]) -> None:
+        for package in packages:
+            self._cluster.preload(package)
 
     def run(self, jobs: Sequence[Job], stay_warm: bool) -> Iterator[Trace | Skip]:
         """Yields each job's result once, as it finishes."""

@@ -54,7 +54,8 @@ class Cluster(Protocol):
     def new_workers(self) -> Sequence[Worker]:
         """At first all of them, then those that have joined or replace a lost one."""
 
-    def expect_triton(self) -> None: ...
+    def preload(self, package: str) -> None:
+        """Import a package once, for all solutions to come."""
 
     def close(self) -> None: ...
 
@@ -86,8 +87,8 @@ class LocalCluster:
             self._workers = [LocalWorker(self._server, *device) for device in self._found]
             return self._workers
 
-    def expect_triton(self) -> None:
-        self._server.preload("triton")
+    def preload(self, package: str) -> None:
+        self._server.preload(package)
 
     def close(self) -> None:
         with self._lock:

@@ -107,15 +107,24 @@ class Speedup(NamedTuple):
 
     @classmethod
     def over(cls, baseline: Measurement, measurement: Measurement) -> "Speedup":
-        """Both medians' intervals and the spread between processes add up as independent errors."""
-        old, new = baseline.latency, measurement.latency
-        factor = old.median_ms / new.median_ms
+        old, new = (
+            (m.latency_ms, m.latency.low_ms, m.latency.high_ms) for m in (baseline, measurement)
+        )
+        return cls.between(old, new)
+
+    @classmethod
+    def between(cls, old: tuple[float, float, float], new: tuple[float, float, float]) -> "Speedup":
+        """Of two medians, each with the ends of its interval. Those and the spread between
+        processes add up as independent errors.
+        """
+        (old_ms, old_low_ms, old_high_ms), (new_ms, new_low_ms, new_high_ms) = old, new
+        factor = old_ms / new_ms
 
         def widening(*shares: float) -> float:
             return math.exp(math.hypot(_BETWEEN_PROCESSES, *map(math.log, shares)))
 
-        down = widening(old.low_ms / old.median_ms, new.high_ms / new.median_ms)
-        up = widening(old.high_ms / old.median_ms, new.low_ms / new.median_ms)
+        down = widening(old_low_ms / old_ms, new_high_ms / new_ms)
+        up = widening(old_high_ms / old_ms, new_low_ms / new_ms)
         return cls(factor, factor / down, factor * up)
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kernelgauge.dataset.standings import PASSED, Case, Result
-from kernelgauge.formats.measurement import format_time
+from kernelgauge.formats.measurement import Speedup, format_time
 from kernelgauge.report import ranking
 from kernelgauge.report.boards import Board, Contest
 from kernelgauge.report.comparing import verdict_on
@@ -33,8 +33,8 @@ _RESULT = (
 _FIGURES = ("latency_ms", "low_ms", "high_ms", "speedup", "limit_ms", "limit_share", "bound")
 _TIMES = (
     Column("latency_ms", "time", format_time),
-    Column("baseline_speedup", "vs baseline", _factor),
-    Column("speedup", "vs reference", _factor),
+    Column("over_baseline", "vs baseline", str),
+    Column("over_reference", "vs reference", str),
     Column("limit_share", "of limit", _percent),
     Column("bound", "bound"),
 )
@@ -166,7 +166,22 @@ def _row(board: Board, contest: Contest, result: Result) -> Row:
         figures: dict[str, Any] = {key: getattr(result, key) for key in _FIGURES}
         figures["baseline_speedup"] = contest.baseline_ms[result.case] / result.latency_ms
         row |= {key: value or None for key, value in figures.items()}
+        over_baseline = _between(contest.cases[result.case].get(contest.baseline or ""), result)
+        row["over_baseline"] = _shown(row["baseline_speedup"], over_baseline)
+        row["over_reference"] = _shown(row["speedup"], result.speedup_interval)
     return row
+
+
+def _between(baseline: Result | None, result: Result) -> Speedup | None:
+    if baseline is None or baseline is result:
+        return None
+    old, new = ((each.latency_ms, each.low_ms, each.high_ms) for each in (baseline, result))
+    return Speedup.between(old, new) if all(old + new) else None
+
+
+def _shown(factor: float | None, interval: Speedup | None) -> Speedup | str | None:
+    """For the text alone. FlashInfer-Bench's results have no interval."""
+    return (interval if interval and interval.factor > 0 else _factor(factor)) if factor else None
 
 
 def _joined(*notes: str) -> str:
@@ -190,6 +205,9 @@ def _finished(report: Report) -> Report:
         report.notes = ['There are no results; "kernelgauge run" makes them.']
     if any(row.get("ungated") or row.get("gated") is False for row in rows):
         report.notes.append("An ungated time includes the gaps between launches.")
+    shown = (row.get(key) for row in rows for key in ("over_baseline", "over_reference"))
+    if any(isinstance(speedup, Speedup) and not speedup.differs for speedup in shown):
+        report.notes.append("~ Its 95% interval includes 1, so no difference is shown.")
     if any((row.get("limit_share") or 0) > 1.005 for row in rows):
         report.notes.append("A share can pass 100%, as when a kernel's last writes end in L2.")
     return report

@@ -66,8 +66,8 @@ class RayCluster:
             self._workers |= new
             return list(new.values())
 
-    def expect_triton(self) -> None:
-        """An actor on a GPU always does."""
+    def preload(self, package: str) -> None:
+        """An actor on a GPU has Triton loaded from its start."""
 
     def close(self) -> None:
         with self._lock, self._stack:

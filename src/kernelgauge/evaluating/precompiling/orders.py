@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from kernelgauge.building import needs
@@ -18,6 +18,13 @@ from kernelgauge.formats.solution import solution_hash
 
 def uses_triton(solution: Solution) -> bool:
     return _mentions(solution, "triton")
+
+
+def slow_imports(solutions: Iterable[Solution]) -> list[str]:
+    """The packages that the fork server should import once, for all of these."""
+    hints = {"triton": uses_triton, "setuptools": builds_extension}  # torch's builder imports it
+    distinct = [*solutions]
+    return [package for package, is_used in hints.items() if any(map(is_used, distinct))]
 
 
 def needs_building(job: Job, on_gpu: bool, is_only_job: bool) -> bool:
