@@ -113,9 +113,9 @@ def _build_to_run(
 ) -> None:
     """Without a GPU, a launch does nothing and raises nothing, which would look like a bug."""
     _build(ninja, path, False, directory, verbose, error_prefix)
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        if "rule cuda_compile" in Path(directory, "build.ninja").read_text("utf-8"):
-            raise RuntimeError("No CUDA GPUs are available")
+    has_cuda = b"rule cuda_compile" in Path(directory, "build.ninja").read_bytes()
+    if has_cuda and os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        raise RuntimeError("No CUDA GPUs are available")
 
 
 def _build(
