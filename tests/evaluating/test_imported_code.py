@@ -67,10 +67,6 @@ WAYS = {
         "import sys\nsys.path.insert(0, 'HOME/far')\nimport added\ndef run(x): return added.twice(x)",
         ["far/added.py"],
     ),
-    "working_folder": (
-        "import sys\nsys.path.insert(0, '.')\nimport near\ndef run(x): return near.twice(x)",
-        ["work/near.py"],
-    ),
     "editable": (EDITABLE, ["far/mapped.py"]),
     "by_path": (BY_PATH, ["far/loaded.py"]),
     "zipped": ("import zipped\ndef run(x): return zipped.twice(x)", ["all.zip"]),
@@ -106,7 +102,6 @@ def counted(root):
 def enter(patch, home):
     patch.setattr(sys, "path", [str(home / "lib"), str(home / "all.zip"), *sys.path])
     patch.setattr(sys, "meta_path", [*sys.meta_path])
-    patch.chdir(home / "work")
 
 
 @pytest.fixture(scope="module")
@@ -199,9 +194,8 @@ def test_a_moved_project_counts_by_the_files_that_it_has_there(home, tmp_path, m
     write(home / "lib/helper.py", ZEROS)
     shutil.rmtree(home / "lib/pack")
     assert owed(moved / "set") == set()
-    write(moved / "work/near.py", ZEROS)
     write(moved / "lib/pack/inner/deep.py", ZEROS)
-    assert owed(moved / "set") == {"working_folder", "package"}
+    assert owed(moved / "set") == {"package"}
     assert applied(only(moved, "plain")) == ["plain"]
 
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 from collections.abc import Iterable, Iterator
-from importlib.machinery import PathFinder
 from pathlib import Path
 
 from kernelgauge.dataset.blobs import file_hash
@@ -82,16 +81,15 @@ def _places(file: ImportedFile) -> Iterator[Path]:
     if file.found_by == "path":
         yield Path(file.path)
     if file.module:
-        yield from _by_name(file.module, Path(file.path).name, file.found_by == "working folder")
+        yield from _by_name(file.module, Path(file.path).name)
     yield Path(file.path)
 
 
-def _by_name(module: str, file_name: str, in_working_folder: bool) -> Iterator[Path]:
+def _by_name(module: str, file_name: str) -> Iterator[Path]:
     """Only the top package is looked up, because finding a submodule would run its parents."""
     top, *inner = module.split(".")
     try:
-        spec = PathFinder.find_spec(top, [str(Path.cwd())]) if in_working_folder else None
-        spec = spec or importlib.util.find_spec(top)
+        spec = importlib.util.find_spec(top)
     except (ImportError, OSError, ValueError):
         return
     if spec and not inner and spec.has_location and spec.origin:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 
@@ -23,6 +24,7 @@ from kernelgauge.evaluating.messages import (
     Run,
     Share,
 )
+from kernelgauge.evaluating.processes import own_folder
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.processes.children import die_first_without_memory
 from kernelgauge.evaluating.processes.state import ProcessState
@@ -47,6 +49,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
 class _Candidate:
     def __init__(self, backend: Backend, arena_address: int) -> None:
         self._backend, self._arena_address = backend, arena_address
+        self._folder = Path.cwd()
         backend.warm_up()
         with GuardedAllocations(backend.device, 8) as guards:  # loads the kernels that this needs
             torch.empty(1, device=backend.device)
@@ -118,7 +121,12 @@ class _Candidate:
             return "something still refers to its code"
         if warnings and warnings != self._usual_warnings:  # as when a profiler has taken CUPTI
             return "the timer had to fall back"
+        if not own_folder.empty(self._folder):
+            return "it left files that can't be removed"
         return self._start.restore()
+
+    def _is_in_own_folder(self, name: object) -> bool:
+        return isinstance(name, str) and (self._folder / name).is_relative_to(self._folder)
 
     def _diagnose(self, error: BaseException) -> Rejection:
         assert self._order is not None, "no solution's code runs before its order"
@@ -129,6 +137,8 @@ class _Candidate:
             return Rejection("broken_context", f"broke its CUDA context: {words}")
         if is_out_of_memory(origin):
             return Rejection("out_of_memory", f"ran out of memory: {words}")
+        if isinstance(origin, FileNotFoundError) and self._is_in_own_folder(origin.filename):
+            words += "; a solution runs in an empty folder, so give the file's whole path"
         if isinstance(origin, SystemExit):
             return Rejection("exit", f"tried to exit its process: {words}")
         return Rejection("build_error" if self._solution is None else "exception", words)

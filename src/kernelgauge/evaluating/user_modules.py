@@ -88,9 +88,7 @@ class ImportLog:
             return "path"
         root = Path(*file.parts[: -(module.count(".") + 1 + (file.stem == "__init__"))])
         added = {os.path.realpath(entry) for entry in Counter(sys.path) - self._search_path}
-        if os.path.realpath(root) not in added:
-            return "name"
-        return "working folder" if root.resolve() == Path.cwd() else "path"
+        return "path" if os.path.realpath(root) in added else "name"
 
     def _is_generated(self, file: Path) -> bool:
         """A temporary file that was written since the solution began to load."""

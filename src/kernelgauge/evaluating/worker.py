@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from tempfile import TemporaryDirectory
 from typing import Protocol
 
 from kernelgauge.backends import host_memory, selecting
@@ -197,8 +196,7 @@ class LocalWorker:
         mark = mark_of(order)
         if mark and mark.exists():
             return
-        with TemporaryDirectory(prefix="kg-") as scratch:
-            self._compile(order, {**selecting("cpu"), "TMPDIR": scratch}, order.limit_s)
+        self._compile(order, selecting("cpu"), order.limit_s)
         if mark:
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()

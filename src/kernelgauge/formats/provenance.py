@@ -14,7 +14,7 @@ LONGEST_TEXT = 1000
 
 _Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
 BuildPath = Literal["fast", "ordinary"]
-FoundBy = Literal["name", "working folder", "path"]
+FoundBy = Literal["name", "path"]
 
 
 class ImportedFile(Frozen):
@@ -24,7 +24,7 @@ class ImportedFile(Frozen):
     """None if it was loaded by its path and not by `import`."""
     path: _Text
     found_by: FoundBy
-    """`name` is by the process's own search path. The others are by the solution's doing."""
+    """`name` is by the process's own search path. `path` is by the solution's doing."""
     sha256: _Text
 
 

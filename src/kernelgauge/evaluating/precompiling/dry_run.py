@@ -32,7 +32,7 @@ _PATIENCE_S = 20.0  # for one step, so that a solution that hangs does not wait 
 
 
 def precompile(order: Compile, dry_run: DryRun) -> None:
-    """Changes torch and Triton for the rest of the process, whose TMPDIR must be its own."""
+    """Changes torch and Triton for the rest of the process."""
     solution, definition, gpu = order.solution, dry_run.definition, dry_run.gpu
 
     def allow(is_compiling: bool = False) -> None:
@@ -41,7 +41,6 @@ def precompile(order: Compile, dry_run: DryRun) -> None:
 
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # it would compile for tensors without values
     fake_gpu.answer_for(gpu)
-    tempfile.tempdir = None
     # A KernelBench solution's entry point writes out its problem's sources.
     confinement = Confinement(sources_root(), [Path(tempfile.gettempdir()), sources_root()])
     with contextlib.ExitStack() as stack:

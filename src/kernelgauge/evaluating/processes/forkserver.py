@@ -13,6 +13,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
+from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 import psutil
@@ -23,6 +24,7 @@ from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating import candidate, deriving, judge
 from kernelgauge.evaluating.messages import Devices, FindDevices
 from kernelgauge.evaluating.precompiling import compiler
+from kernelgauge.evaluating.processes import own_folder
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.timing.driver import cuda
 
@@ -50,6 +52,7 @@ _ROLES: dict[str, Callable[[Channel, list[int]], None]] = {
     "judge": judge.serve,
     "candidate": candidate.serve,
 }
+_WITH_OWN_FOLDER = ("compiler", "candidate")
 
 
 def serve(descriptor: int) -> NoReturn:
@@ -77,6 +80,7 @@ class _Server:
         self._requests = requests
         self._lifelines: dict[int, socket.socket] = {}
         self._doomed: set[int] = set()
+        self._folders: dict[int, TemporaryDirectory[str]] = {}
         self._signals, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno())
@@ -111,6 +115,8 @@ class _Server:
             for process in descendants:
                 _kill(process.pid)
             os.wait()
+        for folder in self._folders.values():
+            folder.cleanup()
 
     def _answer(self, request: dict[str, Any], descriptors: list[int]) -> None:
         if "preload" in request:
@@ -118,15 +124,25 @@ class _Server:
             gc.freeze()
             return
         lifeline, *theirs = descriptors
+        folder = None
+        if request["role"] in _WITH_OWN_FOLDER:
+            with contextlib.suppress(OSError):  # the child says so
+                folder = TemporaryDirectory(prefix="kg-", ignore_cleanup_errors=True)
         pid = os.fork()
         if pid == 0:
             os.close(lifeline)
-            self._become(request["role"], request["environment"], theirs)
+            self._become(
+                request["role"], request["environment"], theirs, folder.name if folder else None
+            )
+        if folder:
+            self._folders[pid] = folder
         self._lifelines[pid] = socket.socket(fileno=lifeline)
         for descriptor in theirs:
             os.close(descriptor)
 
-    def _become(self, role: str, environment: dict[str, str], descriptors: list[int]) -> NoReturn:
+    def _become(
+        self, role: str, environment: dict[str, str], descriptors: list[int], folder: str | None
+    ) -> NoReturn:
         status = 1
         try:
             os.setsid()
@@ -149,6 +165,10 @@ class _Server:
                 os.set_inheritable(descriptor, False)
             faulthandler.enable()
             os.environ.update(environment)
+            if folder:
+                own_folder.enter(folder)
+            elif role in _WITH_OWN_FOLDER:
+                raise OSError("no temporary folder can be made; free space, or set TMPDIR")
             torch.set_grad_enabled(False)
             with contextlib.suppress(EOFError, ConnectionError):
                 _ROLES[role](Channel(socket.socket(fileno=connection)), others)
@@ -166,6 +186,8 @@ class _Server:
                 if line := self._lifelines.pop(pid, None):
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(pid, signal.SIGKILL)
+                    if folder := self._folders.pop(pid, None):
+                        folder.cleanup()
                     with line, contextlib.suppress(OSError):
                         line.send(b"%d" % os.waitstatus_to_exitcode(status))
         for orphan in psutil.Process().children():

@@ -1,0 +1,49 @@
+"""The empty working and temporary folder of a process that runs a solution's code.
+
+Solutions that build `kernel.so` if it is missing must not find each other's, and one that tidies
+up must not reach the user's files.
+"""
+
+import contextlib
+import getpass
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+_NAMES_PLACES = re.compile(r".*(PATH|_DIR|_HOME)|CC|CXX")
+_MADE_LATER = re.compile("CACHE|LOCK")
+
+
+def enter(folder: str) -> None:
+    """What named a place from the old folders still names that place."""
+    sys.path[:] = map(_absolute, sys.path)
+    for name, value in os.environ.items():
+        if value and _NAMES_PLACES.fullmatch(name):
+            places = (
+                _absolute(at, bool(_MADE_LATER.search(name))) for at in value.split(os.pathsep)
+            )
+            os.environ[name] = os.pathsep.join(places)
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        usual = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(usual))
+    os.chdir(folder)
+    os.environ["PWD"] = os.environ["TMPDIR"] = tempfile.tempdir = folder
+
+
+def empty(folder: Path) -> bool:
+    """For the next solution. Returns whether all could be removed."""
+    try:
+        for entry in [*folder.iterdir()]:
+            shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+    except OSError:
+        return False
+    return True
+
+
+def _absolute(place: str, is_made_later: bool = False) -> str:
+    """Other text, such as a model's name on a hub, stays as it is."""
+    is_place = os.path.lexists(place or ".") or (is_made_later and not place.startswith("~"))
+    return os.path.abspath(place) if is_place and not os.path.isabs(place) else place  # noqa: PTH100, PTH117

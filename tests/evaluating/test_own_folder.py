@@ -1,0 +1,60 @@
+"""Each solution has an empty working and temporary folder of its own, removed afterwards."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from making import cli, dataset, evaluate, solution
+
+BUILDS_IF_MISSING = """
+import os, pathlib, tempfile
+print("in", os.getcwd(), os.getpid(), os.listdir())
+built = pathlib.Path({place}, "factor")
+if not built.exists():
+    built.write_text("{factor}")
+    os.mkdir("build")
+    os.symlink({kept!r}, "link")
+factor = int(built.read_text())
+def run(x): return x * factor
+"""
+
+
+@pytest.mark.parametrize("place", ["'.'", "tempfile.gettempdir()", "os.environ['TMPDIR']"])
+def test_a_solution_finds_nothing_of_the_last_ones(tmp_path, monkeypatch, place):
+    monkeypatch.chdir(tmp_path)
+    (kept := tmp_path / "kept").mkdir()
+    (kept / "file").touch()
+    sources = (BUILDS_IF_MISSING.format(place=place, factor=n, kept=str(kept)) for n in (2, 3))
+    found = evaluate(dataset(tmp_path / "set", *map(solution, sources, ("a_right", "b_wrong"))))
+    assert [results[0].status for results in found.values()] == ["PASSED", "INCORRECT_NUMERICAL"]
+    seen = [re.search(r"in (\S+) \d+ (.*)", results[0].log).groups() for results in found.values()]
+    assert [(Path(folder).exists(), listed) for folder, listed in seen] == [(False, "[]")] * 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["kept", "set"]
+    assert (kept / "file").exists()
+
+
+def test_tidying_up_spares_the_results_and_a_crash_leaves_no_folder(tmp_path):
+    tidies = "import shutil\nshutil.rmtree('traces', ignore_errors=True)\ndef run(x): return x + x"
+    crashes = "import os\nopen('big', 'w')\nos.abort()"
+    dataset(tmp_path, solution(name="a"), solution(tidies, "b"), solution(crashes, "c"))
+    (scratch := tmp_path / "scratch").mkdir()
+    variables = {**os.environ, "TMPDIR": str(scratch)}
+    assert cli("run", ".", "--device", "cpu", cwd=tmp_path, env=variables).returncode == 0
+    assert "".join(p.read_text() for p in tmp_path.glob("traces/**/*.jsonl")).count("\n") == 3
+    assert not [*scratch.glob("kg-*")]
+
+
+def test_relative_places_still_count_from_the_users_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend("lib")
+    monkeypatch.setenv("KERNELGAUGE_CACHE_PATH", "cache")
+    monkeypatch.setenv("MODEL_PATH", "someone/model")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/doubling.py").write_text("def run(x): return x + x")
+    (tmp_path / "weights").touch()
+    uses = "import os\nassert os.environ['MODEL_PATH'] == 'someone/model'\nfrom doubling import run"
+    found = evaluate(dataset(tmp_path / "set", solution(uses), solution("open('weights')", "reads")))  # fmt: skip
+    assert found["sum"][0].status == "PASSED"
+    assert [*tmp_path.glob("cache/python/*/main.py")]
+    assert "runs in an empty folder" in found["reads"][0].kernelgauge.reason
