@@ -98,7 +98,7 @@ class Recorder:
         tracer, tools = sampler._tracer, sampler._tools
         next_record, sample, read_timer = tracer._next_record, sampler._sample, tools.read_timer
         self.version = ctypes.c_uint32()
-        tracer._library.cuptiGetVersion(ctypes.byref(self.version))
+        tracer.library.cuptiGetVersion(ctypes.byref(self.version))
         self.clear()
 
         def keep_offset(address, used, record):

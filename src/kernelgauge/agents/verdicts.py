@@ -40,6 +40,7 @@ _REMEDIES = {
     "out_of_bounds": "Mask the accesses past a tensor's end. sanitize gives the line.",
     "unjoined_work": "Launch on the caller's stream, or make it wait for yours.",
     "no_backward": "Give every output a gradient for each input that the reference gives one.",
+    "library_kernels": "Do the work in Triton or CUDA kernels of your own.",
     "tampering": "Leave the timer and the checks alone, and compute the result.",
 }
 
@@ -82,6 +83,8 @@ def _time_of(trace: Trace) -> str:
     line += figures.in_words(trace.evaluation)
     if record and (time := record.measurement) and time.device and time.limited_by == "host":
         line += f"; launching takes {format_time(time.host_ms)}"
+    if record and record.ownership and record.ownership.share < 1:
+        line += f"; own kernels take {record.ownership}"
     for name, timed in figures.passes_of(record):
         took = format_time(timed.measurement.latency_ms)
         line += f"; {name} {took}{figures.speedups_in_words(timed)}"

@@ -159,6 +159,12 @@ def _add_checking(command: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="require right gradients (default: check them where inputs require gradients)",
     )
+    add(
+        "--require-own-kernels",
+        type=float,
+        metavar="SHARE",
+        help="reject a solution with less of its device time in its own kernels, from 0 to 1",
+    )
     add("--config", type=Path, metavar="FILE", help="a YAML file of settings; flags win over it")
     add(
         "--timeout",

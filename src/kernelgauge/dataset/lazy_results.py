@@ -131,6 +131,10 @@ class _SlimLimit(BaseModel):
     implausible: bool = False
 
 
+class _SlimOwnership(BaseModel):
+    share: float
+
+
 class SlimRecord(BaseModel):
     """The fields of a Record that ranking reads."""
 
@@ -143,6 +147,7 @@ class SlimRecord(BaseModel):
     provenance: Provenance | None = None
     measurement: _SlimMeasurement | None = None
     speedup: Speedup | None = None
+    ownership: _SlimOwnership | None = None
     limit: _SlimLimit | None = None
 
 

@@ -76,6 +76,8 @@ class Result(NamedTuple):
     bound: str | None = None
     untested: tuple[str, ...] = ()
     speedup_interval: Speedup | None = None
+    own_share: float | None = None
+    """Of its device time, in kernels that it wrote."""
 
     @property
     def reason(self) -> str:
@@ -184,7 +186,8 @@ def _result(
     # No real time or speedup lies outside this range, and ratios of such values overflow.
     sane = [value if value and 1e-12 < value < 1e12 else 0.0 for value in figures]
     about = definition, solution, case, conditions, status, evaluation
-    notes = (record.untested, record.speedup) if record else ((), None)
+    own_share = record.ownership.share if record and record.ownership else None
+    notes = (record.untested, record.speedup, own_share) if record else ((), None, None)
     return Result._make((*about, *sane, gated, bound, *notes))
 
 
@@ -246,6 +249,8 @@ def _overrules(later: Result, rejection: Result) -> bool:
         return passed.version >= rejected.version  # an older release had no choice
     if rejected.phase == "backward" and now.backward is False:
         return True
+    if rejected.cause == "library_kernels":
+        return (now.require_own_kernels or 0) < (then.require_own_kernels or 0)
     if rejected.cause == "no_backward":
         return not now.backward
     if rejection.status == EvaluationStatus.TIMEOUT:

@@ -110,7 +110,12 @@ def _outcome(evaluation: Evaluation, precision: Precision | None) -> tuple[Basel
 def _job_of(job: Job, precision: Precision | None) -> Job:
     solution = _solution_of(job, precision)
     limit_s = max(job.settings.timeout_seconds, _LEAST_LIMIT_S)
-    changes = {"hard_inputs": False, "profile_baseline": False, "timeout_seconds": limit_s}
+    changes = {
+        "hard_inputs": False,
+        "profile_baseline": False,
+        "timeout_seconds": limit_s,
+        "require_own_kernels": None,
+    }
     return job.model_copy(
         update={
             "solution": solution,

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -30,6 +31,8 @@ from kernelgauge.evaluating.processes.children import die_first_without_memory
 from kernelgauge.evaluating.processes.state import ProcessState
 from kernelgauge.evaluating.provenance import ProvenanceWatch
 from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.timing.activity import MEMCPY, MEMSET
+from kernelgauge.timing.launchers import LaunchWatch
 from kernelgauge.timing.locking import trust_callers_lock
 
 
@@ -51,12 +54,14 @@ class _Candidate:
         self._backend, self._arena_address = backend, arena_address
         self._folder = Path.cwd()
         backend.warm_up()
-        with GuardedAllocations(backend.device, 8) as guards:  # loads the kernels that this needs
+        watching = LaunchWatch().watching() if backend.device.type == "cuda" else nullcontext()
+        with watching, GuardedAllocations(backend.device, 8) as guards:  # loads what these need
             torch.empty(1, device=backend.device)
         guards.overrun()
         self._autotuning = Autotuning(backend.device.index)
         self._provenance = ProvenanceWatch()
         self._usual_warnings = backend.sampler("auto", "cold").warnings
+        self._watch, self._timed_kernels = LaunchWatch(), set[str]()
         self._start: ProcessState | None = None
         self._order: Build | None = None
         self._solution: LoadedSolution | None = None
@@ -94,7 +99,8 @@ class _Candidate:
             return Reply(leftover=self._unload())
         if order.build:
             self._order = order.build
-            self._solution = LoadedSolution(order.build, self._backend, self._arena_address)
+            with self._watching(True):  # it may capture a graph as it loads
+                self._solution = LoadedSolution(order.build, self._backend, self._arena_address)
         solution = self._solution
         assert solution is not None, "the judge has a solution built first"
         if order.open:
@@ -106,8 +112,25 @@ class _Candidate:
                 return solution.try_backward(order.try_backward)
         if run is None:
             return Reply()
-        with self._autotuning.by_our_timer(run.is_first), solution.building(run.is_first):
-            return solution.run(run)
+        # Watching slows launches, so the last calls get it only if the timed ones had new kernels.
+        has_new = run.guards_allocations and not self._timed_kernels <= self._watch.owners.keys()
+        with (
+            self._autotuning.by_our_timer(run.is_first),
+            solution.building(run.is_first),
+            self._watching(run.is_first or has_new),
+        ):
+            reply = solution.run(run)
+        self._timed_kernels.update(*(sample.kernels for sample in reply.samples))
+        self._timed_kernels -= {MEMCPY, MEMSET}
+        if run.guards_allocations and self._watch.has_watched:
+            reply.owners = self._watch.owners
+        return reply
+
+    def _watching(self, is_wanted: bool) -> AbstractContextManager[None]:
+        assert self._order is not None, "the judge has a solution built first"
+        uses_cupti = self._order.settings.clock in ("auto", "cupti")
+        is_possible = uses_cupti and self._backend.device.type == "cuda"
+        return self._watch.watching() if is_wanted and is_possible else nullcontext()
 
     def _unload(self) -> str | None:
         """Forget the solution. Returns how the process still differs from a new one, if at all."""
@@ -117,6 +140,7 @@ class _Candidate:
         warnings = self._solution.sampler.warnings if self._solution else []
         self._solution = None
         self._provenance.forget()
+        self._watch, self._timed_kernels = LaunchWatch(), set()
         if not unload_all():
             return "something still refers to its code"
         if warnings and warnings != self._usual_warnings:  # as when a profiler has taken CUPTI

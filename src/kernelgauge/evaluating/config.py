@@ -42,6 +42,8 @@ class EvalConfig(BaseModel):
     """The default is on, unless these settings choose another ecosystem's rule."""
     backward: bool | None = None
     """The default checks gradients where inputs require them, if the solution has a backward."""
+    require_own_kernels: float | None = Field(default=None, ge=0, le=1)
+    """The least share of device time in kernels that the solution wrote."""
     baseline: Literal["compile"] | None = None
     clock: Clock | Literal["auto"] | None = None
     cache: Cache | None = None

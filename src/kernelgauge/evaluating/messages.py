@@ -17,6 +17,7 @@ from kernelgauge.formats import (
     Trace,
     Workload,
 )
+from kernelgauge.formats.ownership import Owner
 from kernelgauge.formats.provenance import BuildPath, Provenance
 from kernelgauge.timing.sampling import Sample
 
@@ -266,6 +267,8 @@ class Reply(Message):
     updated: list[str] = []
     """The constants that `VaryParameters` changed, and the buffers that the solution updates."""
     peak_bytes: int | None = None
+    owners: dict[str, Owner] | None = None
+    """After the final checks, by each kernel's name. None if launches could not be watched."""
     differentiable: list[str] = []
     parameters: list[str] = []
     """After `try_backward`, the outputs that have a backward, and the parameters that it holds."""

@@ -11,9 +11,10 @@ _STATUSES: dict[Cause, EvaluationStatus] = {
     "wrong_values": EvaluationStatus.INCORRECT_NUMERICAL,
 }
 _LEAVE_PROCESS_SOUND = {
-    *("wrong_return", "wrong_shape", "wrong_dtype", "wrong_values", "exception", "no_backward")
+    *("wrong_return", "wrong_shape", "wrong_dtype", "wrong_values", "exception"),
+    *("no_backward", "library_kernels"),
 }
-_WRONG_WORK = {"wrong_values", "out_of_bounds", "changed_input", "unjoined_work"}
+_WRONG_WORK = {"wrong_values", "out_of_bounds", "changed_input", "unjoined_work", "library_kernels"}
 _LONGEST_REASON = 600
 
 

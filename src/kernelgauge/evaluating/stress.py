@@ -36,7 +36,12 @@ def run_stress(
     save: bool,
 ) -> None:
     """`runs` has each dataset with the results that decide which solutions are tried."""
-    changes = {"profile_baseline": False, "baseline": None, "hard_inputs": False}
+    changes = {
+        "profile_baseline": False,
+        "baseline": None,
+        "hard_inputs": False,
+        "require_own_kernels": None,
+    }
     untimed = config.model_copy(update=changes)
     outcomes: dict[str, list[Trace]] = {}
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from kernelgauge.formats.base import Frozen, Model, one_of, unwritten, versioned
 from kernelgauge.formats.limit import Limit
 from kernelgauge.formats.measurement import Cache, Clock, Measurement, Speedup
+from kernelgauge.formats.ownership import Ownership
 from kernelgauge.formats.provenance import BuildPath, Provenance
 from kernelgauge.supported import RULES
 
@@ -30,6 +31,7 @@ Cause = Literal[
     "unjoined_work",
     "tampering",
     "no_backward",
+    "library_kernels",
 ]
 
 
@@ -48,6 +50,7 @@ class Settings(Frozen):
     """Results of version 1 lack the key, and had none."""
     backward: bool | None = unwritten(None)
     """None checks gradients where inputs require them, if the solution has a backward pass."""
+    require_own_kernels: float | None = unwritten(None)
     baseline: Literal["compile"] | None = unwritten(None)
     clock: Clock | Literal["auto"] = "auto"
     cache: Cache = "cold"
@@ -120,6 +123,8 @@ class Record(Model):
     """The reference's measurement, without its samples and kernels."""
     speedup: Speedup | None = unwritten(None)
     """Over the reference."""
+    ownership: Ownership | None = unwritten(None)
+    """Only the CUPTI clock sees it."""
     limit: Limit | None = None
     peak_bytes: int | None = unwritten(None)
     """The most memory that a call takes from torch, its outputs included."""

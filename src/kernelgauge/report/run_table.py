@@ -63,7 +63,9 @@ def render_one(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
     traces = [result for result in results if isinstance(result, Trace)]
     for trace in traces:
         if (measurement := _measurement(trace)) and measurement.kernels:
-            yield plain(f"kernels, {label_of(trace.workload)}", "dim")
+            ownership = (record := _record(trace)) and record.ownership
+            own = f": its own take {ownership}" if ownership else ""
+            yield plain(f"kernels, {label_of(trace.workload)}{own}", "dim")
             yield from (plain(f"  {kernel}") for kernel in measurement.kernels)
     for trace in traces:
         if (record := _record(trace)) and record.peak_bytes is not None:
@@ -176,13 +178,19 @@ def _table(traces: Sequence[Trace]) -> Table:
     table, rivals = _new_table(), _rivals(traces)
     titles = _TIMES.format("device", "host", "") + _speedup_titles(rivals)
     table.add_column(f"verdict{titles}  of limit", no_wrap=True)
+    shares = {
+        id(t): f"{r.ownership.share:.0%}" for t in traces if (r := _record(t)) and r.ownership
+    }
+    if shares:
+        table.add_column("own", justify="right", no_wrap=True)
     for trace in traces:
         if trace.evaluation is None:
             continue
         verdict = plain(trace.evaluation.status.value, "green" if trace.is_successful() else "red")
         if call := figures.call_of(record := _record(trace)):
             verdict = Text.assemble(verdict, " ", _figures(call, rivals), "  ", _share(record))
-        table.add_row(plain(trace.solution or ""), plain(label_of(trace.workload)), verdict)
+        share = [shares[id(trace)]] if id(trace) in shares else []
+        table.add_row(plain(trace.solution or ""), plain(label_of(trace.workload)), verdict, *share)
     return table
 
 

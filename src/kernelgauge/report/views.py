@@ -37,6 +37,7 @@ _TIMES = (
     Column("over_reference", "vs reference", str),
     Column("limit_share", "of limit", _percent),
     Column("bound", "bound"),
+    Column("own_share", "own", _percent),
 )
 _LEGEND = (
     "fastest: the workloads that it wins.",
@@ -103,7 +104,9 @@ def _score_columns(kind: str, ps: Sequence[float]) -> list[Column]:
 
 
 def best(boards: Boards) -> Report:
-    report = Report("best", [*_WHERE, *_RESULT, "runner_up", "lead", "tied", "rejected_elsewhere"])
+    report = Report(
+        "best", [*_WHERE, *_RESULT, "runner_up", "lead", "tied", "rejected_elsewhere", "own_share"]
+    )
     columns = [Column("size", "workload"), Column("solution", "winner"), *_TIMES]
     columns += [Column("runner_up", "runner-up"), Column("lead", "lead", _factor)]
     for title, where, board in _each(boards):
@@ -134,7 +137,7 @@ def winners(board: Board, contest: Contest) -> Iterator[Row]:
 
 
 def visualize(boards: Boards) -> Report:
-    report = Report("visualize", [*_WHERE, *_RESULT])
+    report = Report("visualize", [*_WHERE, *_RESULT, "own_share"])
     columns = [Column("size", "workload"), Column("solution", "solution")]
     columns += [Column("status", "verdict"), *_TIMES]
     columns += [Column("max_absolute_error", "error", "{:.2g}".format), Column("note", "note")]
@@ -166,6 +169,7 @@ def _row(board: Board, contest: Contest, result: Result) -> Row:
         figures: dict[str, Any] = {key: getattr(result, key) for key in _FIGURES}
         figures["baseline_speedup"] = contest.baseline_ms[result.case] / result.latency_ms
         row |= {key: value or None for key, value in figures.items()}
+        row["own_share"] = result.own_share
         over_baseline = _between(contest.cases[result.case].get(contest.baseline or ""), result)
         row["over_baseline"] = _shown(row["baseline_speedup"], over_baseline)
         row["over_reference"] = _shown(row["speedup"], result.speedup_interval)

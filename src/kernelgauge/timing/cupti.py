@@ -56,8 +56,8 @@ _Completed = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_si
 
 class Tracer:
     def __init__(self) -> None:
-        self._library = _load()
-        self._next_record = ctypes.PyDLL(self._library._name).cuptiActivityGetNextRecord
+        self.library = _load()
+        self._next_record = ctypes.PyDLL(self.library._name).cuptiActivityGetNextRecord
         self._next_record.argtypes = (c_void_p, c_size_t, c_void_p)
         self._callbacks = (_Requested(self._lend), _Completed(self._receive))
         self._lent: dict[int, ctypes.Array[ctypes.c_char]] = {}
@@ -86,21 +86,21 @@ class Tracer:
 
     def _stop(self) -> None:
         for kind in _KINDS:
-            self._library.cuptiActivityDisable(kind)
-        self._library.cuptiActivityFlushAll(_FORCED_FLUSH)
+            self.library.cuptiActivityDisable(kind)
+        self.library.cuptiActivityFlushAll(_FORCED_FLUSH)
         self.dropped = self._take_dropped()
         self._recording = False
 
     def _take_dropped(self) -> int:
         """Reading the count resets it."""
         count = c_size_t()
-        self._library.cuptiActivityGetNumDroppedRecords(None, 0, ctypes.byref(count))
+        self.library.cuptiActivityGetNumDroppedRecords(None, 0, ctypes.byref(count))
         return count.value
 
     def _call(self, function: str, *arguments: object) -> None:
-        if status := self._library[function](*arguments):
+        if status := self.library[function](*arguments):
             text = ctypes.c_char_p()
-            self._library.cuptiGetResultString(status, ctypes.byref(text))
+            self.library.cuptiGetResultString(status, ctypes.byref(text))
             cause = text.value.decode() if text.value else f"error {status}"
             raise UnavailableError(f"CUPTI does not work here ({cause}); stop other profilers")
 

@@ -81,7 +81,7 @@ def summarise(
     measurement = Measurement(
         device=_estimate([sample.latency_ns for sample in kept]) if on_device else None,
         host=_estimate([sample.host_ns for sample in on_host]),
-        kernels=_kernels(kept),
+        kernels=_longest(kernel_times(kept)),
         clock=clock,
         cache=cache,
         gated=gated,
@@ -111,12 +111,16 @@ def _estimate(times_ns: Sequence[int]) -> Estimate:
     )
 
 
-def _kernels(samples: Sequence[Sample]) -> tuple[KernelTime, ...]:
+def kernel_times(samples: Sequence[Sample]) -> list[KernelTime]:
     kernels = []
     for name in dict.fromkeys(name for sample in samples for name in sample.kernels):
         launches, times_ns = zip(*(s.kernels.get(name, (0, 0)) for s in samples), strict=True)
         if count := median_low(launches):
             kernels.append(KernelTime(name=name, launches=count, total_ms=median(times_ns) / 1e6))
+    return kernels
+
+
+def _longest(kernels: Sequence[KernelTime]) -> tuple[KernelTime, ...]:
     longest = sorted(kernels, key=lambda kernel: -kernel.total_ms)[:_KERNELS_LISTED]
     return tuple(kernel for kernel in kernels if kernel in longest)
 

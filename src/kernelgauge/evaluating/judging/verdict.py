@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelgauge.backends.base import Arena
 from kernelgauge.checking.variants import listed
-from kernelgauge.errors import InputError
+from kernelgauge.errors import InputError, UnavailableError
 from kernelgauge.evaluating.batch import BatchLoop, Outcome
 from kernelgauge.evaluating.judging.hard_phase import HardPhase
 from kernelgauge.evaluating.judging.inspection import Inspector
@@ -31,10 +31,11 @@ from kernelgauge.formats import (
 )
 from kernelgauge.formats.definition import conventions
 from kernelgauge.formats.measurement import Speedup
+from kernelgauge.formats.ownership import Owner, Ownership
 from kernelgauge.formats.provenance import Provenance
 from kernelgauge.formats.record import VERSION, Backward, Training
 from kernelgauge.timing.sampling import Sample
-from kernelgauge.timing.series import summarise, summarise_parts
+from kernelgauge.timing.series import kernel_times, summarise, summarise_parts, usable
 
 _UNJOINED = (
     "work went on after the call had returned, on another stream or thread; "
@@ -48,6 +49,9 @@ _PLACED = (
     "name the tensor's device, or in a model register it as a buffer"
 )
 _OVERWRITES = "{} writes over {}, which is right only if nothing else needs them"
+_TOO_LITTLE = "its own kernels take {}, and {:.0%} is required; do the work in kernels of its own"
+_UNWATCHED = "its launches could not be watched, so none counts as its own; leave CUPTI alone"
+_NEEDS_CUPTI = "--require-own-kernels needs a GPU and the CUPTI clock; use those, or drop it"
 _UNGUARDED = {
     "compiled": "the tensors that it allocates had no guard band, since it uses torch.compile",
     "large": "some tensors that it allocates were too large for a guard band",
@@ -78,6 +82,8 @@ class TrialRunner:
         self._untested = [*data.untested]
         self.inspector = Inspector(data)
         self.peak_bytes: int | None = None
+        self._owners: dict[str, Owner] | None = None
+        self.ownership: Ownership | None = None
         self.backward: Backward | None = None
         """Of a training step: this trial's own, or the one that followed it."""
 
@@ -95,6 +101,8 @@ class TrialRunner:
         """Raises a Rejection, with its phase, unless every call was right."""
         try:
             timing, timer = self._given_inputs(), self._reply
+            if not self.data.gradients:
+                self._find_ownership(usable(timing.samples))
             if self.data.is_sampler:
                 self._test_sampler()
             else:
@@ -169,6 +177,21 @@ class TrialRunner:
                 timing: Timing = end.value
                 return timing
             self._pool.settle()
+
+    def _find_ownership(self, samples: Sequence[Sample]) -> None:
+        data, least = self.data, self.data.settings.require_own_kernels
+        if self._owners is not None and samples and samples[-1].clock == "cupti":
+            self.ownership = Ownership.of(kernel_times(samples), self._owners)
+        if not least or (self.ownership and self.ownership.share >= least):
+            return
+        self._phase = "timing"
+        if self.ownership:
+            raise Rejection("library_kernels", _TOO_LITTLE.format(self.ownership, least))
+        # Only the judge's own CUPTI says whether the machine is at fault.
+        may_watch = data.device.type == "cuda" and data.settings.clock in ("auto", "cupti")
+        if not may_watch or data.backend.sampler("auto", data.settings.cache).warnings:
+            raise UnavailableError(_NEEDS_CUPTI)
+        raise Rejection("library_kernels", _UNWATCHED)
 
     def _test_sampler(self) -> None:
         """A first look spares a plainly wrong sampler the calls that the second one needs."""
@@ -251,6 +274,7 @@ class TrialRunner:
             raise outcome.answer.copy()
         self._reply = outcome.answer
         self.peak_bytes = self._reply.peak_bytes
+        self._owners = self._owners if self._reply.owners is None else self._reply.owners
         return self._reply
 
     def _execute(self, runs: list[Run]) -> list[Reply | Rejection]:
@@ -298,6 +322,7 @@ def evaluation_of(
         overwritten_inputs=tuple(sorted(trial.inspector.overwritten)) if trial else (),
         variants=tuple(trial.hard.judged) if trial else (),
         provenance=provenance,
+        ownership=trial.ownership if trial else None,
     )
     status, performance = EvaluationStatus.PASSED, None
     if isinstance(outcome, Rejection):

@@ -1,0 +1,104 @@
+"""Whose kernel a launch is, by the code that asks CUDA for it. A kernel's name proves nothing."""
+
+import ctypes
+import functools
+import itertools
+import os
+import re
+import struct
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import c_char_p, c_uint32, c_void_p
+from pathlib import Path
+
+from kernelgauge.errors import UnavailableError
+from kernelgauge.formats.ownership import Owner
+from kernelgauge.timing.cupti import demangled, tracer
+
+_DRIVER, _RUNTIME = 1, 2
+# CUPTI's numbers for cuLaunchKernel, cudaLaunchKernel and their variants. They never change.
+_LAUNCHES = {
+    _DRIVER: (307, 442, 477, 478, 652, 653),
+    _RUNTIME: (211, 214, 269, 270, 430, 431, 505, 506),
+}
+_CALL = struct.Struct("=I28xQ")  # of CUpti_CallbackData: whether it is the exit, and the symbol
+_FRAMES = 48
+_PASSES_ON = re.compile(r"lib(cupti|cuda|cudart|nvidia)\b")
+_LIBRARIES: dict[str, Owner] = {
+    r"libcublas": "cuBLAS",
+    r"libcudnn": "cuDNN",
+    r"lib(cusparse|cusolver|cufft|curand|nccl)": "other libraries",
+    r"lib(torch_cuda|c10)": "torch",
+}
+# Inductor also launches a solution's own Triton kernels, under their own names.
+_GENERATED = re.compile(r"triton_((poi|per|red|tem|for|spl|unk)_|$)")
+
+_Callback = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_uint32, c_void_p)
+
+
+def owner_of(kernel: str, libraries: Sequence[str], files: Sequence[str]) -> Owner:
+    """By the launching thread's stacks, innermost first: its native libraries and Python files."""
+    below = itertools.dropwhile(lambda name: not _PASSES_ON.match(name), libraries)
+    launcher = next(itertools.dropwhile(_PASSES_ON.match, below), "")
+    if _GENERATED.match(kernel) and any("/torch/_inductor/" in file for file in files):
+        return "Inductor"
+    return next((owner for name, owner in _LIBRARIES.items() if re.match(name, launcher)), "own")
+
+
+class LaunchWatch:
+    """`owners` has each kernel that was launched, or captured in a graph, while it watched."""
+
+    def __init__(self) -> None:
+        self.owners: dict[str, Owner] = {}
+        self.has_watched = False
+        self._seen: set[tuple[int, bytes]] = set()
+        self._callback = _Callback(self._note)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """It sees nothing if CUPTI is absent or someone else's. Launches take longer meanwhile."""
+        subscriber = c_void_p()
+        try:
+            cupti = tracer().library
+        except UnavailableError:
+            cupti = None
+        if cupti is None or cupti.cuptiSubscribe(ctypes.byref(subscriber), self._callback, None):
+            yield
+            return
+        self.has_watched = True
+        try:
+            for domain, numbers in _LAUNCHES.items():
+                for number in numbers:  # an older CUPTI refuses those that it does not have
+                    cupti.cuptiEnableCallback(1, subscriber, domain, number)
+            yield
+        finally:
+            cupti.cuptiUnsubscribe(subscriber)
+
+    def _note(self, user: int, domain: int, number: int, data: int) -> None:
+        is_exit, symbol = _CALL.unpack(ctypes.string_at(data, _CALL.size))
+        if is_exit or not symbol or (key := (symbol, ctypes.string_at(symbol))) in self._seen:
+            return
+        self._seen.add(key)
+        kernel = demangled(key[1])
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+        if self.owners.get(kernel, "own") == "own":  # a namesake does not make a library's its own
+            self.owners[kernel] = owner_of(kernel, _native_stack(), files)
+
+
+def _native_stack() -> list[str]:
+    addresses = (c_void_p * _FRAMES)()
+    count = _libc().backtrace(addresses, _FRAMES)
+    return [_library_at(address) for address in addresses[:count]]
+
+
+def _library_at(address: int | None) -> str:
+    found = (c_char_p * 4)()  # Dl_info, which starts with the file's name
+    _libc().dladdr(c_void_p(address), found)
+    return Path(os.fsdecode(found[0] or b"")).name
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
