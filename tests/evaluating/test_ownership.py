@@ -82,7 +82,7 @@ def test_each_kernel_has_its_owner(name):
 def test_a_wrapper_and_a_token_kernel_are_rejected_on_request():
     pairs = {name: CASES[name][1:] for name in ("triton", "torch", "cublas")}
     found = check_files(pairs, "cuda", require_own_kernels=0.9)
-    assert [record.cause for record in found.values()] == [None, *["library_kernels"] * 2]
+    assert [found[name].cause for name in pairs] == [None, *["library_kernels"] * 2]
     assert "take 0% of device time (torch 100%), and 90% is required" in found["torch"].reason
 
 

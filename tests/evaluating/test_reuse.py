@@ -34,7 +34,7 @@ CLEAN = {
     "imports_the_standard_library": "import colorsys, fractions",
     "defines_a_model": "class M(torch.nn.Module):\n def forward(self, x): return x\nM()(torch.ones(1))",
     "loads_a_launcher": "import sys, types\nsys.modules['__triton_launcher'] = types.ModuleType('launcher')",
-    "loads_another_launcher": "import sys\nsys.modules['__triton_launcher'].__file__ = 'another'",
+    "loads_another_launcher": "import sys, types\nsys.modules.setdefault('__triton_launcher', types.ModuleType('launcher')).__file__ = 'another'",
     "seeds": "torch.manual_seed(3)",
     "draws": "print('drew', torch.rand(()).item())",
 }
