@@ -90,7 +90,7 @@ def test_the_tools_are_described(session):
         (
             "part",
             False,
-            r"^PASSED: double_\w+ passed 1 of 1 workloads\nrows2[^\n]*speed(\nWarning[^\n]*)*$",
+            r"^PASSED: double_\w+ passed 1 of 1 workloads\nrows2[^\n]*reference(\nWarning[^\n]*)*$",
         ),
         ("no workload", True, "such as rows5, rows2"),
         ("flaky", False, "^REJECTED"),
@@ -125,3 +125,23 @@ def test_a_kernelbench_problem_is_shown_as_it_was_written(tmp_path):
     with closing(McpTools(kernelbench(tmp_path), kg.BenchmarkConfig(), save=False)) as tools:
         assert f"Reference:\n{MODEL}\nWorkloads:" in tools.get_definition("7_Layers")
         assert tools.get_stub("7_Layers").endswith(MODEL.replace("Model", "ModelNew"))
+
+
+def test_an_agent_brings_its_own_problem_and_settings(tmp_path):
+    reference = "import torch\ndef run(x): return x * 3\ndef get_inputs(): return [torch.randn(9)]"
+    dataset(tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    with closing(McpTools(tmp_path, kg.BenchmarkConfig(devices=["cpu"]), save=True)) as tools:
+        assert [tools.add_problem(reference, "triple") for _ in range(2)] == ["triple (1 workloads)"] * 2  # fmt: skip
+        with pytest.raises(kg.KernelgaugeError, match="another definition already"):
+            tools.add_problem(reference, "double")
+        near = "def run(x): return x * 3 + 0.001"
+        assert tools.evaluate("triple", near, settings={"atol": 0.01}).startswith("PASSED")
+        assert tools.best_so_far("triple").startswith("No solution")
+        assert tools.evaluate("triple", "def run(x): return x * 3").endswith("the best so far.")
+        model = "import torch\nclass Model(torch.nn.Module):\n def forward(self, x): return -x\n"
+        name = tools.add_problem(f"{model}def get_inputs(): return [torch.randn(9)]").split()[0]
+        assert tools.evaluate(name, "class ModelNew(Model): pass").startswith("PASSED")
+        stored = {"definition": json.loads(next(tmp_path.glob("definitions/*/*")).read_text()) | {"name": "again"}}  # fmt: skip
+        assert tools.add_problem(json.dumps(stored | {"workloads": [{"axes": {"rows": 2}}]})) == "again (1 workloads)"  # fmt: skip
+    assert sorted(tmp_path.rglob("*")) == before

@@ -214,7 +214,9 @@ def test_check_remote(server, tmp_path, monkeypatch, capsys):
         (2, "triton needs a GPU", f"import triton\n{right}", flags),
         (2, "--max-body-mb (HTTP 413)", f"{right} #{'.' * (4 << 20)}", flags),
         (2, "Definition not found: x", right, ["--definition", "x"]),
-        (2, "--atol: the server has its own", right, [*flags, "--atol", "1"]),
+        (0, "2 passed", "def run(x): return 2 * x + 0.5", [*flags, "--atol", "1"]),
+        (0, "rows=7", right, [*flags, "--size", "rows=7"]),
+        (2, "--device: the server has its own", right, [*flags, "--device", "cpu"]),
     ):
         status, said = check(source, *more)
         assert status == expected and words in said

@@ -2,7 +2,8 @@
 
 import queue
 import sqlite3
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.serving.bodies import Outcome, Submission
 from kernelgauge.serving.service import Service
-from kernelgauge.serving.store import TaskStore
+from kernelgauge.serving.store import TaskStore, UnknownTask
 
 VERSION_1 = Path(__file__).with_name("tasks_v1.sql")
 
@@ -40,7 +41,7 @@ def test_what_is_not_ours_is_refused_and_left_as_it_is(tmp_path):
     (tmp_path / "text").write_text("words " * 100)
     for path, words in (
         (
-            database(tmp_path / "later", f"{VERSION_1.read_text()} PRAGMA user_version = 2;"),
+            database(tmp_path / "later", f"{VERSION_1.read_text()} PRAGMA user_version = 3;"),
             "upgrade",
         ),
         (database(tmp_path / "other", "CREATE TABLE work (a)"), "another program's"),
@@ -196,3 +197,40 @@ def test_a_result_keeps_its_hard_inputs_and_provenance(tmp_path):
         task_id = store.add(Submission(solution=solution()), "key", 9)
         store.finish(1, "key", Outcome(traces=[trace.model_dump(mode="json")]))
         assert kg.Trace(**store.task(task_id).traces[0]) == trace
+
+
+def test_tasks_expire_by_age_and_by_size_the_oldest_first(tmp_path, monkeypatch):
+    def kept():
+        return [task_id for task_id in ids if is_known(task_id)]
+
+    def is_known(task_id):
+        with suppress(UnknownTask):
+            return store.task(task_id)
+
+    clock = SimpleNamespace(time=lambda: 1000.0)
+    monkeypatch.setattr("kernelgauge.serving.store.time", clock)
+    with closing(TaskStore(tmp_path / "t")) as store:
+        ids = [store.add(Submission(solution=solution()), key, 9, key) for key in "abcde"]
+        for number in (1, 2, 3, 4):
+            clock.time = lambda now=1000.0 + number: now
+            store.finish(number, None, Outcome(error="e" * 1_000_000))
+        store.expire(None, 1)
+        assert kept() == [*"abcde"]  # no client has had the time to read them
+        clock.time = lambda: 2000.0
+        store.expire(998.5, None)
+        assert kept() == [*"bcde"]
+        store.expire(None, 2_500_000)
+        assert kept() == [*"cde"]
+        store.expire(1, 1)
+        assert kept() == ["e"]
+
+
+def test_tasks_of_version_1_age_from_the_upgrade(tmp_path, monkeypatch):
+    with closing(TaskStore(database(tmp_path / "t", VERSION_1.read_text()))) as store:
+        store.expire(3600, None)
+        assert store.task("done").traces and store.cancel("cut-short")
+    later = SimpleNamespace(time=lambda: time.time() + 7200)
+    monkeypatch.setattr("kernelgauge.serving.store.time", later)
+    with closing(TaskStore(tmp_path / "t")) as store, pytest.raises(UnknownTask):
+        store.expire(3600, None)
+        store.task("done")

@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from kernelgauge.agents import profiling, sanitizing, verdicts
 from kernelgauge.agents.function_tools import rendered, shortened
@@ -15,18 +15,20 @@ from kernelgauge.agents.verdicts import mean_ms, standing_solutions
 from kernelgauge.authoring import stubs
 from kernelgauge.authoring.lookup import Lookup
 from kernelgauge.authoring.packing import entry_point
+from kernelgauge.authoring.problems import Problem
 from kernelgauge.dataset.imported_code import NO_PROVENANCE, ImportedCode
 from kernelgauge.dataset.standings import clears
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import write_solution
 from kernelgauge.errors import InputError, StorageError
-from kernelgauge.evaluating.config import BenchmarkConfig
+from kernelgauge.evaluating.config import BenchmarkConfig, for_one_request
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import Skip
+from kernelgauge.evaluating.sizing import size_ahead
 from kernelgauge.formats import Definition, Record, Solution, Trace
-from kernelgauge.formats.base import one_of
+from kernelgauge.formats.base import digest, one_of
 from kernelgauge.formats.definition import conventions, is_sized_by_running, written_reference
-from kernelgauge.formats.reading import record_of
+from kernelgauge.formats.reading import parse, record_of
 from kernelgauge.formats.solution import SupportedBindings, language_of, solution_hash, sources_of
 from kernelgauge.supported import for_cpu, stub_languages
 
@@ -58,6 +60,8 @@ class McpTools:
         self._coordinator = Coordinator(self._config, stay_warm=True)
         self._lookup, self._save = Lookup(folder, self._coordinator), save
         self._lock, self._recent = threading.RLock(), dict[str, Solution]()
+        self._added: set[str] = set()
+        """The definitions that are not in the dataset's folder."""
         self._rejected: dict[str, list[Record]] = {}
         """By name, so that a kernel that is wrong now and again can't win by a retry."""
 
@@ -77,6 +81,37 @@ class McpTools:
         if not lines:
             return f"None of the {len(dataset.definitions)} definitions matches."
         return shortened("\n".join(line.strip() for line in lines), _DEFINITIONS_SHOWN)
+
+    def add_problem(self, source: str, name: str = "", files: dict[str, str] | None = None) -> str:
+        """Add an operator of your own, until this server stops. The answer names its definitions.
+
+        `source` is a KernelBench problem, a Python file with `run` and `get_inputs`, or JSON with
+        `definition` and `workloads`. `files` are others that it imports, by path.
+        """
+        name = name or f"problem_{digest([source, files])[:8]}"
+        if source.lstrip().startswith("{"):
+            problem = parse(Problem, source, "source")
+        else:
+            problem = record_of(
+                Problem, {"name": name, "reference": source, "files": files or {}}, "source"
+            )
+        limit_s = self._config.timeout_seconds
+        reference = problem.as_reference()
+        found = self._lookup.dataset_of(reference, limit_s) if reference else problem.as_dataset()
+        for definition in found.definitions.values():
+            size_ahead(definition, self._coordinator.derive, limit_s)
+        with self._lock:
+            dataset = self._dataset()
+            for taken in found.definitions.keys() & dataset.definitions.keys():
+                parts = ((d.definitions[taken], d.workloads.get(taken)) for d in (found, dataset))
+                if next(parts) != next(parts):
+                    raise InputError(
+                        f'"{taken}" is another definition already; choose another name'
+                    )
+            self._added |= found.definitions.keys() - dataset.definitions.keys()
+            dataset.definitions |= found.definitions
+            dataset.workloads |= found.workloads
+        return "\n".join(f"{n} ({len(traces)} workloads)" for n, traces in found.workloads.items())
 
     def get_definition(self, definition: str) -> str:
         """Read an operator: its axes, inputs, outputs, PyTorch reference and workloads."""
@@ -113,15 +148,18 @@ class McpTools:
         source: str,
         files: dict[str, str] | None = None,
         workloads: list[str] | None = None,
+        settings: dict[str, Any] | None = None,
     ) -> str:
         """Check and time a kernel. The answer names the solution, for profile and sanitize.
 
         `source` is a whole Python, Triton, CUDA or C++ file with a function `run`. `files` are any
         others, by path. `workloads` are uuids; only with the default, all, can it be the best.
+        `settings` hold for this call, such as {"precision": "tf32"}; with any, it gets no rank.
         """
         task, dataset = self._definition(definition), self._dataset()
         solution = _solution(task.name, source, files or {})
         chosen = workloads_named(dataset, task.name, workloads)
+        config = for_one_request(self._config, settings or {})
         with self._lock:
             others = [entry for entry in self._recent.items() if entry[0] != solution.name]
             self._recent = dict([*others, (solution.name, solution)][-_REMEMBERED:])
@@ -129,8 +167,10 @@ class McpTools:
             dataset.root, dataset.definitions, {task.name: [solution]}, {task.name: chosen}
         )
         results: list[Trace | Skip] = []
-        self._coordinator.run(alone, results.append, compile_anyway=True)
+        self._coordinator.run(alone, results.append, compile_anyway=True, config=config)
         answer = verdicts.verdict(solution.name, results)
+        if settings:
+            return answer
         traces = [result for result in results if isinstance(result, Trace)]
         if not all(trace.is_successful() for trace in traces):
             rejected = _records([trace for trace in traces if not trace.is_successful()])
@@ -218,7 +258,7 @@ class McpTools:
             if dataset.get_solution(solution.name) is None:
                 dataset.solutions.setdefault(definition.name, []).append(solution)
             dataset.traces.setdefault(definition.name, []).extend(traces)
-            if self._save and dataset.root:
+            if self._save and dataset.root and definition.name not in self._added:
                 parts = {definition.name: definition}, {definition.name: [solution]}
                 try:
                     write_solution(dataset.root, definition, solution)

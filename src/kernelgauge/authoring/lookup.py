@@ -81,21 +81,34 @@ class Lookup:
         reference: Reference | None,
         sizes: Sizes | None = None,
         limit_s: float | None = None,
+        within: TraceSet | None = None,
     ) -> TraceSet:
-        """A dataset of these solutions alone. Each keeps its name in all of its definitions."""
-        sizes, dataset = sizes or {}, TraceSet(None if reference else self.dataset().root)
+        """A dataset of these solutions alone. Each keeps its name in all of its definitions.
+
+        `within` has their definitions, in the place of the lookup's own dataset.
+        """
+        sizes, dataset = (
+            sizes or {},
+            TraceSet(None if reference else (within or self.dataset()).root),
+        )
         for solution in solutions:
             problem = (
                 self._of_reference(reference, sizes, limit_s)
                 if reference
-                else self._of_dataset(solution.definition, sizes)
+                else self._of_dataset(solution.definition, sizes, within)
             )
             for definition, workloads in problem:
                 name = definition.name
-                dataset.definitions[name] = definition
-                dataset.workloads[name] = [Trace(definition=name, workload=w) for w in workloads]
+                _add(dataset, definition, workloads)
                 solving = solution.model_copy(update={"definition": name})
                 dataset.solutions.setdefault(name, []).append(solving)
+        return dataset
+
+    def dataset_of(self, reference: Reference, limit_s: float) -> TraceSet:
+        """Its definitions and workloads."""
+        dataset = TraceSet()
+        for definition, workloads in self._of_reference(reference, {}, limit_s):
+            _add(dataset, definition, workloads)
         return dataset
 
     def has_stale_imports(self) -> bool:
@@ -106,9 +119,9 @@ class Lookup:
         self._derived.clear()
         self._imports.clear()
 
-    def _of_dataset(self, name: str, sizes: Sizes) -> _Problem:
-        definition = self.definition(name)
-        workloads = [trace.workload for trace in self.dataset().workloads.get(name, ())]
+    def _of_dataset(self, name: str, sizes: Sizes, within: TraceSet | None) -> _Problem:
+        definition = within.definitions[name] if within else self.definition(name)
+        workloads = [t.workload for t in (within or self.dataset()).workloads.get(name, ())]
         if not sizes:
             return [(definition, workloads)]
         is_derived = definition.custom_inputs_entrypoint == GENERATOR
@@ -184,6 +197,12 @@ class Lookup:
             for definition in derived.definitions:
                 listed = (t.workload for t in derived.workloads if t.definition == definition.name)
                 yield definition, [_labelled(workload, values) for workload in listed]
+
+
+def _add(dataset: TraceSet, definition: Definition, workloads: Sequence[Workload]) -> None:
+    name = definition.name
+    dataset.definitions[name] = definition
+    dataset.workloads[name] = [Trace(definition=name, workload=w) for w in workloads]
 
 
 def _labelled(workload: Workload, constants: Mapping[str, str]) -> Workload:

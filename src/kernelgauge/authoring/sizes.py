@@ -8,6 +8,7 @@ import ast
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from kernelgauge.dataset.blobs import without_blobs
 from kernelgauge.errors import InputError
@@ -29,6 +30,19 @@ def parse_sizes(flags: Iterable[str]) -> dict[str, list[str]]:
         if not (name and all(values)):
             raise InputError(f'--size: "{flag}" is not NAME=VALUE; write, say, rows=64')
         sizes.setdefault(name, []).extend(values)
+    return sizes
+
+
+def sizes_of(given: Mapping[str, Any] | None) -> Sizes:
+    """A list or a range has several values to try. A tuple is one value."""
+    if not isinstance(given, Mapping | None):
+        raise InputError('sizes: should be a dict; write, say, sizes={"rows": 64}')
+    sizes = {}
+    for name, value in (given or {}).items():
+        values = value if isinstance(value, list | range) else [value]
+        if not values:
+            raise InputError(f"sizes: {name} has no value; give it one or more")
+        sizes[name] = [str(each) for each in values]
     return sizes
 
 

@@ -13,7 +13,6 @@ from pydantic import ValidationError
 
 from kernelgauge.authoring import packing
 from kernelgauge.authoring.references import Reference, read_reference
-from kernelgauge.authoring.sizes import Sizes
 from kernelgauge.dataset.gpu_mode import entry_in
 from kernelgauge.dataset.kernelbench import SOLUTION_CLASS, is_problem
 from kernelgauge.errors import InputError, suggestion
@@ -51,19 +50,6 @@ def as_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
     if (timeout := fields.pop("timeout", None)) is not None:
         fields["timeout_seconds"] = timeout
     return fields
-
-
-def sizes_of(given: Mapping[str, Any] | None) -> Sizes:
-    """A list or a range has several values to try. A tuple is one value."""
-    if not isinstance(given, Mapping | None):
-        raise InputError('sizes: should be a dict; write, say, sizes={"rows": 64}')
-    sizes = {}
-    for name, value in (given or {}).items():
-        values = value if isinstance(value, list | range) else [value]
-        if not values:
-            raise InputError(f"sizes: {name} has no value; give it one or more")
-        sizes[name] = [str(each) for each in values]
-    return sizes
 
 
 def reference_of(

@@ -7,12 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
+from kernelgauge.authoring.sizes import sizes_of
 from kernelgauge.checker.arguments import (
     Code,
     as_fields,
     config_of,
     reference_of,
-    sizes_of,
     solution_of,
 )
 from kernelgauge.checker.local import LocalEvaluator
@@ -20,6 +20,7 @@ from kernelgauge.checker.verdict import Verdict
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.plan import Skip
+from kernelgauge.serving.client import Client
 
 _CLOSED = "the checker is closed; make a new one"
 _LEAST_THREADS = 16  # each only waits, for a build or for a device
@@ -49,7 +50,9 @@ class Checker:
     Its settings are those of `check`, and hold where a call gives no others. Threads may share it.
     """
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, *, url: str | None = None, **settings: Any) -> None:
+        """With `url`, a `kernelgauge serve` there does the checking."""
+        self._client = None if url is None else Client(url)
         config_of({key: settings[key] for key in settings if key not in _Request.KEYWORDS})
         self._settings = as_fields(settings)
         self._evaluators: dict[object, LocalEvaluator] = {}
@@ -112,9 +115,9 @@ class Checker:
         with self._lock:
             if self._is_closed:
                 raise UnavailableError(_CLOSED)
-            if key not in self._evaluators:
+            if not (self._client or key in self._evaluators):
                 self._evaluators[key] = LocalEvaluator(config, stay_warm=True)
-        return request.verdict_from(self._evaluators[key])
+        return request.verdict_from(self._client or self._evaluators[key])
 
 
 class _Request:
@@ -132,7 +135,7 @@ class _Request:
         self.reference = reference_of(reference, inputs, cases, as_given)
         self.solution = solution_of(kernel, entry, reference, self.reference)
 
-    def verdict_from(self, evaluator: LocalEvaluator) -> Verdict:
+    def verdict_from(self, evaluator: LocalEvaluator | Client) -> Verdict:
         name = self.solution.name
         results = evaluator.evaluate([self.solution], self.reference, self.sizes, self.config)
         skips = [result for result in results if isinstance(result, Skip)]

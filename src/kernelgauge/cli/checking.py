@@ -17,9 +17,8 @@ from kernelgauge.checker.local import LocalEvaluator
 from kernelgauge.cli.console import tell
 from kernelgauge.cli.kernel_argument import dataset_folder, reference_of, solution_in_files
 from kernelgauge.cli.progress import RunProgress
-from kernelgauge.cli.settings import benchmark_config, fields_given, flag_of
+from kernelgauge.cli.settings import benchmark_config, flag_of
 from kernelgauge.errors import InputError, KernelgaugeError
-from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Solution, Trace
 from kernelgauge.report.run_table import render_one, render_side_by_side
@@ -93,16 +92,16 @@ def _on_this_machine(arguments: Namespace) -> Iterator[_Evaluate]:
 def _on_server(arguments: Namespace) -> Iterator[_Evaluate]:
     from kernelgauge.serving.client import Client
 
-    given = [n for n in ("reference", "dataset", "config", "sizes") if getattr(arguments, n)]
-    if local := [*given, *fields_given(BenchmarkConfig, arguments)]:
-        flag = flag_of(local[0])
-        raise InputError(f"{flag}: the server has its own dataset and settings; drop it")
+    dataset_folder(arguments, arguments.kernels[0])  # refuses --definition with --reference
+    for name in (name for name in ("dataset", "devices") if getattr(arguments, name)):
+        raise InputError(f"{flag_of(name)}: the server has its own; drop it")
     client = Client(arguments.remote)
+    config, sizes = benchmark_config(arguments), parse_sizes(arguments.sizes)
 
     def evaluate(progress: RunProgress) -> list[Trace | Skip]:
         results = []
         for solution in _read_kernels(arguments, None):
-            for result in client.evaluate(solution):
+            for result in client.evaluate([solution], reference_of(arguments), sizes, config):
                 progress.finished(result)
                 results.append(result)
         return results

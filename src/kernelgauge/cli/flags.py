@@ -3,6 +3,7 @@
 A flag that sets a field of BenchmarkConfig has that field as its `dest`.
 """
 
+import contextlib
 import math
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
@@ -565,8 +566,8 @@ def _add_subject(command: ArgumentParser) -> None:
 
 @_command("serving", "serve", "evaluate solutions that are sent over HTTP")
 def _add_serve(command: ArgumentParser) -> None:
-    add = command.add_mutually_exclusive_group(required=True).add_argument
-    add("dataset", nargs="?", type=Path, metavar="DATASET", help="a dataset's folder")
+    add = command.add_mutually_exclusive_group().add_argument
+    add("dataset", nargs="?", type=Path, metavar="DATASET", help="a dataset's folder, if any")
     add("--local", type=Path, metavar="DATASET", help="the same")
     add = command.add_argument
     add("--host", default="127.0.0.1", help="any but loopback needs $KERNELGAUGE_TOKEN")
@@ -574,6 +575,8 @@ def _add_serve(command: ArgumentParser) -> None:
     add("--store", type=Path, metavar="FILE", help="the tasks and their results (SQLite)")
     add("--max-queue", type=between(1, 10**9), default=10000, metavar="N", help="unfinished tasks")
     add("--max-body-mb", type=between(1, 200), default=8, metavar="N", help="of one request")
+    add("--keep-hours", type=_positive, metavar="H", help="remove finished tasks after this long")
+    add("--keep-mb", type=between(1, 10**9), metavar="N", help="remove the oldest beyond this size")
     _add_executor(command)
     _add_judging(command)
 
@@ -588,6 +591,13 @@ def _add_mcp(command: ArgumentParser) -> None:
         help="add each solution that passes all workloads to the dataset",
     )
     _add_judging(command)
+
+
+def _positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f'"{text}" is no number above 0')
 
 
 def _add_judging(command: ArgumentParser) -> None:

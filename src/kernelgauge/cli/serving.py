@@ -27,6 +27,8 @@ def serve(arguments: Namespace) -> None:
         store=arguments.store,
         max_queue=arguments.max_queue,
         max_body_bytes=arguments.max_body_mb << 20,
+        keep_s=arguments.keep_hours and 3600 * arguments.keep_hours,
+        keep_bytes=arguments.keep_mb and arguments.keep_mb << 20,
     )
     stop_as_on_ctrl_c(signal.SIGTERM)
     with suppress(KeyboardInterrupt):  # the usual way to stop it

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,7 +11,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from kernelgauge.backends import KINDS
-from kernelgauge.errors import InputError
+from kernelgauge.errors import InputError, suggestion
 from kernelgauge.formats import Cache, Clock, Definition, Settings, Workload
 from kernelgauge.formats.provenance import BuildPath
 from kernelgauge.formats.reading import explain
@@ -143,3 +144,16 @@ class BenchmarkConfig(EvalConfig):
                     f'constants: "{definition.name}" updates "{name}" in place; name another input'
                 )
         return Settings(**merged)
+
+
+def for_one_request(config: BenchmarkConfig, settings: Mapping[str, Any]) -> BenchmarkConfig:
+    """A server's configuration, with the settings that a client asks for."""
+    fixed = {"definitions", "solutions", "devices", "executor", "ray_address"}
+    known = sorted(BenchmarkConfig.model_fields.keys() - fixed)
+    for name in (name for name in settings if name not in known):
+        remedy = "the server chooses that, so drop it" if name in fixed else suggestion(name, known)
+        raise InputError(f"settings: can't have {name[:100]}; {remedy}")
+    try:
+        return BenchmarkConfig(**config.model_dump(exclude_unset=True) | {**settings})
+    except ValidationError as error:
+        raise InputError(f"settings.{explain(error)}") from None

@@ -5,7 +5,8 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, nullcontext, suppress
 
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
@@ -49,8 +50,12 @@ class Coordinator:
         resume: bool = False,
         compile_anyway: bool = False,
         config: BenchmarkConfig | None = None,
+        wanted: Future[None] | None = None,
     ) -> None:
-        """`config` has this run's settings, if not the coordinator's. Its devices don't count."""
+        """`config` has this run's settings, if not the coordinator's. Its devices don't count.
+
+        Cancelling `wanted` makes it return early.
+        """
         config = config or self._config
         seed = self._seed if self._stay_warm else secrets.randbits(32)
         selected = select(
@@ -60,7 +65,7 @@ class Coordinator:
         jobs = [item for item in selected if isinstance(item, Job)]
         for job in jobs:
             job.compile_anyway, job.session = compile_anyway, self._session
-        with self._using(jobs) if jobs else nullcontext() as executor:
+        with self._using(jobs) if jobs else nullcontext() as executor, suppress(CancelledError):
             if executor and resume:
                 hardware = {hello.environment.hardware for hello in executor.hellos()}
                 jobs = unfinished(jobs, dataset, hardware, config.seed)
@@ -69,7 +74,7 @@ class Coordinator:
                 finished(skip)
             if executor is None:
                 return
-            run = functools.partial(executor.run, stay_warm=self._stay_warm)
+            run = functools.partial(executor.run, stay_warm=self._stay_warm, wanted=wanted)
             add_baseline = self._baselines.measure(jobs, run)
             for result in run(jobs):
                 add_baseline(result)

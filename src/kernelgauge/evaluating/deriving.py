@@ -52,6 +52,10 @@ _ROOM, _LEAST_ROOM = 4, 1024  # for such an output: times its largest size seen,
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
     order = channel.receive(Derive)
+    if order.is_model:
+        channel.send(Derived())  # its time limit starts
+        channel.send(_sized(order))
+        return
     try:
         backend = claim_backend()
     except (KernelgaugeError, RuntimeError) as error:
@@ -73,14 +77,16 @@ def serve_sizes(descriptor: int) -> None:
     """Answers for one KernelBench problem after another, without touching a GPU."""
     channel = Channel(socket.socket(fileno=descriptor))
     while True:
-        order = channel.receive(Derive)
-        try:
-            derived = Derived(definitions=[_size(order)])
-        except (InputError, BuildError) as error:
-            derived = Derived(problem=str(error))
-        except (Exception, SystemExit) as error:  # noqa: BLE001 - the problem's own
-            derived = Derived(problem=describe(error))
-        channel.send(derived)
+        channel.send(_sized(channel.receive(Derive)))
+
+
+def _sized(order: Derive) -> Derived:
+    try:
+        return Derived(definitions=[_size(order)])
+    except (InputError, BuildError) as error:
+        return Derived(problem=str(error))
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - the problem's own
+        return Derived(problem=describe(error))
 
 
 def _size(order: Derive) -> Definition:

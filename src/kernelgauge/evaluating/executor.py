@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
 from typing import Any
 
 from kernelgauge.errors import UnavailableError
@@ -59,13 +60,19 @@ class Executor:
         for package in packages:
             self._cluster.preload(package)
 
-    def run(self, jobs: Sequence[Job], stay_warm: bool) -> Iterator[Trace | Skip]:
-        """Yields each job's result once, as it finishes."""
+    def run(
+        self, jobs: Sequence[Job], stay_warm: bool, wanted: Future[None] | None = None
+    ) -> Iterator[Trace | Skip]:
+        """Yields each job's result once, as it finishes. Cancelling `wanted` raises CancelledError,
+        and drops the jobs that no worker has yet.
+        """
         with self._changed:
             if self._failure:
                 raise self._failure
             run = self._scheduler.add_run(jobs, self._budget_bytes, stay_warm)
             self._advance()
+        if wanted:
+            wanted.add_done_callback(lambda _: run.results.put(CancelledError()))
         try:
             for _ in jobs:
                 result = run.results.get()

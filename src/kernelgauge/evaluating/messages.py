@@ -73,6 +73,8 @@ class Derive(Message):
     """Each of these overrides keywords of every case, with values as a user types them."""
     workloads: list[Workload] = []
     """Those of a task, whose tensors are wanted."""
+    is_model: bool = False
+    """A KernelBench problem, whose tensors are found without a device."""
 
 
 class Derived(Message):

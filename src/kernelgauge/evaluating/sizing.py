@@ -48,6 +48,16 @@ def sized(definitions: Iterable[Definition], limit_s: float) -> dict[str, Defini
     return found
 
 
+def size_ahead(definition: Definition, derive: Deriver, limit_s: float) -> None:
+    """As `sized`, in a process that is forked from a warm one. Raises InputError."""
+    if conventions(definition).has_models and not (definition.inputs or _remembered(definition)):
+        order = _order_for(definition).model_copy(update={"is_model": True})
+        try:
+            _remember(definition, derive(order, max(limit_s, _LEAST_LIMIT_S)).definitions[0])
+        except InputError as error:
+            raise InputError(f"reference: {error}; fix the problem's file") from None
+
+
 def by_tensors(
     definition: Definition | InputError,
     workloads: Sequence[Workload],

@@ -1,19 +1,41 @@
-"""What the server and its clients send each other: FlashInfer-Bench's bodies, and `skipped`."""
+"""What the server and its clients send each other: FlashInfer-Bench's bodies, and more."""
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import PydanticSerializationError
 
+from kernelgauge.authoring import packing
+from kernelgauge.authoring.problems import Problem
+from kernelgauge.authoring.sizes import sizes_of
+from kernelgauge.errors import suggestion
+from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.formats import Solution, Workload, spellings
+from kernelgauge.formats.base import unwritten
 
 LONGEST_WAIT_S = 3600
 MOST_TASK_IDS = 4096
+_MOST_WARNINGS = 20
 
-Status = Literal["pending", "running", "completed", "failed"]
+Status = Literal["pending", "running", "completed", "failed", "cancelled"]
+Backend = Literal["triton", "cuda"]
 
 
-class _Request(BaseModel):
+class Request(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    def unknown_fields(self) -> list[str]:
+        return [*(self.model_extra or ())]
+
+    def warnings(self) -> list[str]:
+        def remedy(name: str) -> str:
+            if name in BenchmarkConfig.model_fields:
+                return 'put it in "settings"'
+            return suggestion(name, [*type(self).model_fields])
+
+        unknown = (name[:100] for name in self.unknown_fields()[:_MOST_WARNINGS])
+        return [f'the unknown field "{name}" was ignored; {remedy(name)}' for name in unknown]
+
     @model_validator(mode="after")
     def _is_unicode(self) -> Any:
         try:
@@ -23,22 +45,42 @@ class _Request(BaseModel):
         return self
 
 
-class Submission(_Request):
+class Submission(Request):
     solution: Solution
     workload_uuids: list[str] | None = None
+    problem: Problem | None = unwritten(None)
+    """Takes the place of the definition that the solution names."""
+    sizes: dict[str, list[str]] = unwritten({})
+    settings: dict[str, Any] = unwritten({})
 
     @field_validator("solution", mode="before")
     @classmethod
     def _in_any_spelling(cls, solution: Any) -> Any:
+        if isinstance(solution, str):
+            texts = {f"kernel{packing.suffix_of(solution)}": solution}
+            return packing.solution_of_texts(texts, "kernel", "problem", None)
         return spellings.solution(solution) if isinstance(solution, dict) else solution
+
+    @field_validator("sizes", mode="before")
+    @classmethod
+    def _as_typed(cls, sizes: Any) -> Any:
+        return sizes_of(sizes)
+
+
+class TrainersSubmission(Submission):
+    """As the store has it. Only a trainer's routes set `backend`."""
+
+    backend: Backend | None = unwritten(None)
+    """With it, only a lack of its tools or a fault of the problem is a skip."""
 
 
 class Receipt(BaseModel):
     task_id: str
     normalized_solution_name: str
+    warnings: list[str] = unwritten([])
 
 
-class Batch(_Request):
+class Batch(Request):
     task_ids: list[str]
     timeout: float = Field(default=0, allow_inf_nan=False)
 

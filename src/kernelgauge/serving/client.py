@@ -2,19 +2,26 @@
 
 import http.client
 import json
+import logging
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Sequence
 from typing import Any
 
+from kernelgauge.authoring.problems import Problem
+from kernelgauge.authoring.references import Reference
+from kernelgauge.authoring.sizes import Sizes
 from kernelgauge.errors import InputError, UnavailableError
+from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Solution, Trace
 from kernelgauge.formats.reading import parse
 from kernelgauge.serving.access import is_loopback, read_token
 from kernelgauge.serving.bodies import Receipt, Submission, Task
 
+_log = logging.getLogger(__name__)
 _POLL_S = 30
 _ANSWER_S = 120
 _PATIENCE_S = 120
@@ -37,22 +44,41 @@ class Client:
         except ValueError:
             is_fit = False
         if not is_fit or parts.query or parts.fragment or parts.username:
-            raise InputError(f'--remote: "{url}" is no server\'s URL; write http://HOST:PORT')
+            raise InputError(f'"{url}" is no server\'s URL; write http://HOST:PORT')
         self._url, self._headers = url.rstrip("/"), {"Content-Type": "application/json"}
         if token := read_token():
             self._headers["Authorization"] = f"Bearer {token}"
         proxies = urllib.request.ProxyHandler({} if is_loopback(parts.hostname or "") else None)
         self._opener = urllib.request.build_opener(_NoRedirects, proxies)
 
-    def evaluate(self, solution: Solution) -> list[Trace | Skip]:
+    def evaluate(
+        self,
+        solutions: Sequence[Solution],
+        reference: Reference | None,
+        sizes: Sizes,
+        config: BenchmarkConfig,
+    ) -> list[Trace | Skip]:
+        return [r for one in solutions for r in self._evaluate(one, reference, sizes, config)]
+
+    def _evaluate(
+        self, solution: Solution, reference: Reference | None, sizes: Sizes, config: BenchmarkConfig
+    ) -> list[Trace | Skip]:
         """Waits out a full queue, and a restart of the server once it has the task."""
-        body = Submission(solution=solution).model_dump_json().encode()
-        receipt = parse(Receipt, self._ask("/evaluate", body), self._url)
+        problem, sizes = Problem.of(reference, sizes) if reference else (None, sizes)
+        settings = config.model_dump(mode="json", exclude_unset=True)
+        submission = Submission(
+            solution=solution, problem=problem, sizes={**sizes}, settings=settings
+        )
+        receipt = parse(
+            Receipt, self._ask("/evaluate", submission.model_dump_json().encode()), self._url
+        )
+        for warning in receipt.warnings:
+            _log.warning("%s: %s", self._url, warning)
         path = f"/tasks/{urllib.parse.quote(receipt.task_id, safe='')}?timeout={_POLL_S}"
         while (task := parse(Task, self._ask(path), self._url)).status in ("pending", "running"):
             time.sleep(_PAUSE_S)
-        if task.error and not task.skipped:
-            raise UnavailableError(f"{self._url}: {task.error}")
+        if not (task.traces or task.skipped):
+            raise UnavailableError(f"{self._url}: {task.error or 'the task was cancelled'}")
         named = ({**trace, "solution": solution.name} for trace in task.traces or ())
         return [
             *(parse(Trace, json.dumps(trace), self._url) for trace in named),

@@ -16,7 +16,8 @@ from kernelgauge.errors import KernelgaugeError
 _INSTRUCTIONS = """\
 Checks and times GPU kernels. Read a definition with get_definition, start from get_stub, and call
 evaluate until it passes. Then make it faster: profile says what limits it, and best_so_far what
-to beat. If results are wrong at random or it crashes, call sanitize."""
+to beat. If results are wrong at random or it crashes, call sanitize.
+For an operator that list_definitions lacks, call add_problem first."""
 
 
 def serve(tools: McpTools) -> None:
@@ -30,7 +31,7 @@ def serve(tools: McpTools) -> None:
         tools.get_stub,
         tools.best_so_far,
     )
-    for tool in (*reading, tools.evaluate, tools.profile, tools.sanitize):
+    for tool in (*reading, tools.add_problem, tools.evaluate, tools.profile, tools.sanitize):
         server.add_tool(
             _telling_errors(tool),
             description=inspect.getdoc(tool),

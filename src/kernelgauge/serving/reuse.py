@@ -11,15 +11,17 @@ from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Record, SafetensorsInput, Trace
 from kernelgauge.formats.base import digest
 from kernelgauge.formats.solution import solution_hash
+from kernelgauge.serving.bodies import Submission
 
 
-def key_of(task_set: TraceSet, config: BenchmarkConfig, machines: Collection[str]) -> str:
-    """Covers all that decides the results of its one solution, and not that solution's name.
+def key_of(
+    submission: Submission, task_set: TraceSet, config: BenchmarkConfig, machines: Collection[str]
+) -> str:
+    """Covers all that decides its results, and not its solution's name.
 
     A client waits for this, so it runs no reference and reads no blob.
     """
-    ((name, (solution,)),) = task_set.solutions.items()
-    workloads = [trace.workload for trace in task_set.workloads[name]]
+    workloads = [trace.workload for traces in task_set.workloads.values() for trace in traces]
     blobs = [
         _stamp(locate(task_set.root, source.path))
         for workload in workloads
@@ -27,8 +29,10 @@ def key_of(task_set: TraceSet, config: BenchmarkConfig, machines: Collection[str
         if isinstance(source, SafetensorsInput)
     ]
     settings = config.model_dump_json(exclude={"devices", "executor", "ray_address"})
-    problem = [part.model_dump_json() for part in (task_set.definitions[name], *workloads)]
-    kernel = [solution_hash(solution), solution.spec.target_hardware]
+    problem = [part.model_dump_json() for part in (*task_set.definitions.values(), *workloads)]
+    if submission.problem or submission.sizes:
+        problem.append(submission.model_dump_json(exclude={"solution", "settings"}))
+    kernel = [solution_hash(submission.solution), submission.solution.spec.target_hardware]
     return digest([__version__, sorted(machines), settings, problem, blobs, kernel])
 
 

@@ -1,20 +1,21 @@
-"""FlashInfer-Bench's routes."""
+"""FlashInfer-Bench's routes, and KernelGYM's."""
 
 import asyncio
 import json
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from fastapi import FastAPI, HTTPException, Query, Request, Response
+from fastapi import Body, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel
+from pydantic import BaseModel, Discriminator, Tag
 
 from kernelgauge import __version__
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.formats import Definition
+from kernelgauge.serving import kernelgym
 from kernelgauge.serving.bodies import (
     LONGEST_WAIT_S,
     MOST_TASK_IDS,
@@ -29,6 +30,18 @@ from kernelgauge.serving.waiting import WaitingRoom
 
 _STATUSES: dict[type, int] = {InputError: 400, UnknownTask: 404, QueueFull: 429}
 _FAULTS_SHOWN = 10
+_FLASHINFER, _KERNELGYM = _KINDS = "FlashInfer-Bench", "KernelGYM"
+
+
+def _kind_of(body: object) -> str:
+    return _KERNELGYM if isinstance(body, dict) and "kernel_code" in body else _FLASHINFER
+
+
+_EitherBody = Annotated[
+    Annotated[Submission, Tag(_FLASHINFER)] | Annotated[kernelgym.Candidate, Tag(_KERNELGYM)],
+    Discriminator(_kind_of),
+    Body(),
+]
 
 
 def application(service: Service, room: WaitingRoom, stop: Callable[[], None]) -> FastAPI:
@@ -46,6 +59,7 @@ def application(service: Service, room: WaitingRoom, stop: Callable[[], None]) -
     _add_server_routes(app, service, stop)
     _add_dataset_routes(app, service.dataset)
     _add_task_routes(app, service, room)
+    _add_trainer_routes(app, service, room)
     return app
 
 
@@ -115,9 +129,19 @@ def _add_dataset_routes(app: FastAPI, dataset: TraceSet) -> None:
 
 def _add_task_routes(app: FastAPI, service: Service, room: WaitingRoom) -> None:
     @app.post("/evaluate")
-    def evaluate(submission: Submission) -> Receipt:
-        """Submit a solution"""
-        return service.submit(submission)
+    async def evaluate(body: _EitherBody, request: Request) -> Receipt | kernelgym.Result:
+        """Submit a solution. With KernelGYM's body, wait for its result"""
+        if isinstance(body, Submission):
+            return await asyncio.to_thread(service.submit, body)
+        await asyncio.to_thread(_submit, service, body)
+        await room.wait([body.task_id], LONGEST_WAIT_S, request.receive)
+        return await asyncio.to_thread(_result, service, body)
+
+    @app.delete("/tasks/{task_id:path}")
+    def cancel_task(task_id: str) -> dict[str, str]:
+        """Cancel a task that has not finished"""
+        service.cancel(task_id)
+        return {"message": f"Task {task_id} is cancelled"}
 
     @app.post("/tasks/batch", response_model=list[Task])
     async def get_tasks(batch: Batch, request: Request) -> Response:
@@ -139,6 +163,49 @@ def _add_task_routes(app: FastAPI, service: Service, room: WaitingRoom) -> None:
         return await asyncio.to_thread(lambda: _json(service.store.task(task_id)))
 
 
+def _add_trainer_routes(app: FastAPI, service: Service, room: WaitingRoom) -> None:
+    @app.post("/evaluate/batch")
+    async def evaluate_batch(batch: kernelgym.Candidates, request: Request) -> kernelgym.Results:
+        """KernelGYM's: submit many candidates, and wait for their results"""
+        if len({each.task_id for each in batch.tasks}) < len(batch.tasks):
+            raise InputError("tasks: two have the same task_id; give each its own")
+        refused = {}
+        for each in batch.tasks:
+            try:
+                await asyncio.to_thread(_submit, service, each)
+            except InputError as error:
+                refused[each.task_id] = kernelgym.Result(
+                    task_id=each.task_id,
+                    status="failed",
+                    error_message=str(error),
+                    error_code="VALIDATION_ERROR",
+                )
+        accepted = [each.task_id for each in batch.tasks if each.task_id not in refused]
+        await room.wait(accepted, LONGEST_WAIT_S, request.receive)
+        results = (refused.get(each.task_id) or _result(service, each) for each in batch.tasks)
+        return kernelgym.results_of(batch.batch_id, await asyncio.to_thread(list, results))
+
+    @app.get(
+        "/status/{task_id:path}", response_model_include={"task_id", "status", "error_message"}
+    )
+    @app.get("/results/{task_id:path}")
+    def get_result(task_id: str) -> kernelgym.Result:
+        """KernelGYM's: a candidate's status, or its result"""
+        return kernelgym.result_of(service.store.task(task_id))
+
+
+def _submit(service: Service, candidate: kernelgym.Candidate) -> None:
+    submission = candidate.as_submission(service.finds_decoys)
+    service.submit(submission, candidate.task_id, candidate.force_refresh)
+
+
+def _result(service: Service, candidate: kernelgym.Candidate) -> kernelgym.Result:
+    result = kernelgym.result_of(service.store.task(candidate.task_id))
+    if warnings := candidate.warnings():
+        result.metadata["warnings"] = warnings
+    return result
+
+
 def _json(content: BaseModel | list[Any]) -> Response:
     """As the records write themselves, which keeps a NaN valid JSON."""
     if isinstance(content, list):
@@ -152,6 +219,8 @@ def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         # Without the input, which may be large, or not fit for JSON.
         faults = [{key: f[key] for key in ("type", "loc", "msg")} for f in error.errors()]
+        for fault in faults:
+            fault["loc"] = [part for part in fault["loc"] if part not in _KINDS]
         if isinstance(error.body, bytes):  # it was not read as JSON
             faults[0]["msg"] = 'send JSON, with the header "Content-Type: application/json"'
         text = json.dumps({"detail": faults[:_FAULTS_SHOWN]})

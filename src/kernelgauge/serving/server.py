@@ -32,26 +32,32 @@ _SENDING_S, _SKIPPING_S = 120, 10
 
 @dataclass(frozen=True)
 class Options:
-    dataset: Path
+    dataset: Path | None
     access: Access
     port: int
     store: Path | None
     max_queue: int
     max_body_bytes: int
+    keep_s: float | None = None
+    keep_bytes: int | None = None
 
 
 def serve(options: Options, config: BenchmarkConfig, ready: Callable[[str, Path], None]) -> None:
     """`ready` is called with the server's URL and its store's path."""
     with _listen(options.access, options.port) as listener:
-        dataset = TraceSet.from_path(options.dataset)
-        if not dataset.definitions:
+        dataset = TraceSet.from_path(options.dataset) if options.dataset else TraceSet()
+        if options.dataset and not dataset.definitions:
             raise InputError(f"{options.dataset}: has no definitions; name a dataset's folder")
         # Clients find their tasks again at the same port.
-        name = digest([str(options.dataset.resolve()), options.port])[:16]
+        name = digest([str(options.dataset and options.dataset.resolve()), options.port])[:16]
         path = options.store or user_state_path("kernelgauge") / f"tasks-{name}.sqlite"
         with (
             closing(TaskStore(path)) as store,
-            closing(Service(dataset, config, store, options.max_queue)) as service,
+            closing(
+                Service(
+                    dataset, config, store, options.max_queue, options.keep_s, options.keep_bytes
+                )
+            ) as service,
         ):
             server = _Server(service, options)
             service.start()

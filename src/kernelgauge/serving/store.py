@@ -6,6 +6,7 @@ A task is one submission. Identical submissions share one piece of work, which h
 import logging
 import sqlite3
 import threading
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from filelock import FileLock, Timeout
 from kernelgauge.errors import InputError, KernelgaugeError, StorageError
 from kernelgauge.serving.bodies import Outcome, Submission, Task
 
-VERSION = 1
+VERSION = 2
 
 _log = logging.getLogger(__name__)
 _GROWTH_BYTES = 1 << 30
@@ -42,9 +43,23 @@ CREATE TABLE tasks (
     work INTEGER NOT NULL REFERENCES work
 ) WITHOUT ROWID;
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = 1;
 COMMIT;
 """
+# Tasks of version 1 have no time, and age from this moment.
+_TO_VERSION_2 = """
+BEGIN;
+ALTER TABLE work ADD COLUMN finished_s REAL;
+ALTER TABLE tasks ADD COLUMN is_cancelled INTEGER NOT NULL DEFAULT 0;
+UPDATE work SET finished_s = strftime('%s') WHERE outcome IS NOT NULL;
+CREATE INDEX work_by_age ON work (finished_s);
+CREATE INDEX tasks_by_work ON tasks (work);
+PRAGMA user_version = 2;
+COMMIT;
+"""
+_USED_BYTES = """SELECT (page_count - freelist_count) * page_size
+FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+_TIME_TO_READ_S = 60
 _UNFINISHED = "status IN ('pending', 'running')"
 _COUNT_UNFINISHED = f"SELECT count(*) FROM work WHERE {_UNFINISHED}"
 
@@ -84,13 +99,19 @@ class TaskStore:
             self._file_lock.release()
             raise InputError(f"{path}: can't hold tasks ({error}); name another --store") from None
 
-    def add(self, submission: Submission, key: str, most_unfinished: int) -> str:
-        """Returns the new task's id. Work with the same key is not done again."""
-        task_id, solution = uuid.uuid4().hex, submission.solution
+    def add(
+        self, submission: Submission, key: str | None, most_unfinished: int, task_id: str = ""
+    ) -> str:
+        """Returns the task's id. Work with the same key is not done again.
+
+        An id that is given again then stands for the new submission.
+        """
+        task_id, solution = task_id or uuid.uuid4().hex, submission.solution
         with self._transaction() as database:
-            found = database.execute("SELECT number FROM work WHERE key = ?", [key]).fetchone()
-            if found:
-                number = found[0]
+            query = "SELECT max(number) FROM work WHERE key = ?"
+            if number := database.execute(query, [key]).fetchone()[0]:
+                update = "UPDATE work SET finished_s = ? WHERE number = ? AND finished_s"
+                database.execute(update, [time.time(), number])
             elif database.execute(_COUNT_UNFINISHED).fetchone()[0] >= most_unfinished:
                 raise QueueFull(f"{most_unfinished} tasks are waiting; submit it again later")
             else:
@@ -98,8 +119,42 @@ class TaskStore:
                     "INSERT INTO work (key, definition, submission, status) VALUES (?, ?, ?, ?)",
                     [key, solution.definition, submission.model_dump_json(), "pending"],
                 ).lastrowid
-            database.execute("INSERT INTO tasks VALUES (?, ?, ?)", [task_id, solution.name, number])
+            database.execute(
+                "REPLACE INTO tasks VALUES (?, ?, ?, 0)", [task_id, solution.name, number]
+            )
         return task_id
+
+    def cancel(self, task_id: str) -> int | None:
+        """Returns the number of its work, if no other task still wants that."""
+        with self._transaction() as database:
+            query = (
+                f"SELECT work FROM tasks JOIN work ON work = number WHERE id = ? AND {_UNFINISHED}"
+            )
+            if (found := database.execute(query, [task_id]).fetchone()) is None:
+                raise UnknownTask(f"Task not found, or it has finished: {task_id}")
+            database.execute("UPDATE tasks SET is_cancelled = 1 WHERE id = ?", [task_id])
+            query = "SELECT 1 FROM tasks WHERE work = ? AND NOT is_cancelled"
+            if database.execute(query, found).fetchone():
+                return None
+            database.execute(
+                "UPDATE work SET status = 'cancelled', key = NULL, finished_s = ? WHERE number = ?",
+                [time.time(), *found],
+            )
+        return int(found[0])
+
+    def expire(self, most_s: float | None, most_bytes: int | None) -> None:
+        """Remove finished tasks, the oldest first. For size alone, none that has just finished."""
+        oldest = (
+            "SELECT number, finished_s FROM work WHERE finished_s > 0 ORDER BY finished_s LIMIT 1"
+        )
+        with self._transaction() as database:
+            while found := database.execute(oldest).fetchone():
+                age_s = time.time() - found[1]
+                is_full = most_bytes and database.execute(_USED_BYTES).fetchone()[0] > most_bytes
+                if not ((most_s and age_s > most_s) or (is_full and age_s > _TIME_TO_READ_S)):
+                    break
+                database.execute("DELETE FROM tasks WHERE work = ?", found[:1])
+                database.execute("DELETE FROM work WHERE number = ?", found[:1])
 
     def oldest_pending(self) -> Work | None:
         found = self._execute(
@@ -117,13 +172,16 @@ class TaskStore:
         status, key = ("failed", None) if outcome.error else ("completed", key)
         with self._transaction() as database:
             database.execute(
-                "UPDATE work SET status = ?, key = ?, outcome = ? WHERE number = ?",
-                [status, key, outcome.model_dump_json(), number],
+                "UPDATE work SET status = ?, key = ?, outcome = ?, finished_s = ? "
+                f"WHERE number = ? AND {_UNFINISHED}",
+                [status, key, outcome.model_dump_json(), time.time(), number],
             )
             self._warn_of_growth()
 
     def task(self, task_id: str) -> Task:
-        name, status, definition, text = self._row(task_id, "solution, status, definition, outcome")
+        columns = "solution, definition, is_cancelled, status, outcome"
+        name, definition, is_cancelled, *state = self._row(task_id, columns)
+        status, text = ("cancelled", None) if is_cancelled else state
         outcome = Outcome.model_validate_json(text or "{}")
         for trace in outcome.traces or ():
             trace["solution"] = name  # the work may have been done under another
@@ -132,7 +190,10 @@ class TaskStore:
         )
 
     def unfinished_work(self, task_ids: Sequence[str]) -> set[int]:
-        rows = (self._row(task_id, f"number, {_UNFINISHED}") for task_id in task_ids)
+        rows = (
+            self._row(task_id, f"number, {_UNFINISHED} AND NOT is_cancelled")
+            for task_id in task_ids
+        )
         return {int(number) for number, is_unfinished in rows if is_unfinished}
 
     def count_unfinished(self) -> int:
@@ -168,17 +229,19 @@ class TaskStore:
         database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
         if not tables:
             database.executescript(_SCHEMA)
+        if version < 2:
+            database.executescript(_TO_VERSION_2)
         with database:
             database.execute("UPDATE work SET status = 'pending' WHERE status = 'running'")
 
     def _warn_of_growth(self) -> None:
-        """No result is ever dropped, since a client may not have read it yet."""
+        """By default no result is dropped, since a client may not have read it yet."""
         query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         if (size := self._database.execute(query).fetchone()[0]) >= self._warning_size:
             self._warning_size = size + _GROWTH_BYTES
             _log.warning(
-                "%s: has grown to %.1f GiB, as it keeps every task; once their results are read, "
-                "stop the server and move or delete it",
+                "%s: has grown to %.1f GiB, as it keeps finished tasks; give --keep-hours or "
+                "--keep-mb, or once their results are read, stop the server and move or delete it",
                 self._path,
                 size / 2**30,
             )

@@ -1,9 +1,13 @@
 """The reference data that a judge keeps, within its memory budget, and failed references."""
 
 import gc
+import inspect
+from typing import Any
 
 from kernelgauge.backends.base import Backend, is_out_of_memory
+from kernelgauge.building.builder import reference_module
 from kernelgauge.building.tracebacks import describe
+from kernelgauge.building.training import tensors_of
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 from kernelgauge.evaluating import schedule
 from kernelgauge.evaluating.judging import reference
@@ -12,8 +16,10 @@ from kernelgauge.evaluating.judging.low_memory import LowMemoryData
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.formats.definition import conventions
 
 _Key = tuple[object, ...]
+_MOST = 1024  # however small they are
 
 
 class ReferenceCache:
@@ -28,13 +34,15 @@ class ReferenceCache:
         run, fault = self._faults.get(job.reference_key, (None, None))
         if run == job.run:
             raise InputError(fault)
-        return self._references.get(job.reference_key)
+        if data := self._references.pop(job.reference_key, None):
+            self._references[job.reference_key] = data  # the one used longest ago goes first
+        return data
 
     def make(self, job: Job, buffer_bytes: int, slots: int, low_memory: bool) -> ReferenceData:
         budget = self._budget_bytes
         room = budget - schedule.reference_bytes(buffer_bytes, budget)
-        while self._references and sum(data.bytes for data in self._references.values()) > room:
-            self._forget(next(iter(self._references)))
+        while self._references and (self._held_bytes() > room or len(self._references) >= _MOST):
+            self._forget(next(iter(self._references)), job)
         self._backend.release_memory(beyond_bytes=2 * budget)
         try:
             data = (
@@ -53,6 +61,7 @@ class ReferenceCache:
             self._faults[job.reference_key] = (job.run, fault := _blame(error))
             raise InputError(fault) from None
         self._references[job.reference_key] = data
+        data.bytes += sum(map(_bytes_of, _models_of(data).values()))
         return data
 
     def hard_inputs(self, job: Job) -> HardInputs:
@@ -70,16 +79,33 @@ class ReferenceCache:
 
     def clear_for(self, job: Job) -> None:
         """Give back all memory that this job does not need."""
-        self._references = {
-            key: data for key, data in self._references.items() if key == job.reference_key
-        }
+        for key in [key for key in self._references if key != job.reference_key]:
+            self._forget(key, job)
         self._hard_inputs.clear()
         gc.collect()  # a buffer that only a cycle holds may be a third of the memory
         self._backend.release_memory()
 
-    def _forget(self, key: _Key) -> None:
-        self._references.pop(key, None)
+    def _held_bytes(self) -> int:
+        return sum(data.bytes for data in self._references.values())
+
+    def _forget(self, key: _Key, needed_by: Job | None = None) -> None:
+        """A KernelBench problem's model goes with the last data that needs it."""
+        data = self._references.pop(key, None)
         self._hard_inputs.pop(key, None)
+        needed = [*self._references, *([needed_by.reference_key] if needed_by else [])]
+        if data and not any(other[1] == key[1] for other in needed):
+            _models_of(data).clear()
+
+
+def _models_of(data: ReferenceData) -> dict[object, Any]:
+    definition = data.gradients.definition if data.gradients else data.definition
+    has_models = conventions(definition).has_models
+    return reference_module(definition).kernelgauge_models if has_models else {}
+
+
+def _bytes_of(caller: Any) -> int:
+    model = inspect.getclosurevars(caller).nonlocals["model"]
+    return sum(tensor.nbytes for tensor in tensors_of(model).values())
 
 
 def _blame(error: BaseException) -> str:

@@ -49,7 +49,7 @@ _PLACED = (
     "name the tensor's device, or in a model register it as a buffer"
 )
 _OVERWRITES = "{} writes over {}, which is right only if nothing else needs them"
-_TOO_LITTLE = "its own kernels take {}, and {:.0%} is required; do the work in kernels of its own"
+_TOO_LITTLE = "its own kernels take {}, and {:g}% is required; do the work in kernels of its own"
 _UNWATCHED = "its launches could not be watched, so none counts as its own; leave CUPTI alone"
 _NEEDS_CUPTI = "--require-own-kernels needs a GPU and the CUPTI clock; use those, or drop it"
 _UNGUARDED = {
@@ -186,7 +186,7 @@ class TrialRunner:
             return
         self._phase = "timing"
         if self.ownership:
-            raise Rejection("library_kernels", _TOO_LITTLE.format(self.ownership, least))
+            raise Rejection("library_kernels", _TOO_LITTLE.format(self.ownership, 100 * least))
         # Only the judge's own CUPTI says whether the machine is at fault.
         may_watch = data.device.type == "cuda" and data.settings.clock in ("auto", "cupti")
         if not may_watch or data.backend.sampler("auto", data.settings.cache).warnings:
