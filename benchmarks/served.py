@@ -13,7 +13,8 @@ class Served:
     """It can be killed and started again, at the same port and with the same store."""
 
     def __init__(self, dataset, store, *flags, token=None):
-        self._command = [sys.executable, "-m", "kernelgauge", "serve", "--local", dataset]
+        self._command = [sys.executable, "-m", "kernelgauge", "serve"]
+        self._command += ["--local", dataset] if dataset else []
         self._command += ["--store", store, *flags]
         self._environment = os.environ | {"KERNELGAUGE_TOKEN": token or ""}
         self._port = 0

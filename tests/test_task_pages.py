@@ -3,6 +3,7 @@
 tests/serving runs the examples of the server and of MCP.
 """
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -15,6 +16,11 @@ from ranked import timed
 from kernelgauge.cli.main import main
 
 DOCS = Path(__file__).parents[1] / "docs"
+SORT = """import torch
+def generate_input(size): return torch.randn(size)
+def ref_kernel(data): return data.sort()[0]
+def check_implementation(data, output): return output.equal(ref_kernel(data)), ""
+"""
 
 
 def with_results():
@@ -33,6 +39,11 @@ def with_results():
 def with_problems():
     sol_problem(Path("PROBLEMS"))
     write(Path(), {"KernelBench/level1/19_ReLU.py": MODEL, "new.py": MODEL_NEW})
+    names = {"submission.py": "@SUBMISSION@", "reference.py": "reference.py"}
+    files = [{"name": name, "source": source} for name, source in names.items()]
+    task = {"task.yml": json.dumps({"files": files, "lang": "py", "tests": [{"size": 9}]}), "reference.py": SORT}  # fmt: skip
+    write(Path("problems/pmpp_v2/sort_py"), task)
+    write(Path(), {"submission.py": "def custom_kernel(data): return data.sort()[0]"})
 
 
 @pytest.mark.parametrize(
@@ -41,7 +52,7 @@ def with_problems():
         ("reports.md", with_results, 8, ["report.html", "BOTH/traces"]),
         ("limits.md", with_results, 1, []),
         ("validating.md", with_results, 4, ["DATASET/reports", "report.txt"]),
-        ("dialects.md", with_problems, 3, ["PROBLEMS/traces", "FOLDER/definitions"]),
+        ("dialects.md", with_problems, 4, ["PROBLEMS/traces", "FOLDER/definitions"]),
     ],
 )
 def test_the_commands_run(tmp_path, monkeypatch, capsys, page, prepare, commands, written):

@@ -89,7 +89,10 @@ def test_several_kernels_are_shown_side_by_side(tmp_path):
     done = cli(
         "check", "k.py", "old/k.py", "--reference", "ref.py", "--device", "cpu", cwd=tmp_path
     )
-    rows = [re.sub(r"[\d.]+ .?s +[\d.]+x", "", line).split() for line in done.stdout.splitlines()]
+    rows = [
+        re.sub(r"[\d.]+ .?s +~?[\d.]+x \+->?\d+%", "", line).split()
+        for line in done.stdout.splitlines()
+    ]
     assert done.returncode == 1 and rows[1:6] == [
         ["workload", "k.py", "old/k.py"],
         ["rows=2", "dtype=float32", "PASSED", "PASSED"],

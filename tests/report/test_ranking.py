@@ -351,7 +351,7 @@ def test_a_runs_table_has_the_share_of_the_limit():
     file = io.StringIO()
     show(render(results), file)
     lines = [" ".join(line.split()) for line in file.getvalue().splitlines()]
-    assert [line.split("ms - ")[1] for line in lines[2:5]] == ["25% memory", "implausible", "-"]
+    assert [line.partition(" - ")[2] for line in lines[2:5]] == ["25% memory", "implausible", "-"]
     assert "never applied" in lines[5] and lines[6].endswith("is unknown: it is sparse")
 
 

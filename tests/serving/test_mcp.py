@@ -25,6 +25,10 @@ HELPER = {"helper.py": "import torch\ndef twice(x, y): torch.add(x, x, out=y)"}
 FLAKY = "import os\nFIRST = not os.path.exists(MARK := os.environ['MARK'])\nopen(MARK, 'w')\ndef run(x): return x + x + FIRST"
 CALLS = {
     "listed": ("list_definitions", {}),
+    "added": (
+        "add_problem",
+        {"source": "def run(x): return x + 1\ndef get_inputs(): return [1.0]"},
+    ),
     "read": ("get_definition", {"definition": "double"}),
     "unknown": ("get_definition", {"definition": "triple"}),
     "stub": ("get_stub", {"definition": "double", "language": "cuda"}),

@@ -176,7 +176,7 @@ def test_every_route_needs_the_token(server):
     routes = [
         (route["method"], route["path"]) for route in server.http.get("/").json()["endpoints"]
     ]
-    assert len(routes) == 10
+    assert len(routes) == 14
     with httpx.Client(base_url=server.url, trust_env=False) as stranger:
         for method, path in [*routes, ("GET", "/docs"), ("GET", "/absent")]:
             for headers in ({}, {"Authorization": f"Bearer {TOKEN[:-1]}"}):

@@ -124,7 +124,7 @@ def test_a_result_that_another_run_might_not_give_is_not_reused(
         if "log" in change:
             blob.touch()
 
-    hello = SimpleNamespace(environment=result().evaluation.environment)
+    hello = SimpleNamespace(environment=result().evaluation.environment, architecture=None)
     monkeypatch.setattr(Coordinator, "start", lambda self: [hello])
     monkeypatch.setattr(Coordinator, "run", run)
     inputs = {"x": {"type": "safetensors", "path": "../blob", "tensor_key": "x"}}

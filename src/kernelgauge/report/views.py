@@ -104,9 +104,7 @@ def _score_columns(kind: str, ps: Sequence[float]) -> list[Column]:
 
 
 def best(boards: Boards) -> Report:
-    report = Report(
-        "best", [*_WHERE, *_RESULT, "runner_up", "lead", "tied", "rejected_elsewhere", "own_share"]
-    )
+    report = Report("best", [*_WHERE, *_RESULT, "runner_up", "lead", "tied", "rejected_elsewhere"])
     columns = [Column("size", "workload"), Column("solution", "winner"), *_TIMES]
     columns += [Column("runner_up", "runner-up"), Column("lead", "lead", _factor)]
     for title, where, board in _each(boards):
@@ -137,7 +135,7 @@ def winners(board: Board, contest: Contest) -> Iterator[Row]:
 
 
 def visualize(boards: Boards) -> Report:
-    report = Report("visualize", [*_WHERE, *_RESULT, "own_share"])
+    report = Report("visualize", [*_WHERE, *_RESULT])
     columns = [Column("size", "workload"), Column("solution", "solution")]
     columns += [Column("status", "verdict"), *_TIMES]
     columns += [Column("max_absolute_error", "error", "{:.2g}".format), Column("note", "note")]
@@ -205,6 +203,8 @@ def _each(boards: Boards) -> Iterator[tuple[str, Row, Board]]:
 
 def _finished(report: Report) -> Report:
     rows = [row for section in report.sections for row in section.rows]
+    if any(row.get("own_share") is not None for row in rows):
+        report.keys = [*report.keys, "own_share"]
     if not rows:
         report.notes = ['There are no results; "kernelgauge run" makes them.']
     if any(row.get("ungated") or row.get("gated") is False for row in rows):

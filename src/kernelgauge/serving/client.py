@@ -67,7 +67,10 @@ class Client:
         problem, sizes = Problem.of(reference, sizes) if reference else (None, sizes)
         settings = config.model_dump(mode="json", exclude_unset=True)
         submission = Submission(
-            solution=solution, problem=problem, sizes={**sizes}, settings=settings
+            solution=solution,
+            problem=problem,
+            sizes={n: [*v] for n, v in sizes.items()},
+            settings=settings,
         )
         receipt = parse(
             Receipt, self._ask("/evaluate", submission.model_dump_json().encode()), self._url

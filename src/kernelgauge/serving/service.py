@@ -81,7 +81,7 @@ class Service:
         solution = submission.solution.with_unique_name()
         if submission.problem:
             solution = solution.model_copy(update={"definition": submission.problem.name})
-        stored = TrainersSubmission(**known | {"solution": solution})
+        stored = TrainersSubmission.model_validate(known | {"solution": solution})
         key = self._key(stored)  # raises for a definition or a setting that there is not
         task_id = self.store.add(stored, None if anew else key, self._max_queue, task_id)
         with self._changed:

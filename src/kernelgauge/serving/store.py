@@ -180,8 +180,9 @@ class TaskStore:
 
     def task(self, task_id: str) -> Task:
         columns = "solution, definition, is_cancelled, status, outcome"
-        name, definition, is_cancelled, *state = self._row(task_id, columns)
-        status, text = ("cancelled", None) if is_cancelled else state
+        name, definition, is_cancelled, status, text = self._row(task_id, columns)
+        if is_cancelled:
+            status, text = "cancelled", None
         outcome = Outcome.model_validate_json(text or "{}")
         for trace in outcome.traces or ():
             trace["solution"] = name  # the work may have been done under another
