@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kernelgauge.dataset.traceset import TraceSet
     from kernelgauge.errors import BuildError, KernelgaugeError
     from kernelgauge.evaluating.benchmark import Benchmark
-    from kernelgauge.evaluating.config import BenchmarkConfig
+    from kernelgauge.evaluating.config import BenchmarkConfig, EvalConfig
     from kernelgauge.formats import (
         AxisConst,
         AxisExpr,
@@ -78,6 +78,7 @@ __all__ = [
     "Correctness",
     "Definition",
     "Environment",
+    "EvalConfig",
     "Evaluation",
     "EvaluationStatus",
     "KernelgaugeError",
@@ -122,6 +123,7 @@ _HOMES = dict.fromkeys(__all__, "formats") | {
     "BuildError": "errors",
     "Checker": "checker.checker",
     "Comparison": "timing.comparing",
+    "EvalConfig": "evaluating.config",
     "FFI_PROMPT": "agents",
     "FFI_PROMPT_SIMPLE": "agents",
     "KernelgaugeError": "errors",

@@ -106,7 +106,9 @@ def test_a_function_that_fails_in_both_styles_says_both():
 
 
 def test_a_declared_package_that_is_absent_is_the_machines_lack():
-    with pytest.raises(UnavailableError, match="pip install 'absent_package>=2'"):
+    with pytest.raises(
+        UnavailableError, match="absent_package is not installed; the solution declares it"
+    ):
         build("import absent_package", dependencies=["absent_package>=2"])
     with pytest.raises(UnavailableError, match="pip install nvidia-cutlass-dsl"):
         build("raise ModuleNotFoundError(name='cutlass')", dependencies=["cutlass"])

@@ -145,6 +145,20 @@ def test_the_other_ecosystems_special_cases():
     assert [accepts(infinite, infinite, rule=name) for name in rules] == [False, False, True]
 
 
+def test_sol_leaves_shared_negative_infinities_out_of_the_share():
+    wanted = torch.cat([torch.ones(10), torch.full((990,), -math.inf)])
+    settings = {"rule": "sol", "allow_negative_inf": True}
+    assert accepts(wanted, wanted, **settings) and accepts(wanted[10:], wanted[10:], **settings)
+    assert not accepts(wanted + (torch.arange(1000) == 0), wanted, **settings)
+    assert accepts(wanted.clamp(max=0), wanted * 1e-3, **settings)  # its norm is not zero
+
+
+def test_flashinfers_rule_wants_95_percent_of_any_mixture_of_experts():
+    tasks = [definition().model_copy(update={"op_type": kind}) for kind in ("moe", "gemm")]
+    rules = [rule_for(task, Settings(rule="flashinfer"), DType.FLOAT32) for task in tasks]
+    assert [found.matched_ratio for found in rules] == [0.95, 1]
+
+
 def test_the_float64_run_overrides_the_references_casts():
     def reference(x, step):
         total = torch.zeros(1, dtype=torch.float32) + torch.zeros(1)

@@ -241,3 +241,25 @@ def test_doctor_says_what_works_and_how_to_get_the_rest():
     lacking = examine(CXX="none", CUDA_VISIBLE_DEVICES="")
     assert lacking["GPU"][0] == lacking["cpp, torch"][0] == "no"
     assert "install g++" in lacking["cpp, torch"][1]
+
+
+def test_a_suffix_in_capitals_is_not_taken_for_python(tmp_path, capsys):
+    (tmp_path / "kernel.CPP").write_text("#include <cstdio>")
+    command = ["pack", str(tmp_path / "kernel.CPP"), "--definition", "double"]
+    assert main([*command, "--output", str(tmp_path / "s.json")]) == 2
+    assert "rename it to end in .cpp" in capsys.readouterr().err
+
+
+def test_an_autotuner_under_the_interpreter_is_not_told_to_set_its_variable(tmp_path):
+    pytest.importorskip("triton")
+    source = """import torch, triton, triton.language as tl
+@triton.autotune([triton.Config({"N": 64}), triton.Config({"N": 128})], [])
+@triton.jit
+def clear(y, N: tl.constexpr): tl.store(y, 0)
+def run(x): clear[(1,)](x.clone())
+"""
+    (tmp_path / "k.py").write_text(source)
+    (tmp_path / "ref.py").write_text("import torch\ndef run(x): return -x\ndef get_inputs(): return [torch.rand(9)]")  # fmt: skip
+    variables = os.environ | {"TRITON_INTERPRET": "1"}
+    done = cli("check", "k.py", "--reference", "ref.py", "--device", "cpu", cwd=tmp_path, env=variables)  # fmt: skip
+    assert done.returncode == 2 and "can't autotune" in done.stderr

@@ -19,6 +19,7 @@ from kernelgauge.limits.speed_of_light import SpeedOfLight, floor_ms, limit_of
 # A byte takes 1 ms from memory, and an operation 0.1 ms.
 CHIP = SimpleNamespace(
     cache_bytes=100,
+    doubt=lambda: False,
     launch_ms=lambda cache: 2.0,
     memory_bytes_per_s=lambda: 1e3,
     cache_bytes_per_s=lambda: 4e3,

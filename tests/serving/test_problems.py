@@ -96,6 +96,9 @@ def test_bad_requests_say_why(server):
     ):
         answer = submit(server, source, **more)
         assert (answer.status_code, words in answer.text) == (status, True), answer.text
+    for body, words in ((b"[" * 100_000, "nested too deeply"), (b'{"a": "\xe9"}', "utf-8")):
+        answer = server.http.post("/evaluate", content=body)
+        assert (answer.status_code, words in answer.text) == (400, True)
     task = evaluate(
         server, source, {"reference": "def run(x): 1 / 0\ndef get_inputs(): return [1]"}
     )

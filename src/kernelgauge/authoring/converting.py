@@ -14,7 +14,7 @@ from kernelgauge.building.signature import binds, keyword_places, unused_inputs,
 from kernelgauge.dataset.blobs import blob_path, file_hash, workload_hash, write_blob
 from kernelgauge.dataset.layout import results_file, workloads_file
 from kernelgauge.dataset.traceset import TraceSet
-from kernelgauge.dataset.writing import append, require_new_folder, write_definition, write_solution
+from kernelgauge.dataset.writing import append, new_folder, write_definition, write_solution
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.sizing import sized
 from kernelgauge.formats import (
@@ -55,7 +55,11 @@ def {symbol}(*inputs):
 
 def convert(dataset: TraceSet, output: Path) -> list[str]:
     """Write into a new or empty folder, and return the definitions written. Warns of the rest."""
-    require_new_folder(output)
+    with new_folder(output) as draft:
+        return _convert(dataset, draft)
+
+
+def _convert(dataset: TraceSet, output: Path) -> list[str]:
     written, with_custom_rules = [], []
     for name, definition in sized(dataset.definitions.values(), _SIZING_LIMIT_S).items():
         why = definition if isinstance(definition, InputError) else _obstacle(definition)

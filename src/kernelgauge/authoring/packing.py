@@ -138,6 +138,14 @@ def _read(path: Path, reference: Path | None) -> tuple[_Table, _Table, dict[str,
         stored = read_solution(path).model_dump(mode="json")
         build, listed = stored.pop("spec"), stored.pop("sources")
         return stored, build, {source["path"]: source["content"] for source in listed}
+    if (
+        path.suffix not in _SOURCE_SUFFIXES
+        and path.suffix.lower() in _SOURCE_SUFFIXES
+        and path.is_file()
+    ):
+        raise InputError(
+            f"{path}: compilers go by the suffix; rename it to end in {path.suffix.lower()}"
+        )
     stored, build = _read_config(path)
     root = _source_root(path, build)
     files = files_in(root, any_suffix=root != path) if path.is_dir() else files_used_by(path)

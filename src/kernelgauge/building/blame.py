@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
+from kernelgauge.backends import is_triton_interpreted
 from kernelgauge.building import toolchain
 from kernelgauge.building.needs import HOSTED, INTERPRET
 from kernelgauge.building.recipe import SOURCES
@@ -52,6 +53,8 @@ def blame_machine(error: BaseException | None, solution: Solution) -> None:
         raise UnavailableError(f"the disk is full ({error}); free space") from None
     if isinstance(error, RuntimeError | AssertionError) and _NO_GPU.search(str(error)):
         remedy = INTERPRET if "active drivers" in str(error) else ""  # Triton's words
+        if remedy and is_triton_interpreted():
+            remedy = "; Triton's interpreter can't autotune, so keep one configuration"
         raise UnavailableError(f"it needs a GPU{remedy}") from None
     blame_mount(error)
     for raised in filter(None, (error, error.__cause__ or error.__context__)):
@@ -129,15 +132,15 @@ def _blame_dependency(error: BaseException, solution: Solution) -> None:
                 raise UnavailableError(
                     f"{dependency} was not found ({error}); install it"
                 ) from None
-    declared = [d for d in solution.spec.dependencies if d not in HOSTED]
-    installs = HOSTED | {re.split(r"\W", d)[0].lower(): repr(d) for d in declared}
+    # Anyone can publish a package under a name that a solution has made up.
+    unknown = "the solution declares it, so install it if you trust it"
+    installs = {re.split(r"\W", d)[0].lower(): unknown for d in solution.spec.dependencies}
+    installs |= {name: f"run: pip install {package}" for name, package in HOSTED.items()}
     missing = (error.name or "").lower() if isinstance(error, ModuleNotFoundError) else None
     if missing == "cuda.tile" and "cuda-tile" in solution.spec.dependencies:
-        installs[missing] = "cuda-tile"
+        installs[missing] = "run: pip install cuda-tile"
     if missing in installs:
-        raise UnavailableError(
-            f"{missing} is not installed; run: pip install {installs[missing]}"
-        ) from None
+        raise UnavailableError(f"{missing} is not installed; {installs[missing]}") from None
 
 
 def error_from(output: str) -> KernelgaugeError:

@@ -11,6 +11,7 @@ import psutil
 
 _T = TypeVar("_T")
 _POLL_S = 0.25
+_LONGEST_POLL_S = 2 * _POLL_S  # in a longer one, this process was stopped too, as by `docker pause`
 
 
 class TimeLimit:
@@ -26,10 +27,10 @@ class TimeLimit:
         while not self._stop.is_set():
             with suppress(TimeoutError, subprocess.TimeoutExpired):
                 result = attempt(min(_POLL_S, max(0.0, self._left_s) + 0.01))
-                self._left_s -= time.monotonic() - polled_s
+                self._left_s -= min(time.monotonic() - polled_s, _LONGEST_POLL_S)
                 return result
             now_s, (cpu_now_s, wants_core) = time.monotonic(), _progress(pid)
-            spent_s = now_s - polled_s
+            spent_s = min(now_s - polled_s, _LONGEST_POLL_S)
             if wants_core and cpu_s is not None:
                 spent_s = min(spent_s, max(0.0, cpu_now_s - cpu_s))
             self._left_s, polled_s, cpu_s = self._left_s - spent_s, now_s, cpu_now_s

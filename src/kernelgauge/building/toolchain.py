@@ -37,7 +37,11 @@ class Library:
 
 
 LIBRARIES = {
-    "cublas": Library("cublas_v2.h", ("cublas", "cublasLt"), "pip install nvidia-cublas"),
+    "cublas": Library(
+        "cublas_v2.h",
+        ("cublas", "cublasLt"),
+        "pip install nvidia-cublas, or for CUDA 12 nvidia-cublas-cu12",
+    ),
     "cudnn": Library("cudnn.h", ("cudnn",), "pip install nvidia-cudnn-cu13, or -cu12"),
     "cutlass": Library("cutlass/cutlass.h", (), "pip install nvidia-cutlass, or set CUTLASS_DIR"),
 }

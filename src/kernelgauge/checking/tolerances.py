@@ -60,17 +60,27 @@ class Tolerance(Rule):
     def errors(self, found: Tensor, expected: Tensor, least_rms: float) -> list[Errors]:
         got, wanted = (t.reshape(len(t), -1) for t in self._as_floats(found, expected))
         gaps = (got - wanted).abs().masked_fill(got == wanted, 0)
-        objections = self.objections(got, wanted)
+        objections, counted = (
+            self.objections(got, wanted),
+            torch.full_like(got[:, 0], got.shape[1], dtype=torch.int64),
+        )
+        if self.allow_negative_inf:  # those that both have are neither matches nor zeros
+            shared = (
+                (found.float().isneginf() & expected.float().isneginf()).reshape(got.shape).sum(1)
+            )
+            counted = (counted - shared).clamp(min=1)
+            if ONLY_ZEROS in objections:
+                objections[ONLY_ZEROS] &= shared == 0
         if self.cap is not None:
             objections[f"an error above its cap of {self.cap:g}"] = largest(gaps) > self.cap
-        misses = self.outside(got, wanted).sum(1)
+        misses = self.outside(got, wanted).sum(1).double() / counted
         columns = largest(gaps), largest(gaps / self.sizes(wanted)), misses
         rows = torch.stack([c.double() for c in (*columns, *objections.values())], dim=1).tolist()
         return [
             Errors(
                 absolute,
                 relative,
-                unmatched=outside / got.shape[1],
+                unmatched=outside,
                 objection=next(compress(objections, flags), None),
             )
             for absolute, relative, outside, *flags in rows
@@ -104,7 +114,8 @@ class Tolerance(Rule):
 class FlashInfer(Tolerance):
     @classmethod
     def defaults(cls, definition: Definition, settings: Settings) -> dict[str, Any]:
-        return {"matched_ratio": 0.95} if family(definition) == "fp8_moe" else {}
+        is_moe = definition.op_type == "moe" or family(definition) == "fp8_moe"
+        return {"matched_ratio": 0.95} if is_moe else {}
 
     def outside(self, got: Tensor, wanted: Tensor) -> Tensor:
         gaps = (got - wanted).abs()

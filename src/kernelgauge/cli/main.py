@@ -1,5 +1,6 @@
 """The parser and the entry point, which turns errors into one message and an exit status."""
 
+import errno
 import os
 import signal
 import sys
@@ -27,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             with _starting_ahead(arguments):
                 module = import_module(f"kernelgauge.cli.{arguments.group}")
-                return getattr(module, arguments.command.replace("-", "_"))(arguments) or 0
+                status = getattr(module, arguments.command.replace("-", "_"))(arguments) or 0
+            sys.stdout.flush()  # here, and not on exit, where its failure would be a traceback
+            return status
         except KernelgaugeError as error:
             console.tell(f"error: {error}", "red")
             return 1 if isinstance(error, StorageError) else 2
@@ -38,6 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as from `| head`; Python would complain again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"error: the output can't be written ({error.strerror}); free space", file=sys.stderr)
+        return 1
 
 
 def _starting_ahead(arguments: Namespace) -> AbstractContextManager[None]:

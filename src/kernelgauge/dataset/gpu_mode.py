@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
 from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from kernelgauge.dataset.layout import files_in
@@ -23,6 +22,7 @@ from kernelgauge.formats.definition import ADDED_BELOW
 from kernelgauge.formats.reading import explain, record_of
 from kernelgauge.formats.solution import language_of, sources_of
 from kernelgauge.formats.text import read_text
+from kernelgauge.formats.yaml_text import read_yaml
 
 TASK_FILES = ("task.yml", "task.yaml")
 ENTRY = "custom_kernel"
@@ -157,8 +157,8 @@ def with_values(task: Task, changes: Sequence[Mapping[str, str]]) -> Task:
         for name in texts.keys() - known:
             raise InputError(f'{task.path}: has no size "{name}"; name one of {", ".join(known)}')
         try:
-            values = {name: yaml.safe_load(text) for name, text in texts.items()}
-        except (yaml.YAMLError, ValueError):
+            values = {name: read_yaml(text, name) for name, text in texts.items()}
+        except InputError:
             raise InputError(
                 f"size {label_of(texts)}: is no value; write it as in task.yml"
             ) from None
@@ -224,11 +224,7 @@ def collect(
 
 
 def _yaml_in(path: Path) -> Any:
-    try:
-        return yaml.load(read_text(path), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except (yaml.YAMLError, ValueError) as error:
-        words = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise InputError(f"{path}: is not valid YAML ({words}); fix the syntax") from None
+    return read_yaml(read_text(path), path)
 
 
 def _listing_of(folder: Path) -> tuple[str, dict[str, Any]]:

@@ -4,6 +4,8 @@ import codecs
 import contextlib
 import json
 import os
+import secrets
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from io import FileIO
 from pathlib import Path
@@ -41,10 +43,28 @@ def write_files(folder: Path, texts: Mapping[str, str]) -> None:
 
 def replace(path: Path, data: bytes) -> None:
     """The file appears whole or not at all."""
-    draft = path.with_name(f"{path.name}.part")
-    draft.unlink(missing_ok=True)  # a link there would be followed
-    draft.write_bytes(data)
-    draft.replace(path)
+    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Gives a draft to fill, which reaches the new or empty `folder` only once it is whole."""
+    require_new_folder(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".part", ".", folder) as draft:
+            yield Path(draft)
+            # A folder is a dataset once it has its definitions.
+            for entry in sorted(Path(draft).iterdir(), key=lambda e: e.name == "definitions"):
+                entry.rename(folder / entry.name)
+    except OSError as error:
+        raise StorageError(f"{folder}: can't be written ({error}); name another folder") from None
 
 
 def append(root: Path, place: Path, traces: Sequence[Trace]) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from kernelgauge.backends import KINDS
@@ -16,9 +15,11 @@ from kernelgauge.formats import Cache, Clock, Definition, Settings, Workload
 from kernelgauge.formats.provenance import BuildPath
 from kernelgauge.formats.reading import explain
 from kernelgauge.formats.record import Precision, RuleName
+from kernelgauge.formats.yaml_text import read_yaml
 
 _log = logging.getLogger(__name__)
 _Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_MOST_CALLS = 10_000_000  # each is checked, and keeps a sample
 _TOLERANCES = {"atol", "rtol", "required_matched_ratio", "max_error_cap", "allow_negative_inf"}
 
 
@@ -28,9 +29,9 @@ class EvalConfig(BaseModel):
     # A misspelt key would otherwise change a verdict in silence.
     model_config = ConfigDict(extra="forbid", validate_assignment=True)
 
-    warmup_runs: int | None = Field(default=None, ge=0)
-    iterations: int | None = Field(default=None, gt=0)
-    num_trials: int | None = Field(default=None, gt=0)
+    warmup_runs: int | None = Field(default=None, ge=0, le=_MOST_CALLS)
+    iterations: int | None = Field(default=None, gt=0, le=_MOST_CALLS)
+    num_trials: int | None = Field(default=None, gt=0, le=_MOST_CALLS)
     rtol: _Tolerance | None = None
     atol: _Tolerance | None = None
     required_matched_ratio: float | None = Field(default=None, gt=0, le=1)
@@ -94,12 +95,9 @@ class BenchmarkConfig(EvalConfig):
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> "BenchmarkConfig":
         try:
-            data = yaml.safe_load(Path(path).read_bytes())
+            data = read_yaml(Path(path).read_bytes(), path)
         except OSError as error:
             raise InputError(f"{path}: can't be read ({error.strerror}); fix the path") from None
-        except yaml.YAMLError as error:
-            words = " ".join(str(error).replace('in "<byte string>",', "at").split())
-            raise InputError(f"{path}: is not valid YAML ({words}); fix the syntax") from None
         if not isinstance(data, dict | None):
             raise InputError(f'{path}: is not a mapping; write lines such as "iterations: 50"')
         if data and "benchmark_reference" in data:  # SOL-ExecBench's config.json
@@ -134,6 +132,8 @@ class BenchmarkConfig(EvalConfig):
                 f"{tolerances[0]}: the default rule has no tolerances; "
                 "drop it, or choose the rule flashinfer, sol or kernelbench"
             )
+        if merged.get("iterations", 50) * merged.get("num_trials", 1) > _MOST_CALLS:
+            raise InputError(f"iterations, num_trials: make over {_MOST_CALLS:,} calls; lower them")
         named = merged.get("constants", ())
         merged["constants"] = [
             name for name, spec in definition.inputs.items() if spec.constant or name in named

@@ -5,6 +5,7 @@ It never imports a solution's code, and expected outputs never leave it.
 
 import functools
 import os
+import re
 import socket
 import traceback
 from collections.abc import Iterator
@@ -47,6 +48,7 @@ _MOST_SPARES = 8
 _USUAL_BUFFERS, _LOW_MEMORY_BUFFERS = 10, 2
 # Rechecks run the reference a dozen times, in float64 too, and may build a model first.
 _VARIANT_S, _CALLS_PER_VARIANT = 120, 200
+_KILLED_FROM_OUTSIDE = re.compile(r"its process was killed by SIG(KILL|TERM|HUP|INT)\b")
 _USUAL_TYPES = {DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16}
 
 
@@ -139,10 +141,12 @@ class _Judge:
                 outcome = outcome.model_copy(update={"warnings": tuple(dict.fromkeys(warnings))})
         except (Rejection, UnavailableError) as error:
             is_short = is_out_of_memory(error) or getattr(error, "cause", "") == "out_of_memory"
-            if is_short and not is_alone:  # spares and other workloads may have taken the memory
+            # Spares and other workloads may have taken the memory, and anyone can send a signal.
+            if (is_short or _KILLED_FROM_OUTSIDE.match(str(error))) and not is_alone:
                 traceback.clear_frames(error.__traceback__)
                 self.pool.kill(spares_too=True)
                 self._references.clear_for(job)
+                self._channel.send(Report(stage="solution"))  # the worker's time limit starts anew
                 return self._evaluate(assignment.model_copy(update={"batches_ahead": 0}), True)
             is_reused = self.pool.current is not None and self.pool.current.solutions > 0
             if is_reused and getattr(error, "may_be_inherited", True):

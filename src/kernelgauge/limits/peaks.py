@@ -16,6 +16,7 @@ from kernelgauge.formats import Cache, Clock, DType
 from kernelgauge.formats.base import digest
 from kernelgauge.timing.driver import attribute, gpu_uuid
 from kernelgauge.timing.measuring import measure
+from kernelgauge.timing.series import CROWDED
 
 _METHOD = 1
 """Part of each cache key. Raise it when a figure is measured in another way."""
@@ -49,6 +50,7 @@ class Peaks:
         self._device, self._clock = device, clock
         self._on_gpu = device.type == "cuda"
         self._known: dict[str, float] = {}
+        self._is_doubted, self._crowded = False, 0
 
     @functools.cached_property
     def cache_bytes(self) -> int:
@@ -107,19 +109,35 @@ class Peaks:
             for kind in kinds
         )
 
-    def _cached(self, name: str, find: Callable[[], float]) -> float:
-        def make(folder: Path) -> None:
-            self._known[name] = find()
-            (folder / "value").write_text(repr(self._known[name]))
+    def doubt(self) -> bool:
+        """A result has beaten them, so they may be from a busy moment. Has each measured again when
+        next needed, once in a process. Returns whether it is that once.
+        """
+        is_first, self._is_doubted = not self._is_doubted, True
+        if is_first:
+            self._known.clear()
+        return is_first
 
-        if name not in self._known:
-            key = digest([_METHOD, *self._identity, self._clock, name])[:32]
-            with contextlib.suppress(UnavailableError):  # a read-only cache only costs time
-                folder = build_cache.entry("peaks", key, make, lambda old: _stored(old) > 0)
-                self._known[name] = _stored(folder) or find()
-        if name not in self._known:
-            self._known[name] = find()
-        return self._known[name]
+    def _cached(self, name: str, find: Callable[[], float]) -> float:
+        """The best that was ever measured. One from crowded cores is not stored."""
+        if name in self._known:
+            return self._known[name]
+        key = digest([_METHOD, *self._identity, self._clock, name])[:32]
+        folder = build_cache.find("peaks", key)
+        best = stored = _stored(folder) if folder else 0
+        if self._is_doubted or not stored:
+            crowded_before = self._crowded
+            found = find()
+            best = (min if name.startswith("launch") else max)(found, stored or found)
+            if best != stored and self._crowded == crowded_before:
+
+                def make(draft: Path) -> None:
+                    (draft / "value").write_text(repr(best))
+
+                with contextlib.suppress(UnavailableError):  # a read-only cache only costs time
+                    build_cache.entry("peaks", key, make, lambda old: False)
+        self._known[name] = best
+        return best
 
     @functools.cached_property
     def _identity(self) -> list[object]:
@@ -130,6 +148,7 @@ class Peaks:
 
     def _time_ms(self, call: Callable[[], object], cache: Cache = "warm") -> float:
         found = measure(call, clock=self._clock, cache=cache, max_seconds=_SECONDS_EACH)
+        self._crowded += CROWDED in found.warnings
         # Other processes on the CPU can only slow a run down.
         return found.latency_ms if self._on_gpu else min(found.latency.samples_ms)
 

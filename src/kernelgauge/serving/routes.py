@@ -56,6 +56,7 @@ def application(service: Service, room: WaitingRoom, stop: Callable[[], None]) -
     )
     app.add_exception_handler(KernelgaugeError, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
+    app.add_exception_handler(400, _refuse_unreadable)
     _add_server_routes(app, service, stop)
     _add_dataset_routes(app, service.dataset)
     _add_task_routes(app, service, room)
@@ -80,7 +81,11 @@ def _add_server_routes(app: FastAPI, service: Service, stop: Callable[[], None])
         """The devices, and how many tasks wait for one"""
         devices = service.health()
         return {
-            "status": "ok",
+            **(
+                {"status": "error", "detail": fault}
+                if (fault := service.store.fault)
+                else {"status": "ok"}
+            ),
             "workers": [{"device": name, "healthy": works} for name, works in devices.items()],
             "queue_size": max(0, service.store.count_unfinished() - sum(devices.values())),
         }
@@ -213,6 +218,13 @@ def _json(content: BaseModel | list[Any]) -> Response:
     else:
         text = content.model_dump_json()
     return Response(text, media_type="application/json")
+
+
+def _refuse_unreadable(request: Request, error: Exception) -> Response:
+    """FastAPI keeps the cause to itself."""
+    is_deep = isinstance(error.__cause__, RecursionError)
+    cause = "it is nested too deeply" if is_deep else str(error.__cause__)[:200]
+    return JSONResponse({"detail": f"the body can't be read ({cause}); send JSON in UTF-8"}, 400)
 
 
 def _refuse(request: Request, error: Exception) -> Response:

@@ -86,6 +86,8 @@ class TaskStore:
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
         self._warning_size = _GROWTH_BYTES
+        self.fault: str | None = None
+        """Why the last write failed, until one has succeeded."""
         self._file_lock = FileLock(f"{path}.lock", thread_local=False)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -261,9 +263,12 @@ class TaskStore:
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            with self._lock, self._database:
-                yield self._database
+            with self._lock:
+                changes = self._database.total_changes
+                with self._database:
+                    yield self._database
+                if self._database.total_changes > changes:
+                    self.fault = None
         except sqlite3.Error as error:
-            raise StorageError(
-                f"{self._path}: can't be used ({error}); free space or fix the permissions"
-            ) from error
+            self.fault = f"{self._path}: can't be used ({error}); free space or fix the permissions"
+            raise StorageError(self.fault) from error

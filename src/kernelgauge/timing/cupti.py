@@ -165,7 +165,10 @@ def _load() -> ctypes.CDLL:
         for name in names:
             with suppress(OSError):
                 return ctypes.CDLL(name, mode)
-    raise UnavailableError("CUPTI is not installed; run: pip install nvidia-cuda-cupti")
+    raise UnavailableError(
+        "CUPTI is not installed; run: pip install nvidia-cuda-cupti, "
+        "or for CUDA 12 nvidia-cuda-cupti-cu12"
+    )
 
 
 @functools.cache

@@ -38,6 +38,18 @@ def check(returned: tuple[Any, ...]) -> Any:
     return returned[-1]
 
 
+def elapsed_ms(start: Any, end: Any) -> float:
+    """Between two events. cuda-bindings 13 wants a form of the call that only CUDA 12.8 brought."""
+    found, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
+    check((cuda().CUresult(_library().cuEventElapsedTime(ctypes.byref(found), *events)),))
+    return found.value
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 class Kernel:
     """A launch whose arguments, 64-bit integers and doubles, are packed once."""
 

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable
 from importlib import import_module
 from typing import Any
 
+from kernelgauge.errors import UnavailableError
 from kernelgauge.timing.driver import active_gpu
 
 
 def gpu_of(args: Iterable[Any]) -> int | None:
     """The GPU of the first array that is on one, else the one in use, else None."""
+    _refuse_other_gpus(arguments := [*args])
     cupy, jax_gpus = sys.modules.get("cupy"), _jax_gpus()
-    for argument in args:
+    for argument in arguments:
         if getattr(argument, "is_cuda", False) is True:
             return int(argument.device.index)
         if cupy is not None and isinstance(argument, cupy.ndarray):
@@ -27,6 +29,19 @@ def gpu_of(args: Iterable[Any]) -> int | None:
     if jax_gpus and cupy is None and not (torch is not None and torch.cuda.is_initialized()):
         return int(next(iter(jax_gpus)))
     return gpu
+
+
+def _refuse_other_gpus(arguments: Iterable[object]) -> None:
+    """The host's clock would time only the launch on them."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    kinds = {a.device.type for a in arguments if isinstance(a, torch.Tensor)} & {"xpu", "mps"}
+    kinds |= {"ROCm"} if torch.version.hip and torch.cuda.is_initialized() else set()
+    kinds |= {"xpu"} if torch.xpu.is_initialized() else set()
+    for kind in kinds:
+        raise UnavailableError(
+            f"only NVIDIA GPUs and the CPU can be timed, not {kind}; use torch's own events"
+        )
 
 
 def jax_stream(gpu: int) -> int | None:

@@ -11,7 +11,7 @@ from kernelgauge.formats import Cache, Clock
 from kernelgauge.gc_pause import collector_paused
 from kernelgauge.timing.activity import complete_windows
 from kernelgauge.timing.cupti import tracer
-from kernelgauge.timing.driver import check, cuda, current_stream, on_gpu
+from kernelgauge.timing.driver import check, cuda, current_stream, elapsed_ms, on_gpu
 from kernelgauge.timing.instruments import instruments_of
 from kernelgauge.timing.sampling import Call, Gating, Sample
 from kernelgauge.timing.unrecorded import HostTimes, find_unrecorded
@@ -178,7 +178,7 @@ class GpuSampler:
         return median(intervals_ns)
 
     def _interval_ns(self) -> int:
-        return round(1e6 * float(check(self._api.cuEventElapsedTime(*self._tools.events))))
+        return round(1e6 * elapsed_ms(*self._tools.events))
 
     def _fall_back(self, error: UnavailableError) -> None:
         if not self._may_fall_back:

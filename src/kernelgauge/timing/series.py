@@ -21,8 +21,11 @@ UNTRACED_CALLS = COLD_CALLS + FEWEST_UNTRACED + 1
 _REFINED, _REFINING_NS = 0.002, 11_000_000
 _THROTTLED = 0.75
 _PAGE_FAULT_NS, _FAULTING = 1000, 0.1  # roughly one's cost, and a share of a call's time
-_CROWDED = 0.3
+_MOST_WAITING = 0.3
 _KERNELS_LISTED = 32
+CROWDED = (
+    "other work took the cores, so the time may be far too long; stop it, or set OMP_NUM_THREADS=1"
+)
 
 
 def usable(samples: Sequence[Sample], warmed_up: bool = False) -> list[Sample]:
@@ -145,11 +148,8 @@ def _warnings(samples: Sequence[Sample], measurement: Measurement) -> list[str]:
     share = median(sample.clock_share for sample in samples)
     if share < _THROTTLED:
         warnings.append(f"the GPU ran at {share:.0%} of its highest clock")
-    if median(sample.waiting_share for sample in samples) > _CROWDED:
-        warnings.append(
-            "other work took the cores, so the time may be far too long; "
-            "stop it, or set OMP_NUM_THREADS=1"
-        )
+    if median(sample.waiting_share for sample in samples) > _MOST_WAITING:
+        warnings.append(CROWDED)
     if median(s.page_faults * _PAGE_FAULT_NS / max(1, s.host_ns) for s in samples) > _FAULTING:
         warnings.append(
             "much of the time goes to page faults in new memory, which vary with what ran before; "

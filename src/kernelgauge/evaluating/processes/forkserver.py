@@ -42,6 +42,11 @@ def _census(channel: Channel, descriptors: list[int]) -> None:
                 devices.problem = devices.problem or str(error)
         if devices.visible and not names:
             break
+    other = "ROCm" if torch.version.hip else "XPU" if getattr(torch.version, "xpu", None) else None
+    if other and not names:
+        devices.problem = (
+            f"this torch is for {other}, and only NVIDIA GPUs can be used; choose the device cpu"
+        )
     channel.send(devices)
 
 

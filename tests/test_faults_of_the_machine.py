@@ -1,0 +1,132 @@
+"""What the machine does is not held against a kernel, and leaves nothing that looks whole."""
+
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from making import COMMAND, cli, dataset, evaluate, json_lines, solution, started_cli, wait_for
+
+import kernelgauge as kg
+from kernelgauge.authoring import converting
+from kernelgauge.dataset.writing import save_file
+from kernelgauge.errors import StorageError, UnavailableError
+from kernelgauge.limits import peaks
+from kernelgauge.serving.bodies import Submission
+from kernelgauge.serving.store import TaskStore
+from kernelgauge.timing.series import CROWDED
+
+
+def test_a_pause_of_the_whole_run_is_no_timeout(tmp_path):
+    began = tmp_path / "began"
+    source = f"import time\nopen({str(began)!r}, 'w')\nfor _ in range(10): time.sleep(0.1)\ndef run(x): return x + x"
+    dataset(tmp_path, solution(source))
+    with started_cli("run", tmp_path, "--device", "cpu", "--timeout", "4", "--json") as run:
+        wait_for(began.exists)
+        family = [root := psutil.Process(run.pid), *root.children(recursive=True)]
+        for number, pause_s in ((signal.SIGSTOP, 5), (signal.SIGCONT, 0)):
+            for process in family:
+                process.send_signal(number)
+            time.sleep(pause_s)
+        (trace,) = json_lines(run.communicate()[0])
+    assert trace["evaluation"]["status"] == "PASSED"
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGKILL", "PASSED"), ("SIGSEGV", "RUNTIME_ERROR")])
+def test_a_kill_that_may_be_from_outside_must_happen_twice(tmp_path, name, status):
+    mark = str(tmp_path / "mark")
+    source = f"""
+        import os, signal
+        if not os.path.exists({mark!r}):
+            open({mark!r}, "w")
+            os.kill(os.getpid(), signal.{name})
+        def run(x): return x + x
+    """
+    assert evaluate(dataset(tmp_path, solution(source)))["sum"][0].status == status
+
+
+def test_peaks_from_a_busy_moment_do_not_last(tmp_path, monkeypatch):
+    def launch_ms(time_ms, warnings=(), is_beaten=False):
+        found = SimpleNamespace(latency=SimpleNamespace(samples_ms=[time_ms]), warnings=warnings)
+        monkeypatch.setattr(peaks, "measure", lambda *arguments, **keywords: found)
+        known = peaks.Peaks(torch.device("cpu"), "host")
+        assert not is_beaten or [known.doubt(), known.doubt()] == [True, False]
+        return known.launch_ms("warm")
+
+    monkeypatch.setenv("KERNELGAUGE_CACHE_PATH", str(tmp_path))
+    assert [launch_ms(9, [CROWDED]), launch_ms(4), launch_ms(1)] == [9, 4, 4]
+    assert [launch_ms(1, is_beaten=True), launch_ms(3, is_beaten=True), launch_ms(2)] == [1, 1, 1]
+
+
+def test_a_result_that_beats_the_stored_peaks_has_them_measured_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELGAUGE_CACHE_PATH", str(tmp_path / "cache"))
+    slowed = "from kernelgauge.limits.peaks import Peaks; import torch; Peaks._time_ms = lambda *a, **k: 1e3; "
+    slowed += "found = Peaks(torch.device('cpu'), 'host'); found.launch_ms('warm'), found.cache_bytes_per_s()"
+    subprocess.run([sys.executable, "-c", slowed], check=True)
+    assert evaluate(dataset(tmp_path / "set"))["sum"][0].kernelgauge.limit.launch_ms < 1e3
+
+
+def test_an_interrupted_convert_leaves_an_empty_folder(tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(converting, "write_solution", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        converting.convert(dataset(tmp_path / "old"), tmp_path / "new")
+    assert not [*(tmp_path / "new").iterdir()]
+
+
+def test_two_writers_of_one_file_do_not_collide(tmp_path):
+    versions = [bytes([n]) * 200_000 for n in range(4)] * 20
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda data: save_file(tmp_path / "page", data), versions))
+    assert [path.read_bytes() in versions for path in tmp_path.iterdir()] == [True]
+
+
+def test_a_full_disk_gives_a_message_and_leaves_no_draft(tmp_path):
+    dataset(tmp_path / "set")
+    assert cli("run", tmp_path / "set", "--device", "cpu").returncode == 0
+    command = [*COMMAND, "report", "best", tmp_path / "set"]
+    for flags in ([], ["--json"]):
+        with open("/dev/full", "w") as full:  # noqa: PTH123
+            done = subprocess.run(
+                [*command, *flags], stdout=full, stderr=subprocess.PIPE, text=True
+            )
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "free space" in done.stderr
+    page = [*COMMAND, "report", "html", tmp_path / "set", "--output", tmp_path / "out/page.html"]
+    assert subprocess.run(["prlimit", "--fsize=1000", *page], capture_output=True).returncode == 1
+    assert os.listdir(tmp_path / "out") == []  # noqa: PTH208
+
+
+def test_the_store_says_when_it_cannot_be_written(tmp_path):
+    with closing(TaskStore(tmp_path / "tasks")) as store:
+        store._database.execute("PRAGMA busy_timeout = 0")
+        with closing(sqlite3.connect(tmp_path / "tasks")) as other, pytest.raises(StorageError):
+            other.execute("BEGIN IMMEDIATE")
+            store.add(Submission(solution=solution()), "key", 9)
+        assert store.count_unfinished() == 0 and "can't be used" in store.fault
+        store.add(Submission(solution=solution()), "key", 9)
+        assert store.fault is None
+
+
+def test_another_makers_gpu_is_refused_and_not_timed_by_its_launch(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    with pytest.raises(UnavailableError, match="not ROCm"):
+        kg.measure(abs, -1)
+
+
+def test_a_run_with_a_torch_for_rocm_does_not_take_the_cpu_in_silence(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import torch\ntorch.version.hip = '7.0'")
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    dataset(tmp_path / "set")
+    done = cli("run", tmp_path / "set", env=variables)
+    assert done.returncode == 2 and "this torch is for ROCm" in done.stderr
