@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from making import result, solution
+from making import definition, result, solution
 from ranked import BASE, FAST, RESULTS, SOLUTIONS, stored, timed
 
 import kernelgauge as kg
@@ -39,7 +39,12 @@ def visit():
             page.faults = []
             page.on("pageerror", lambda error: page.faults.append(error))
             page.on("console", lambda message: page.faults.append(message.text))
-            page.on("request", lambda sent: sent.url == path.as_uri() or page.faults.append(sent))
+            page.on(
+                "request",
+                lambda sent: (
+                    sent.url.partition("#")[0] == path.as_uri() or page.faults.append(sent)
+                ),
+            )
             page.goto(path.as_uri())
             page.wait_for_function(
                 "() => !document.getElementById('totals').textContent.startsWith('Loading')"
@@ -240,3 +245,62 @@ def test_a_missing_library_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(html, "find_spec", lambda name: None)
     with pytest.raises(UnavailableError, match="pip install"):
         write(hostile(), tmp_path)
+
+
+LONG = "gqa_paged_prefill_causal_h32_kv{}_d128_ps1"
+
+
+@pytest.fixture
+def two(visit, tmp_path):
+    """Two definitions without a baseline, whose names differ near their ends."""
+    dataset, hard = kg.TraceSet(), {"variants": ["small", "tail"], "ownership": {"share": 0, "parts": {}}}  # fmt: skip
+    for task in (definition(name=LONG.format(heads)) for heads in (4, 8)):
+        right, wrong = (solution(f"def run(x): return {n}", f"{n}_{task.name}", task.name, author="ann") for n in ("right", "wrong"))  # fmt: skip
+        dataset.definitions[task.name], dataset.solutions[task.name] = task, [right, wrong]
+        results = [timed(right, rows, rows, of=task, **hard) for rows in (1, 64)]
+        dataset.traces[task.name] = [*results, timed(wrong, of=task, reason=f"{task.name} is off")]
+    page = visit(write(dataset, tmp_path))
+    yield page
+    assert page.faults == []
+
+
+def chosen(page):
+    return [page.locator(f"#{name} option:checked").text_content() for name in ("definition", "solution", "kind")]  # fmt: skip
+
+
+def test_the_view_survives_a_reload_and_follows_back(two):
+    first = chosen(two)
+    two.click(f"#ranking button:text-is('wrong_{LONG.format(8)}')")
+    two.select_option("#kind", "authors")
+    two.fill("#filter", "a&n=n")
+    two.reload()
+    two.wait_for_selector("body[data-ready]")
+    assert chosen(two) == [LONG.format(8), f"wrong_{LONG.format(8)}", "Authors"]
+    assert two.input_value("#filter") == "a&n=n"
+    two.go_back()
+    two.go_back()
+    two.wait_for_function("() => document.getElementById('solution').value === '0'")
+    assert chosen(two) == first
+
+
+def test_filters_and_words_do_not_mislead(two):
+    two.fill("#rejection-filter", "absent")
+    assert two.text_content("#rejections") == "None of the 1 rejection matches."
+    two.click(f"#ranking button:text-is('wrong_{LONG.format(8)}')")
+    assert len(cells(two, "rejections")) == 1
+    assert f"RUNTIME_ERROR, {LONG.format(8)} is off" in two.text_content("#source")
+    assert "against its fastest solution" in two.text_content("#about")
+    assert cells(two, "winners")[0][-2:] == ["0%", "2"]
+    two.select_option("#kind", "authors")
+    two.check("#only-right")
+    assert cells(two, "ranking") == []
+
+
+def test_it_can_be_read_wide_narrow_and_zoomed(two):
+    two.set_viewport_size({"width": 1440, "height": 900})
+    is_cut = "links => links.some(link => link.scrollWidth > link.clientWidth)"
+    assert not two.eval_on_selector_all("#ranking button.link", is_cut)
+    two.set_viewport_size({"width": 500, "height": 900})
+    assert two.locator("#rejections td.words").bounding_box()["width"] > 300
+    two.evaluate("Plotly.relayout('latency', {'xaxis.range': [1, 1.1], 'yaxis.range': [1.1, 1.2]})")
+    two.wait_for_function("() => document.querySelectorAll('#latency .xtick, #latency .ytick').length >= 4")  # fmt: skip

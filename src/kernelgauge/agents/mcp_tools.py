@@ -42,7 +42,7 @@ _CONVENTION = (
     "`run` takes, by position: {inputs}. Either it also takes {outputs} and fills them, or (in "
     "Python, or with the torch binding) it returns them in that order. Tensors are contiguous and "
     "on the device. Write every element of the outputs, change no input that is not to be updated, "
-    "and work on the current stream. The values change from call to call, and every timed call is checked."
+    "and work on the current stream. Values change from call to call, and every call is checked."
 )
 _TASK_CONVENTION = (
     "Write Python with a function custom_kernel(data) that returns what the one below does. "

@@ -28,14 +28,14 @@ from kernelgauge.report import ranking, views
 from kernelgauge.report.boards import Board, Contest, reference_ms
 from kernelgauge.report.output import Report, Row, Section, printable
 
-_SCRIPTS = ("elements.js", "tables.js", "charts.js", "definition.js", "main.js")
+_SCRIPTS = ("elements.js", "address.js", "tables.js", "charts.js", "definition.js", "main.js")
 _CURVE = [0, *(round(2 ** (step / 16), 4) for step in range(-64, 129))]
 """The values of p on the curves: zero, and from 1/16 to 256."""
 
 _LOG_ENDS = 1000
 _WINNER = (
     *("size", "solution", "latency_ms", "baseline_speedup", "speedup", "limit_share", "bound"),
-    *("runner_up", "lead", "note"),
+    *("runner_up", "lead", "note", "own_share"),
 )
 
 
@@ -132,12 +132,27 @@ def _contest(board: Board, contest: Contest, texts: dict[str, int]) -> Row:
     return {
         "definition": contest.definition,
         "baseline": contest.baseline,
+        "is_against_reference": contest.baseline is None and any(contest.baseline_ms.values()),
         "cases": [_case(case, [*results.values()]) for case, results in contest.cases.items()],
         "winners": [
-            {key: row.get(key) for key in _WINNER} for row in views.winners(board, contest)
+            {key: row.get(key) for key in _WINNER} | _details(results.get(row.get("solution", "")))
+            for row, results in zip(
+                views.winners(board, contest), contest.cases.values(), strict=True
+            )
         ],
         "passes": passes,
         "rejections": rejections,
+    }
+
+
+def _details(winner: Result | None) -> Row:
+    if not (record := winner.evaluation.kernelgauge if winner else None):
+        return {}
+    over_compiled = record.baseline and record.baseline.speedup
+    return {
+        "variants": len(record.variants),
+        "compile_speedup": over_compiled and over_compiled.factor,
+        "backward_ms": record.backward and record.backward.solution.backward.latency_ms,
     }
 
 

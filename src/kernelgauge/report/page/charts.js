@@ -18,7 +18,7 @@ function seriesColor(place) {
 }
 
 function plot(id, traces, xaxis, yaxis, message = "") {
-  const axis = ({ title, ...rest }) => ({
+  const axis = ({ title, show, ...rest }) => ({
     title: { text: title, font: { size: 12, color: style("--quiet") } },
     gridcolor: style("--line"),
     zeroline: false,
@@ -39,7 +39,22 @@ function plot(id, traces, xaxis, yaxis, message = "") {
     annotations: message ? [{ text: message, showarrow: false, xref: "paper", yref: "paper" }] : [],
   };
   const config = { responsive: true, displayModeBar: false, showTips: false };
-  return Plotly.react(byId(id), traces, layout, config);
+  return Plotly.react(byId(id), traces, layout, config).then((chart) => {
+    chart.removeAllListeners("plotly_relayout");
+    chart.on("plotly_relayout", (changes) => Object.keys(changes).some((key) => key.includes("range")) && retick(chart, { xaxis, yaxis }));
+  });
+}
+
+// After a zoom, a logarithmic axis whose round ticks are out of view gets finer ones.
+function retick(chart, axes) {
+  const changes = {};
+  for (const [name, { show, tickvals }] of Object.entries(axes).filter(([, axis]) => axis.show)) {
+    const [low, high] = chart.layout[name].range.map((power) => 10 ** power);
+    const finer = [0.1, 0.5, 0.9].map((share) => Number((low * (high / low) ** share).toPrecision(3)));
+    const ticks = tickvals.filter((tick) => low <= tick && tick <= high).length > 1 ? tickvals : finer.map((tick, at) => (low <= tick && tick <= high ? tick : [low, high][at % 2]));
+    Object.assign(changes, { [`${name}.tickvals`]: ticks, [`${name}.ticktext`]: ticks.map(show) });
+  }
+  return Plotly.relayout(chart, changes);
 }
 
 // A logarithmic axis, with round ticks that `show` writes out. Two or more are always in view.
@@ -54,7 +69,7 @@ function logAxis(title, values, show, base = 10) {
   for (let at = Math.floor(low / stride) * stride; at <= high; at += stride) {
     tickvals.push(...steps.map((step) => step * base ** at));
   }
-  const axis = { title, type: "log", tickvals, ticktext: tickvals.map(show) };
+  const axis = { title, type: "log", show, tickvals, ticktext: tickvals.map(show) };
   if (tickvals.filter((tick) => least <= tick && tick <= most).length > 1) return axis;
   const ends = [tickvals.findLast((tick) => tick <= least) / 1.1, tickvals.find((tick) => tick >= most * 1.05) * 1.1];
   return { ...axis, range: ends.map(Math.log10) };

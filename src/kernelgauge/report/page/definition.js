@@ -16,6 +16,7 @@ class DefinitionView {
 
   // `names` are the definition's solutions, the best first.
   show(contest, names, chosen = names[0]) {
+    if (contest !== this.contest) byId("rejection-filter").value = "";
     Object.assign(this, { contest, names, sizes: measuresOfSize(contest.cases) });
     this.passes = new Map();
     for (const [place, name, ns, lowNs, highNs, ungated] of contest.passes) {
@@ -23,7 +24,9 @@ class DefinitionView {
       if (!this.passes.has(this.texts[name])) this.passes.set(this.texts[name], []);
       this.passes.get(this.texts[name]).push({ workload: contest.cases[place], ms, low, high, ungated });
     }
-    const baseline = contest.baseline == null ? "There is no baseline but the reference." : `The baseline is ${contest.baseline}.`;
+    const baseline = (contest.baseline ?? contest.is_against_reference)
+      ? `The baseline is ${contest.baseline ?? "the reference"}.`
+      : "It has no baseline, so win@p is against its fastest solution.";
     byId("about").textContent = `${this.definitions.get(contest.definition)?.description ?? ""} ${baseline}`;
     setOptions(byId("axis"), this.sizes.map(({ name }) => name));
     setOptions(byId("solution"), [...names, "(the reference)"]);
@@ -40,7 +43,11 @@ class DefinitionView {
     const reference = this.definitions.get(this.contest.definition)?.reference;
     const files = name === undefined ? reference && [["reference", reference]] : solution?.sources;
     const about = solution && `By ${solution.author}, in ${solution.language}. ${solution.description ?? ""}`;
+    const rejections = this.rejected().filter((row) => row.solution === name);
+    const [first] = rejections;
+    const why = first && `Rejected on ${counted(rejections.length, "workload")}. At ${this.contest.cases[first.place].label}: ${first.status}, `;
     byId("source").replaceChildren(
+      ...(first ? [element("div", { className: "why" }, element("span", { className: "bad" }, why), explain(first.reason, first))] : []),
       element("p", { className: "quiet" }, files ? about : "The dataset does not have this source."),
       ...(files ?? []).flatMap(([path, content]) => [element("h3", {}, path), element("pre", { tabIndex: 0 }, content)]),
     );
@@ -78,9 +85,13 @@ class DefinitionView {
         { key: "solution", title: "Winner", show },
         numbers("latency_ms", "Time", time),
         { ...numbers("baseline_speedup", "vs baseline", times), optional: true },
+        { ...numbers("compile_speedup", "vs compile", times, "Over torch.compile of the reference"), optional: true },
         { ...numbers("speedup", "vs reference", times), optional: true },
         { ...numbers("limit_share", "Of limit", meter, ABOVE_THE_LIMIT), optional: true },
         { key: "bound", title: "Bound by", optional: true },
+        { ...numbers("backward_ms", "Backward", time, "The backward pass of a training step"), optional: true },
+        { ...numbers("own_share", "Own", percent, "The share of device time in kernels that it wrote"), optional: true },
+        { ...numbers("variants", "Hard inputs", count, "How many variants of the inputs were judged"), optional: true },
         { key: "runner_up", title: "Runner-up", show, optional: true },
         { ...numbers("lead", "Lead", times), optional: true },
         { key: "note", title: "Note", optional: true },
@@ -89,14 +100,16 @@ class DefinitionView {
     );
   }
 
-  listRejections() {
-    const matches = matcher(byId("rejection-filter").value);
-    const rows = this.contest.rejections.map(([place, ...words]) => {
+  rejected() {
+    return this.contest.rejections.map(([place, ...words]) => {
       const [solution, status, reason, log] = words.map((word) => this.texts[word]);
       return { place, solution, status, reason, log };
     });
-    const explain = (reason, { log }) =>
-      log.trim() === reason.trim() || !log ? reason : element("details", {}, element("summary", {}, reason), element("pre", {}, log));
+  }
+
+  listRejections() {
+    const [matches, rows] = [matcher(byId("rejection-filter").value), this.rejected()];
+    this.rejections.whenEmpty = rows.length ? `None of the ${counted(rows.length, "rejection")} matches.` : "None.";
     this.rejections.show(
       [
         { key: "solution", title: "Solution", show: (name) => this.sourceLink(name) },
@@ -107,6 +120,10 @@ class DefinitionView {
       rows.filter((row) => matches(row.solution, row.status, row.reason)),
     );
   }
+}
+
+function explain(reason, { log }) {
+  return log.trim() === reason.trim() || !log ? reason : element("details", {}, element("summary", {}, reason), element("pre", {}, log));
 }
 
 // What the latency can be drawn against. The first that tells the most workloads apart leads.

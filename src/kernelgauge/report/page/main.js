@@ -23,6 +23,23 @@ class Page {
     byId("definition").onchange = () => this.showDefinition();
     byId("curve").onchange = () => this.drawCurves();
     for (const id of ["kind", "filter", "only-right"]) byId(id).oninput = () => this.rank();
+    // These come after the controls' own handlers. Typing makes no entry for each letter.
+    addEventListener("input", ({ target }) => target.type === "search" && remember(false));
+    addEventListener("change", ({ target }) => target.type === "search" || remember(true));
+    addEventListener("click", ({ target }) => target.matches("button.link") && remember(true));
+    addEventListener("popstate", () => this.restore());
+  }
+
+  async restore() {
+    for (const [id, otherwise] of [["board", 0], ["kind", "solutions"], ["curve", "fast"], ["filter"], ["only-right"]]) recall(id, otherwise);
+    this.definition.contest = null;
+    this.listDefinitions();
+    recall("definition", byId("definition").value);
+    await Promise.all([this.rank(), this.showDefinition()]);
+    for (const id of ["solution", "axis"]) recall(id, 0);
+    recall("rejection-filter");
+    this.definition.listRejections();
+    await this.definition.choose(this.definition.names[byId("solution").value]);
   }
 
   get board() {
@@ -30,6 +47,11 @@ class Page {
   }
 
   showBoard() {
+    this.listDefinitions();
+    return Promise.all([this.rank(), this.showDefinition()]);
+  }
+
+  listDefinitions() {
     const { contests, solutions } = this.board;
     const sum = (key) => solutions.reduce((total, row) => total + row[key], 0);
     const others = this.data.boards.length - 1;
@@ -42,7 +64,6 @@ class Page {
       contests.find(({ definition }) => definition === this.definition.contest?.definition) ??
       contests.reduce((a, b) => (results(b) > results(a) ? b : a));
     setOptions(byId("definition"), contests.map(({ definition }) => definition), contests.indexOf(first));
-    return Promise.all([this.rank(), this.showDefinition()]);
   }
 
   showDefinition(solution) {
@@ -59,7 +80,8 @@ class Page {
 
   matching(kind) {
     const matches = matcher(byId("filter").value);
-    const isRight = (row) => !byId("only-right").checked || row.passed === row.workloads;
+    const rejected = new Set(this.board.solutions.filter((row) => row.passed < row.workloads).map((row) => row.author));
+    const isRight = (row) => !byId("only-right").checked || (kind === "authors" ? !rejected.has(row.author) : row.passed === row.workloads);
     return this.board[kind].filter((row) => isRight(row) && matches(row.solution, row.definition, row.author));
   }
 
@@ -112,7 +134,7 @@ async function start() {
   prefersDark.onchange = () => retheme(prefersDark.matches);
   byId("theme").onclick = () => retheme(document.documentElement.dataset.theme !== "dark");
   document.querySelector("main").hidden = false;
-  await page.showBoard();
+  await page.restore();
   document.body.dataset.ready = "";
 }
 

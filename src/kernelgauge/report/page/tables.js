@@ -11,7 +11,7 @@ class Table {
   }
 
   show(columns, rows) {
-    const isUsed = ({ key, optional }) => !optional || rows.some((row) => row[key]);
+    const isUsed = ({ key, optional }) => !optional || rows.some((row) => row[key] || (key === "own_share" && row[key] === 0));
     Object.assign(this, { columns: columns.filter(isUsed), rows });
     this.sort();
   }
