@@ -301,6 +301,7 @@ def test_it_can_be_read_wide_narrow_and_zoomed(two):
     is_cut = "links => links.some(link => link.scrollWidth > link.clientWidth)"
     assert not two.eval_on_selector_all("#ranking button.link", is_cut)
     two.set_viewport_size({"width": 500, "height": 900})
-    assert two.locator("#rejections td.words").bounding_box()["width"] > 300
+    reason = two.locator("#rejections td.words").bounding_box()
+    assert reason["width"] > 400 and reason["x"] + reason["width"] < 500
     two.evaluate("Plotly.relayout('latency', {'xaxis.range': [1, 1.1], 'yaxis.range': [1.1, 1.2]})")
     two.wait_for_function("() => document.querySelectorAll('#latency .xtick, #latency .ytick').length >= 4")  # fmt: skip

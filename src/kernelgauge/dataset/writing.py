@@ -41,7 +41,7 @@ def write_files(folder: Path, texts: Mapping[str, str]) -> None:
         raise StorageError(f"{folder}: can't be written ({error}); name another folder") from None
 
 
-def replace(path: Path, data: bytes) -> None:
+def replace(path: Path, data: bytes | memoryview) -> None:
     """The file appears whole or not at all."""
     draft = path.with_name(f".{secrets.token_hex(8)}.part")
     try:

@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from kernelgauge.dataset.writing import replace
 from kernelgauge.errors import InputError, StorageError
 from kernelgauge.formats import Measurement
 from kernelgauge.formats.base import Model, versioned
@@ -187,14 +188,9 @@ def prepare(folder: Path) -> None:
 
 def write_whole(path: Path, data: bytes | memoryview) -> None:
     """The file appears whole or not at all, even if several workers write it."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}.part")
     with _storing(path):
         path.parent.mkdir(exist_ok=True)
-        try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace(path, data)
 
 
 @contextlib.contextmanager
