@@ -5,38 +5,26 @@ A flag that sets a field of BenchmarkConfig has that field as its `dest`.
 
 import contextlib
 import math
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Callable, Sequence
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from pathlib import Path
-from typing import Any
 
+from kernelgauge.cli.declaring import (
+    add_log_level,
+    add_names,
+    add_output,
+    between,
+    declare,
+    listed,
+    not_negative,
+    one_of,
+)
 from kernelgauge.supported import RULES, stub_languages
-
-_AddFlags = Callable[[ArgumentParser], None]
-COMMANDS: dict[str, tuple[str, str, _AddFlags]] = {}
-"""By name: the module of `cli` that has the command's function, a summary, and its flags."""
 
 _CONDITIONS = ("hardware", "clock", "cache")
 _FAILURES = ("slower", "broken", "missing", "rejected")
 
 _CHECKS = ("layout", "definition", "workload", "solution", "trace", "baseline", "benchmark")
 _OUTPUTS = ("stdout", "json", "text")
-
-
-def _command(module: str, name: str, summary: str) -> Callable[[_AddFlags], _AddFlags]:
-    def register(add_flags: _AddFlags) -> _AddFlags:
-        COMMANDS[name] = module, summary, add_flags
-        return add_flags
-
-    return register
-
-
-def _add_names(add: Callable[..., object], flag: str, about: str, **more: Any) -> None:
-    add(flag, nargs="+", action="extend", metavar="NAME", help=about, **more)
-
-
-def _add_output(command: ArgumentParser, kind: str, about: str, **more: Any) -> None:
-    command.add_argument("--output", type=Path, metavar=kind, help=about, **more)
 
 
 def _add_datasets(command: ArgumentParser) -> None:
@@ -78,48 +66,6 @@ def _add_size(command: ArgumentParser) -> None:
     command.add_argument(
         "--size", dest="sizes", action="append", default=[], metavar="NAME=VALUE", help=about
     )
-
-
-def _add_log_level(command: ArgumentParser) -> None:
-    command.add_argument(
-        "--log-level",
-        type=str.upper,
-        choices=["DEBUG", "INFO", "WARNING", "ERROR"],
-        default="INFO",
-        help="WARNING hides progress; ERROR hides warnings too",
-    )
-
-
-def listed(read: Callable[[str], object]) -> Callable[[str], list[object]]:
-    """Values with commas between them. One that is repeated counts once."""
-    return lambda text: list(dict.fromkeys(read(part.strip()) for part in text.split(",")))
-
-
-def one_of(choices: Sequence[str]) -> Callable[[str], str]:
-    def read(word: str) -> str:
-        if word.lower() not in choices:
-            raise ArgumentTypeError(f'"{word}" is none of {", ".join(choices)}')
-        return word.lower()
-
-    return read
-
-
-def not_negative(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f'"{text}" is not a number of zero or more')
-
-
-def between(least: int, most: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not least <= int(text) <= most:
-            raise ArgumentTypeError(f"should be from {least} to {most}")
-        return int(text)
-
-    return number
 
 
 def _add_checking(command: ArgumentParser) -> None:
@@ -232,7 +178,7 @@ def _add_clock(command: ArgumentParser) -> None:
     )
 
 
-@_command("checking", "check", "check and time kernels from their source files")
+@declare("checking", "check", "check and time kernels from their source files")
 def _add_check(command: ArgumentParser) -> None:
     add = command.add_argument
     about = "a source file, a folder or solution JSON; several are shown side by side"
@@ -253,18 +199,18 @@ def _add_device_and_output(command: ArgumentParser) -> None:
     command.add_argument(
         "--json", action="store_true", help="print one trace per line, and nothing else, on stdout"
     )
-    _add_log_level(command)
+    add_log_level(command)
 
 
-@_command("running", "run", "check and time a dataset's solutions")
+@declare("running", "run", "check and time a dataset's solutions")
 def _add_run(command: ArgumentParser) -> None:
     _add_datasets(command)
     command.add_argument(
         "--stress", action="store_true", help="then try other scales, offsets and nearby sizes"
     )
     add = command.add_argument_group("what to run").add_argument
-    _add_names(add, "--definitions", "only these definitions")
-    _add_names(add, "--solutions", "only these solutions")
+    add_names(add, "--definitions", "only these definitions")
+    add_names(add, "--solutions", "only these solutions")
     add("--resume", action="store_true", help="only what has no result yet, or has changed")
     add("--save-results", action=BooleanOptionalAction, default=True, help="append to the dataset")
     add(
@@ -279,13 +225,13 @@ def _add_run(command: ArgumentParser) -> None:
     _add_device_and_output(command)
 
 
-@_command("running", "demo", "run the built-in starter dataset")
+@declare("running", "demo", "run the built-in starter dataset")
 def _add_demo(command: ArgumentParser) -> None:
-    _add_output(command, "FOLDER", "keep the dataset and its results here")
+    add_output(command, "FOLDER", "keep the dataset and its results here")
     _add_device_and_output(command)
 
 
-@_command("reporting", "report", "rank, compare, merge or draw stored results")
+@declare("reporting", "report", "rank, compare, merge or draw stored results")
 def _add_report(report: ArgumentParser) -> None:
     views = report.add_subparsers(dest="view", required=True, metavar="VIEW")
 
@@ -294,7 +240,7 @@ def _add_report(report: ArgumentParser) -> None:
         forms = made.add_mutually_exclusive_group()
         forms.add_argument("--json", action="store_true", help="print one JSON object")
         forms.add_argument("--csv", action="store_true", help="print the rows as CSV")
-        _add_log_level(made)
+        add_log_level(made)
         return made
 
     summary = _add_ranking(view("summary", "authors and solutions, ranked by their scores"))
@@ -313,16 +259,16 @@ def _add_report(report: ArgumentParser) -> None:
     _add_ranking(view("best", "the fastest solution for each workload"))
     _add_ranking(view("visualize", "every solution's result on every workload"))
     page = _add_ranking(view("html", "one page with charts, which works offline"))
-    _add_output(page, "FILE", "the page", required=True)
+    add_output(page, "FILE", "the page", required=True)
     _add_compare(view("compare", "two solutions or two runs, workload by workload"))
     merge = view("merge", "several datasets as a new one")
     _add_datasets(merge)
-    _add_output(merge, "FOLDER", "a new folder", required=True)
+    add_output(merge, "FOLDER", "a new folder", required=True)
 
 
 def _add_selection(view: ArgumentParser) -> None:
     add = view.add_argument
-    _add_names(add, "--definitions", "only these", default=[])
+    add_names(add, "--definitions", "only these", default=[])
     add(
         "--mix",
         type=listed(one_of(_CONDITIONS)),
@@ -362,22 +308,22 @@ def _add_compare(view: ArgumentParser) -> None:
     )
 
 
-@_command("authoring", "new", "write a stub for a definition")
+@declare("authoring", "new", "write a stub for a definition")
 def _add_new(command: ArgumentParser) -> None:
     add = command.add_argument
     add("definition", metavar="DEFINITION", help="its name, such as rmsnorm_h4096")
     add("--language", required=True, choices=stub_languages())
     add("--binding", choices=["tvm-ffi", "torch"], default="tvm-ffi", help="for cuda and cpp")
     add("--author", default="unknown", help="default: unknown")
-    _add_output(command, "FOLDER", "default: DEFINITION_LANGUAGE")
+    add_output(command, "FOLDER", "default: DEFINITION_LANGUAGE")
     _add_dataset_lookup(command)
 
 
-@_command("authoring", "pack", "turn source files into solution JSON")
+@declare("authoring", "pack", "turn source files into solution JSON")
 def _add_pack(command: ArgumentParser) -> None:
     add = command.add_argument
     add("kernel", type=Path, metavar="KERNEL", help="a source file or a folder")
-    _add_output(
+    add_output(
         command,
         "PATH",
         "a file, or a dataset to add it to (default: solution.json, in or beside KERNEL)",
@@ -391,28 +337,28 @@ def _add_pack(command: ArgumentParser) -> None:
     _add_device(command)
 
 
-@_command("authoring", "unpack", "turn solution JSON into a folder")
+@declare("authoring", "unpack", "turn solution JSON into a folder")
 def _add_unpack(command: ArgumentParser) -> None:
     command.add_argument("solution", type=Path, metavar="FILE", help="solution JSON")
-    _add_output(command, "FOLDER", "default: the solution's name")
+    add_output(command, "FOLDER", "default: the solution's name")
 
 
-@_command("authoring", "export", "write a solution's shared library and manifest")
+@declare("authoring", "export", "write a solution's shared library and manifest")
 def _add_export(command: ArgumentParser) -> None:
     add = command.add_argument
     add("kernel", metavar="KERNEL", help="a source file, a folder, solution JSON or a stored name")
-    _add_output(command, "FOLDER", "default: the current one", default=Path())
+    add_output(command, "FOLDER", "default: the current one", default=Path())
     add("--arch", help="such as sm_80 (default: this machine's GPU, else sm_90a)")
     _add_kernel_lookup(command)
 
 
-@_command("datasets", "validate", "check a dataset's files, and test its tests")
+@declare("datasets", "validate", "check a dataset's files, and test its tests")
 def _add_validate(command: ArgumentParser) -> None:
     add = command.add_argument
     add("folder", nargs="?", type=Path, metavar="DATASET", help="default: $FIB_DATASET_PATH")
     add("--dataset", type=Path, metavar="DATASET", help="the same")
-    _add_names(add, "--definitions", "only these")
-    _add_names(add, "--op-types", "only these")
+    add_names(add, "--definitions", "only these")
+    add_names(add, "--op-types", "only these")
     for flag, choices in (("--checks", _CHECKS), ("--outputs", _OUTPUTS)):
         about = f"of {','.join(choices)} (default: all)"
         add(flag, type=listed(one_of(choices)), default=choices, metavar="LIST", help=about)
@@ -421,111 +367,24 @@ def _add_validate(command: ArgumentParser) -> None:
     add("--json", action="store_true", help="print the report as JSON")
     _add_device(command)
     _add_checking(command)
-    _add_log_level(command)
+    add_log_level(command)
 
 
-@_command("datasets", "validate-render", "turn a validation report's JSON into text")
+@declare("datasets", "validate-render", "turn a validation report's JSON into text")
 def _add_validate_render(command: ArgumentParser) -> None:
     command.add_argument("report", type=Path, metavar="REPORT")
-    _add_output(command, "FILE", "default: stdout")
-    _add_log_level(command)
+    add_output(command, "FILE", "default: stdout")
+    add_log_level(command)
 
 
-@_command("datasets", "convert", "write any dataset as today's FlashInfer-Trace")
+@declare("datasets", "convert", "write any dataset as today's FlashInfer-Trace")
 def _add_convert(command: ArgumentParser) -> None:
     command.add_argument("source", type=Path, metavar="SOURCE", help="a dataset in any dialect")
-    _add_output(command, "FOLDER", "a new one", required=True)
-    _add_log_level(command)
+    add_output(command, "FOLDER", "a new one", required=True)
+    add_log_level(command)
 
 
-def _add_dataset(command: ArgumentParser) -> None:
-    add = command.add_argument
-    add("dataset", type=Path, metavar="DATASET", help="a dataset's folder")
-    _add_names(add, "--definitions", "only these; a * stands for any text")
-    _add_log_level(command)
-
-
-def _add_program(command: ArgumentParser) -> None:
-    _add_dataset(command)
-    command.usage = "%(prog)s DATASET [options] -- PROGRAM [ARGUMENT ...]"
-    command.add_argument("program", nargs="+", metavar="PROGRAM", help="such as: python app.py")
-    parse = command.parse_known_args
-
-    def parse_known_args(words: list[str], namespace: None) -> tuple[Namespace, list[str]]:
-        """Some releases of argparse drop a `--` among the program's own arguments."""
-        parsed, unknown = parse(words, namespace)
-        if unknown and "--" not in words:
-            command.error(f"{unknown[0]} is not known; if it is the program's, put -- before that")
-        if "--" in words:
-            program = words[words.index("--") + 1 :]
-            if len(parsed.program) > len(program):
-                command.error("name one dataset, and put all of the program after --")
-            parsed.program = program
-        return parsed, unknown
-
-    vars(command)["parse_known_args"] = parse_known_args
-
-
-def _add_choice(command: ArgumentParser) -> None:
-    add = command.add_argument_group("choosing").add_argument
-    add("--max-atol", type=float, metavar="ERROR", help="the largest absolute error to accept")
-    add("--max-rtol", type=float, metavar="ERROR", help="the largest relative error to accept")
-    add("--other-hardware", action="store_true", help="use its results where this one has none")
-
-
-@_command("applying", "trace", "run a program and record its calls as workloads")
-def _add_trace(command: ArgumentParser) -> None:
-    _add_program(command)
-    add = command.add_argument
-    add(
-        "--keep",
-        choices=["keep_all", "keep_first", "keep_first_k_by_axes", "attention"],
-        help="the filter policy (default: one call of each size)",
-    )
-    add(
-        "--dump",
-        choices=["dump_all", "dump_int", "dump_none"],
-        help="which tensors are stored (default: dump_int)",
-    )
-
-
-@_command("applying", "apply", "run a program with the winning kernels in it")
-def _add_apply(command: ArgumentParser) -> None:
-    _add_program(command)
-    _add_choice(command)
-    add = command.add_argument
-    add("--lock", type=Path, metavar="FILE", help="default: DATASET/apply.lock.json, if it exists")
-    add(
-        "--on-miss-policy",
-        choices=["fallback_only", "use_nearest", "use_def_best"],
-        help="for sizes that were not tested (default: fallback_only)",
-    )
-
-
-@_command("applying", "explain", "say which kernels apply would choose, and why")
-def _add_explain(command: ArgumentParser) -> None:
-    command.add_argument("--json", action="store_true", help="print one choice per line")
-    _add_stored_choice(command)
-
-
-@_command("applying", "lock", "pin the choices in a file that can be reviewed")
-def _add_lock(command: ArgumentParser) -> None:
-    _add_output(command, "FILE", "default: DATASET/apply.lock.json")
-    _add_stored_choice(command)
-
-
-def _add_stored_choice(command: ArgumentParser) -> None:
-    _add_dataset(command)
-    _add_choice(command)
-    command.add_argument(
-        "--hardware",
-        action="append",
-        metavar="NAME",
-        help="a device's name, as in results; repeatable (default: all that have results)",
-    )
-
-
-@_command("profiling", "profile", "find what limits a kernel, with Nsight Compute")
+@declare("profiling", "profile", "find what limits a kernel, with Nsight Compute")
 def _add_profile(command: ArgumentParser) -> None:
     _add_subject(command)
     add = command.add_argument
@@ -536,7 +395,7 @@ def _add_profile(command: ArgumentParser) -> None:
     add("--ncu-path", default="ncu", metavar="PROGRAM")
 
 
-@_command("profiling", "sanitize", "find a kernel's bad accesses and races")
+@declare("profiling", "sanitize", "find a kernel's bad accesses and races")
 def _add_sanitize(command: ArgumentParser) -> None:
     _add_subject(command)
     command.add_argument(
@@ -564,7 +423,7 @@ def _add_subject(command: ArgumentParser) -> None:
     _add_generate_inputs(command)
 
 
-@_command("serving", "serve", "evaluate solutions that are sent over HTTP")
+@declare("serving", "serve", "evaluate solutions that are sent over HTTP")
 def _add_serve(command: ArgumentParser) -> None:
     add = command.add_mutually_exclusive_group().add_argument
     add("dataset", nargs="?", type=Path, metavar="DATASET", help="a dataset's folder, if any")
@@ -581,7 +440,7 @@ def _add_serve(command: ArgumentParser) -> None:
     _add_judging(command)
 
 
-@_command("serving", "mcp", "give an agent tools, over MCP on standard input and output")
+@declare("serving", "mcp", "give an agent tools, over MCP on standard input and output")
 def _add_mcp(command: ArgumentParser) -> None:
     _add_dataset_lookup(command)
     command.add_argument(
@@ -605,15 +464,15 @@ def _add_judging(command: ArgumentParser) -> None:
     _add_clock(command)
     _add_checking(command)
     _add_timing(command)
-    _add_log_level(command)
+    add_log_level(command)
 
 
-@_command("machine", "doctor", "list what this machine can build and time")
+@declare("machine", "doctor", "list what this machine can build and time")
 def _add_doctor(command: ArgumentParser) -> None:
     """It has no flags."""
 
 
-@_command("machine", "cache", "show, clear or prepare the build cache")
+@declare("machine", "cache", "show, clear or prepare the build cache")
 def _add_cache(command: ArgumentParser) -> None:
     command.add_argument(
         "action",

@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 
 from kernelgauge import __version__
-from kernelgauge.cli.flags import COMMANDS
+from kernelgauge.cli import flags, program_flags  # noqa: F401 - they declare the commands
+from kernelgauge.cli.declaring import COMMANDS
 from kernelgauge.errors import KernelgaugeError, StorageError
 
 
