@@ -17,6 +17,7 @@ from making import COMMAND, cli, dataset, evaluate, json_lines, solution, starte
 
 import kernelgauge as kg
 from kernelgauge.authoring import converting
+from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.dataset.writing import save_file
 from kernelgauge.errors import StorageError, UnavailableError
 from kernelgauge.limits import peaks
@@ -38,6 +39,18 @@ def test_a_pause_of_the_whole_run_is_no_timeout(tmp_path):
             time.sleep(pause_s)
         (trace,) = json_lines(run.communicate()[0])
     assert trace["evaluation"]["status"] == "PASSED"
+
+
+def test_children_that_nobody_waits_for_use_up_the_time_limit():
+    loop = "import signal, subprocess\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)\nwhile True: subprocess.run(['timeout', '0.1', 'md5sum', '/dev/zero'])"
+    polls = []
+    with subprocess.Popen([sys.executable, "-c", loop]) as spinner:
+        try:
+            with pytest.raises(TimeoutError):
+                TimeLimit(1).wait(spinner.pid, lambda s: (polls.append(s), spinner.wait(s)))
+        finally:
+            spinner.kill()
+    assert len(polls) < 16  # four, if it never waits for a core itself
 
 
 @pytest.mark.parametrize(("name", "status"), [("SIGKILL", "PASSED"), ("SIGSEGV", "RUNTIME_ERROR")])

@@ -4,7 +4,7 @@ import logging
 import re
 
 import pytest
-from making import dataset, definition, evaluate, solution, workload
+from making import check_files, dataset, definition, evaluate, solution, workload
 
 RIGHT = "\ndef run(x): return x + x\n"
 # What each leaves behind, and the words that name it.
@@ -174,3 +174,41 @@ def test_the_same_code_keeps_its_process_for_another_definition(tmp_path, source
     found = [results[0] for results in evaluate(dataset(tmp_path, *records)).values()]
     assert [evaluation.status.value for evaluation in found] == ["PASSED"] * 2
     assert len({re.search(r"process (\d+)", e.log)[1] for e in found}) == processes
+
+
+def test_the_next_definition_inherits_no_shapes_and_no_files(tmp_path):
+    source = """
+        import os
+        print("files", os.listdir())
+        open("tuned", "w")
+        def backend(graph, inputs):
+            print("compiled for", [type(value).__name__ for value in inputs])
+            return graph
+        run = torch.compile(lambda x: x + x, backend=backend)
+    """
+    records = []
+    for rows, name in ((4, "first"), (6, "second")):
+        records += [definition(f"def run(x): return x * 2  # {name}", name=name), solution(source, name, name), workload(name, rows=rows)]  # fmt: skip
+    for (evaluation,) in evaluate(dataset(tmp_path, *records)).values():
+        assert "files []" in evaluation.log and "compiled for" in evaluation.log
+        assert "SymInt" not in evaluation.log
+
+
+def test_a_failed_references_model_is_freed_and_a_sparse_one_is_judged(tmp_path):
+    problem = """
+        import weakref
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("a", torch.eye(8).to_sparse())
+                torch.models = [*getattr(torch, "models", []), weakref.ref(self)]
+            def forward(self, x):
+                import gc; gc.collect()
+                assert not any(getattr(m(), "fails", 0) for m in torch.models if m() is not self)
+                self.fails = {}
+                return torch.sparse.mm(self.a, x) / (0 if self.fails else 1) * (1 - self.fails)
+        def get_inputs(): return [torch.randn(8, 8)]
+    """
+    kernel = "class ModelNew(Model):\n def forward(self, x): return self.a @ x"
+    found = check_files({"a": (problem.format(1), kernel), "b": (problem.format(0), kernel)})
+    assert "NaN" in found["a"] and found["b"].reason is None

@@ -1,6 +1,7 @@
 """A server without a dataset: problems and settings come with each request."""
 
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from served import Served
 
 import kernelgauge as kg
 from kernelgauge.cli.main import main
+from kernelgauge.serving.client import Client
 
 REFERENCE = """import torch
 from factor import FACTOR
@@ -123,6 +125,49 @@ def test_a_cancelled_task_gives_way_and_its_twin_goes_on(server, tmp_path):
     assert server.task(first)["traces"] is None and not (tmp_path / "behind").exists()
     assert [server.http.delete(f"/tasks/{i}").status_code for i in (twin, "absent")] == [404] * 2
     assert statuses(evaluate(server, held("behind"))) == ["PASSED"] * 2
+
+
+def held_until(path, source):
+    return f"import os, time\nopen({str(path)!r} + '.began', 'w')\nwhile not os.path.exists({str(path)!r}): time.sleep(0.02)\n{source}"
+
+
+def test_cancelling_wakes_its_own_waiter_and_not_its_twins(server, tmp_path):
+    source = held_until(tmp_path / "go", "def run(x): return x + x")
+    ids = [submit(server, source).json()["task_id"] for _ in range(2)]
+    with ThreadPoolExecutor() as pool:
+        first, twin = (pool.submit(server.task, task_id) for task_id in ids)
+        wait_for((tmp_path / "go.began").exists)
+        server.http.delete(f"/tasks/{ids[0]}")
+        try:
+            assert first.result(30)["status"] == "cancelled"
+        finally:
+            (tmp_path / "go").touch()
+        assert twin.result()["status"] == "completed"
+
+
+def test_two_trainers_that_choose_one_id_each_get_their_own_result(server, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        wrong = pool.submit(gym, server, held_until(tmp_path / "go", MODEL.format("x")), task_id="same")  # fmt: skip
+        wait_for((tmp_path / "go.began").exists)
+        right = pool.submit(gym, server, f"{RIGHT}# the second", task_id="same")
+        wait_for(lambda: server.http.get("/health").json()["queue_size"] or right.done())
+        (tmp_path / "go").touch()
+        found = [(r.result()["task_id"], r.result()["correctness"]) for r in (wrong, right)]
+    assert found == [("same", False), ("same", True)]
+    assert server.http.get("/results/same").json()["correctness"]
+
+
+def test_a_fault_of_the_machine_that_passes_is_no_rejection(server, tmp_path):
+    once = f"import os\nif not os.path.exists({str(tmp_path / 'm')!r}):\n open({str(tmp_path / 'm')!r}, 'w')\n raise OSError(28, 'full')\n"
+    assert gym(server, once + RIGHT)["correctness"]
+
+
+def test_a_server_that_drops_the_reference_is_not_believed(server, monkeypatch):
+    receipt = b'{"task_id": "1", "normalized_solution_name": "kernel"}'
+    monkeypatch.setattr(Client, "_ask", lambda *arguments: receipt)
+    words = "too old to take a request's problem"
+    with kg.Checker(url=server.url) as checker, pytest.raises(kg.KernelgaugeError, match=words):
+        checker.check(RIGHT, PROBLEM)
 
 
 def test_finished_tasks_expire(tmp_path):

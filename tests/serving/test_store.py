@@ -210,7 +210,8 @@ def test_tasks_expire_by_age_and_by_size_the_oldest_first(tmp_path, monkeypatch)
     clock = SimpleNamespace(time=lambda: 1000.0)
     monkeypatch.setattr("kernelgauge.serving.store.time", clock)
     with closing(TaskStore(tmp_path / "t")) as store:
-        ids = [store.add(Submission(solution=solution()), key, 9, key) for key in "abcde"]
+        for key in (ids := "abcde"):
+            store.add(Submission(solution=solution()), key, 9, key)
         for number in (1, 2, 3, 4):
             clock.time = lambda now=1000.0 + number: now
             store.finish(number, None, Outcome(error="e" * 1_000_000))
@@ -228,7 +229,7 @@ def test_tasks_expire_by_age_and_by_size_the_oldest_first(tmp_path, monkeypatch)
 def test_tasks_of_version_1_age_from_the_upgrade(tmp_path, monkeypatch):
     with closing(TaskStore(database(tmp_path / "t", VERSION_1.read_text()))) as store:
         store.expire(3600, None)
-        assert store.task("done").traces and store.cancel("cut-short")
+        assert store.task("done").traces and not store.cancel("cut-short")[1]
     later = SimpleNamespace(time=lambda: time.time() + 7200)
     monkeypatch.setattr("kernelgauge.serving.store.time", later)
     with closing(TaskStore(tmp_path / "t")) as store, pytest.raises(UnknownTask):

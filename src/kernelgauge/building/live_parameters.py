@@ -42,7 +42,8 @@ def other_values(name: str, constant: Constant, seed: int) -> torch.Tensor:
 
 def updated_buffers(model: torch.nn.Module, call: Callable[[], object]) -> list[str]:
     """Counters such as `num_batches_tracked` are left out."""
-    before = {name: b.clone() for name, b in model.named_buffers() if b.is_floating_point()}
+    dense = ((name, b) for name, b in model.named_buffers() if b.layout is torch.strided)
+    before = {name: buffer.clone() for name, buffer in dense if buffer.is_floating_point()}
     if before:
         call()
     after = dict(model.named_buffers())

@@ -127,8 +127,8 @@ def _keeping_random_state(device: torch.device) -> Any:
 
 
 def _weights_of(model: Any) -> Weights:
-    items = model.state_dict().items()
-    return {name: t for name, t in items if torch.is_tensor(t) and t.is_floating_point()}
+    tensors = ((name, t) for name, t in model.state_dict().items() if torch.is_tensor(t))
+    return {name: t for name, t in tensors if t.is_floating_point() and t.layout is torch.strided}
 
 
 def _shapes_of(weights: Weights) -> list[tuple[str, torch.Size]]:

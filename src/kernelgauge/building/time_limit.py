@@ -10,6 +10,8 @@ from typing import TypeVar
 import psutil
 
 _T = TypeVar("_T")
+_Progress = dict[psutil.Process, tuple[float, bool]]
+"""For a process and each descendant, its CPU time and whether it is ready to run."""
 _POLL_S = 0.25
 _LONGEST_POLL_S = 2 * _POLL_S  # in a longer one, this process was stopped too, as by `docker pause`
 
@@ -23,29 +25,30 @@ class TimeLimit:
         """For a process and its descendants. `attempt` waits for at most so many seconds, and
         then raises as on a timeout. Raises TimeoutError once the limit is used up.
         """
-        polled_s, cpu_s = time.monotonic(), None  # a short wait never looks at the processes
+        polled_s, before = time.monotonic(), _Progress()  # a short wait never looks at them
         while not self._stop.is_set():
             with suppress(TimeoutError, subprocess.TimeoutExpired):
                 result = attempt(min(_POLL_S, max(0.0, self._left_s) + 0.01))
                 self._left_s -= min(time.monotonic() - polled_s, _LONGEST_POLL_S)
                 return result
-            now_s, (cpu_now_s, wants_core) = time.monotonic(), _progress(pid)
+            now_s, now = time.monotonic(), _progress(pid)
             spent_s = min(now_s - polled_s, _LONGEST_POLL_S)
-            if wants_core and cpu_s is not None:
-                spent_s = min(spent_s, max(0.0, cpu_now_s - cpu_s))
-            self._left_s, polled_s, cpu_s = self._left_s - spent_s, now_s, cpu_now_s
+            # What a short-lived process has used can't be known, so it earns no time.
+            lasting = now.keys() & before.keys()
+            if any(now[member][1] for member in lasting):
+                spent_s = min(spent_s, sum(now[m][0] - before[m][0] for m in lasting))
+            self._left_s, polled_s, before = self._left_s - spent_s, now_s, now
             if self._left_s <= 0:
                 break
         raise TimeoutError
 
 
-def _progress(pid: int) -> tuple[float, bool]:
-    """The CPU time of a process and its descendants, and whether any of them is ready to run."""
-    cpu_s, wants_core = 0.0, False
-    with suppress(psutil.NoSuchProcess):
+def _progress(pid: int) -> _Progress:
+    found = _Progress()
+    with suppress(psutil.Error):
         root = psutil.Process(pid)
         for member in (root, *root.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                cpu_s += sum(member.cpu_times()[:4])  # with those of its children that have ended
-                wants_core |= member.status() == psutil.STATUS_RUNNING
-    return cpu_s, wants_core
+            with suppress(psutil.Error):
+                cpu_s = sum(member.cpu_times()[:4])  # with those of its children that have ended
+                found[member] = cpu_s, member.status() == psutil.STATUS_RUNNING
+    return found

@@ -13,7 +13,7 @@ from kernelgauge.backends.base import Backend, is_out_of_memory
 from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.builder import unload_all
 from kernelgauge.building.tracebacks import describe, users_traceback
-from kernelgauge.checking.allocations import GuardedAllocations
+from kernelgauge.checking.allocations import GuardedAllocations, has_compiled
 from kernelgauge.errors import BuildError, UnavailableError
 from kernelgauge.evaluating.autotuning import Autotuning
 from kernelgauge.evaluating.loaded_solution import LoadedSolution
@@ -98,6 +98,12 @@ class _Candidate:
         if order.unload:
             return Reply(leftover=self._unload())
         if order.build:
+            if (
+                self._solution
+            ):  # the same code for another definition must learn nothing from the last
+                own_folder.empty(self._folder)
+                if has_compiled():
+                    torch.compiler.reset()
             self._order = order.build
             with self._watching(True):  # it may capture a graph as it loads
                 self._solution = LoadedSolution(order.build, self._backend, self._arena_address)

@@ -53,6 +53,10 @@ class Submission(Request):
     sizes: dict[str, list[str]] = unwritten({})
     settings: dict[str, Any] = unwritten({})
 
+    def additions(self) -> list[str]:
+        """The fields in use that FlashInfer-Bench's body lacks."""
+        return [name for name in ("problem", "sizes", "settings") if getattr(self, name)]
+
     @field_validator("solution", mode="before")
     @classmethod
     def _in_any_spelling(cls, solution: Any) -> Any:
@@ -78,6 +82,8 @@ class Receipt(BaseModel):
     task_id: str
     normalized_solution_name: str
     warnings: list[str] = unwritten([])
+    applied: list[str] = unwritten([])
+    """The submission's additions. An older server drops them in silence, and lists none."""
 
 
 class Batch(Request):

@@ -75,6 +75,10 @@ class Client:
         receipt = parse(
             Receipt, self._ask("/evaluate", submission.model_dump_json().encode()), self._url
         )
+        if dropped := [name for name in submission.additions() if name not in receipt.applied]:
+            raise UnavailableError(
+                f"{self._url}: is too old to take a request's {' and '.join(dropped)}; upgrade it"
+            )
         for warning in receipt.warnings:
             _log.warning("%s: %s", self._url, warning)
         path = f"/tasks/{urllib.parse.quote(receipt.task_id, safe='')}?timeout={_POLL_S}"

@@ -138,9 +138,9 @@ def _add_task_routes(app: FastAPI, service: Service, room: WaitingRoom) -> None:
         """Submit a solution. With KernelGYM's body, wait for its result"""
         if isinstance(body, Submission):
             return await asyncio.to_thread(service.submit, body)
-        await asyncio.to_thread(_submit, service, body)
-        await room.wait([body.task_id], LONGEST_WAIT_S, request.receive)
-        return await asyncio.to_thread(_result, service, body)
+        own_id = await asyncio.to_thread(_submit, service, body)
+        await room.wait([own_id], LONGEST_WAIT_S, request.receive)
+        return await asyncio.to_thread(_result, service, body, own_id)
 
     @app.delete("/tasks/{task_id:path}")
     def cancel_task(task_id: str) -> dict[str, str]:
@@ -174,10 +174,10 @@ def _add_trainer_routes(app: FastAPI, service: Service, room: WaitingRoom) -> No
         """KernelGYM's: submit many candidates, and wait for their results"""
         if len({each.task_id for each in batch.tasks}) < len(batch.tasks):
             raise InputError("tasks: two have the same task_id; give each its own")
-        refused = {}
+        refused, own_ids = {}, {}
         for each in batch.tasks:
             try:
-                await asyncio.to_thread(_submit, service, each)
+                own_ids[each.task_id] = await asyncio.to_thread(_submit, service, each)
             except InputError as error:
                 refused[each.task_id] = kernelgym.Result(
                     task_id=each.task_id,
@@ -185,9 +185,11 @@ def _add_trainer_routes(app: FastAPI, service: Service, room: WaitingRoom) -> No
                     error_message=str(error),
                     error_code="VALIDATION_ERROR",
                 )
-        accepted = [each.task_id for each in batch.tasks if each.task_id not in refused]
-        await room.wait(accepted, LONGEST_WAIT_S, request.receive)
-        results = (refused.get(each.task_id) or _result(service, each) for each in batch.tasks)
+        await room.wait([*own_ids.values()], LONGEST_WAIT_S, request.receive)
+        results = (
+            refused.get(each.task_id) or _result(service, each, own_ids[each.task_id])
+            for each in batch.tasks
+        )
         return kernelgym.results_of(batch.batch_id, await asyncio.to_thread(list, results))
 
     @app.get(
@@ -199,13 +201,14 @@ def _add_trainer_routes(app: FastAPI, service: Service, room: WaitingRoom) -> No
         return kernelgym.result_of(service.store.task(task_id))
 
 
-def _submit(service: Service, candidate: kernelgym.Candidate) -> None:
+def _submit(service: Service, candidate: kernelgym.Candidate) -> str:
     submission = candidate.as_submission(service.finds_decoys)
-    service.submit(submission, candidate.task_id, candidate.force_refresh)
+    return service.submit(submission, candidate.task_id, candidate.force_refresh).task_id
 
 
-def _result(service: Service, candidate: kernelgym.Candidate) -> kernelgym.Result:
-    result = kernelgym.result_of(service.store.task(candidate.task_id))
+def _result(service: Service, candidate: kernelgym.Candidate, own_id: str) -> kernelgym.Result:
+    result = kernelgym.result_of(service.store.task(own_id))
+    result.task_id = candidate.task_id
     if warnings := candidate.warnings():
         result.metadata["warnings"] = warnings
     return result

@@ -53,7 +53,7 @@ class Service:
         self._reviving, self._devices = threading.Lock(), dict[str, bool]()
         self._sizing = [threading.Lock() for _ in range(_SIZING_LOCKS)]
         self.on_finish: Callable[[int], None] = lambda number: None
-        """Called from another thread, with the number of the work."""
+        """Called from another thread, with the number of work that has ended or lost a task."""
 
     def start(self) -> None:
         """Returns when the judges are ready."""
@@ -86,14 +86,17 @@ class Service:
         task_id = self.store.add(stored, None if anew else key, self._max_queue, task_id)
         with self._changed:
             self._changed.notify_all()
-        warnings = submission.warnings()
-        return Receipt(task_id=task_id, normalized_solution_name=solution.name, warnings=warnings)
+        return Receipt(
+            task_id=task_id,
+            normalized_solution_name=solution.name,
+            warnings=submission.warnings(),
+            applied=submission.additions(),
+        )
 
     def cancel(self, task_id: str) -> None:
         with self._changed:
-            if (number := self.store.cancel(task_id)) is None:
-                return
-            if number in self._active:
+            number, is_wanted = self.store.cancel(task_id)
+            if number in self._active and not is_wanted:
                 self._active[number].cancel()
         self.on_finish(number)
 
@@ -176,11 +179,18 @@ class Service:
         submission = parse(TrainersSubmission, work.submission, "the stored task")
         key, solution = self._key(submission), submission.solution
         results = self._results(submission, solution, wanted)
-        may_reuse = is_lasting(results, self._machines) and key == self._key(submission)
         skip = next((result for result in results if isinstance(result, Skip)), None)
         if skip and submission.backend and control.has_tools(submission.backend, self._has_gpu):
             controls = self._results(submission, model_solution(control.SOURCE), wanted)
-            results = [control.verdict_for(skip, solution, each) for each in controls]
+            # Only a skip that comes again after a sound control is the candidate's doing.
+            results = self._results(submission, solution, wanted)
+            results = [
+                control.verdict_for(result, solution, each) if isinstance(result, Skip) else result
+                for result, each in zip(results, controls, strict=False)
+            ]
+        may_reuse = (
+            not skip and is_lasting(results, self._machines) and key == self._key(submission)
+        )
         return key if may_reuse else None, _outcome(results)
 
     def _results(

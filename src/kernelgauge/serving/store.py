@@ -106,9 +106,11 @@ class TaskStore:
     ) -> str:
         """Returns the task's id. Work with the same key is not done again.
 
-        An id that is given again then stands for the new submission.
+        A `task_id` that the client chose stands for its latest submission. The id that is
+        returned stands for this one for good.
         """
-        task_id, solution = task_id or uuid.uuid4().hex, submission.solution
+        own_id, solution = uuid.uuid4().hex, submission.solution
+        own_id = f"{task_id}\x01{own_id}" if task_id else own_id
         with self._transaction() as database:
             query = "SELECT max(number) FROM work WHERE key = ?"
             if number := database.execute(query, [key]).fetchone()[0]:
@@ -121,28 +123,31 @@ class TaskStore:
                     "INSERT INTO work (key, definition, submission, status) VALUES (?, ?, ?, ?)",
                     [key, solution.definition, submission.model_dump_json(), "pending"],
                 ).lastrowid
-            database.execute(
-                "REPLACE INTO tasks VALUES (?, ?, ?, 0)", [task_id, solution.name, number]
-            )
-        return task_id
+            for name in filter(None, (own_id, task_id)):
+                row = [name, solution.name, number]
+                database.execute("REPLACE INTO tasks VALUES (?, ?, ?, 0)", row)
+        return own_id
 
-    def cancel(self, task_id: str) -> int | None:
-        """Returns the number of its work, if no other task still wants that."""
+    def cancel(self, task_id: str) -> tuple[int, bool]:
+        """Returns the number of its work, and whether another task still wants that."""
         with self._transaction() as database:
             query = (
                 f"SELECT work FROM tasks JOIN work ON work = number WHERE id = ? AND {_UNFINISHED}"
             )
             if (found := database.execute(query, [task_id]).fetchone()) is None:
                 raise UnknownTask(f"Task not found, or it has finished: {task_id}")
-            database.execute("UPDATE tasks SET is_cancelled = 1 WHERE id = ?", [task_id])
+            database.execute(
+                "UPDATE tasks SET is_cancelled = 1 WHERE work = ? AND id >= ? AND id < ?",
+                [*found, task_id, f"{task_id}\x02"],
+            )
             query = "SELECT 1 FROM tasks WHERE work = ? AND NOT is_cancelled"
             if database.execute(query, found).fetchone():
-                return None
+                return int(found[0]), True
             database.execute(
                 "UPDATE work SET status = 'cancelled', key = NULL, finished_s = ? WHERE number = ?",
                 [time.time(), *found],
             )
-        return int(found[0])
+        return int(found[0]), False
 
     def expire(self, most_s: float | None, most_bytes: int | None) -> None:
         """Remove finished tasks, the oldest first. For size alone, none that has just finished."""

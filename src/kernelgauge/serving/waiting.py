@@ -1,6 +1,7 @@
 """Requests that wait for tasks. They hold no thread, and their number is bounded."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -35,18 +36,21 @@ class WaitingRoom:
                 f"{self._most} requests are waiting; wait for many tasks with POST /tasks/batch"
             )
         self._waiters.add(waiter)
-        endings = [asyncio.ensure_future(event) for event in (waiter.done.wait(), hang_up())]
+        hung_up, deadline_s = asyncio.ensure_future(hang_up()), self._loop.time() + timeout_s
+        hung_up.add_done_callback(lambda _: waiter.done.set())
         try:
-            # Some may have finished before it was listed.
-            waiter.pending.intersection_update(
-                await asyncio.to_thread(self._store.unfinished_work, task_ids)
-            )
-            if waiter.pending:
-                await asyncio.wait(endings, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+            # Some may have finished before it was listed, and a wake-up may be for a twin task.
+            while self._is_open and not hung_up.done():
+                waiter.done.clear()
+                waiter.pending = set()  # so that whatever ends during the query wakes it
+                waiter.pending = await asyncio.to_thread(self._store.unfinished_work, task_ids)
+                if not waiter.pending or self._loop.time() >= deadline_s:
+                    break
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(waiter.done.wait(), deadline_s - self._loop.time())
         finally:
             self._waiters.remove(waiter)
-            for ending in endings:
-                ending.cancel()
+            hung_up.cancel()
 
     def finished(self, number: int) -> None:
         if self._loop and self._is_open:

@@ -1,8 +1,11 @@
 """The reference data that a judge keeps, within its memory budget, and failed references."""
 
+import contextlib
 import gc
 import inspect
 from typing import Any
+
+import torch
 
 from kernelgauge.backends.base import Backend, is_out_of_memory
 from kernelgauge.building.builder import reference_module
@@ -16,6 +19,7 @@ from kernelgauge.evaluating.judging.low_memory import LowMemoryData
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import conventions
 
 _Key = tuple[object, ...]
@@ -51,9 +55,11 @@ class ReferenceCache:
                 else ReferenceData(job, self._backend, budget)
             )
             reference.complete(data, 1 if low_memory else slots)
-        except UnavailableError:
-            raise
-        except (Exception, SystemExit) as error:  # noqa: BLE001 - the reference's own
+        except (Exception, SystemExit) as error:
+            with contextlib.suppress(KernelgaugeError):  # its source may not even load
+                self._free_models(_problem_of(job), job.definition_hash)
+            if isinstance(error, UnavailableError):
+                raise
             if is_out_of_memory(error):
                 raise UnavailableError(
                     f"the reference ran out of memory ({describe(error)}); use a smaller workload"
@@ -61,7 +67,7 @@ class ReferenceCache:
             self._faults[job.reference_key] = (job.run, fault := _blame(error))
             raise InputError(fault) from None
         self._references[job.reference_key] = data
-        data.bytes += sum(map(_bytes_of, _models_of(data).values()))
+        data.bytes += sum(map(_bytes_of, _models_of(_problem_of(data)).values()))
         return data
 
     def hard_inputs(self, job: Job) -> HardInputs:
@@ -92,20 +98,25 @@ class ReferenceCache:
         """A KernelBench problem's model goes with the last data that needs it."""
         data = self._references.pop(key, None)
         self._hard_inputs.pop(key, None)
-        needed = [*self._references, *([needed_by.reference_key] if needed_by else [])]
-        if data and not any(other[1] == key[1] for other in needed):
-            _models_of(data).clear()
+        if data and not (needed_by and needed_by.definition_hash == key[1]):
+            self._free_models(_problem_of(data), key[1])
+
+    def _free_models(self, problem: Definition, content_hash: object) -> None:
+        if not any(key[1] == content_hash for key in self._references):
+            _models_of(problem).clear()
 
 
-def _models_of(data: ReferenceData) -> dict[object, Any]:
-    definition = data.gradients.definition if data.gradients else data.definition
-    has_models = conventions(definition).has_models
-    return reference_module(definition).kernelgauge_models if has_models else {}
+def _problem_of(work: Job | ReferenceData) -> Definition:
+    return work.gradients.definition if work.gradients else work.definition
+
+
+def _models_of(problem: Definition) -> dict[object, Any]:
+    return reference_module(problem).kernelgauge_models if conventions(problem).has_models else {}
 
 
 def _bytes_of(caller: Any) -> int:
     model = inspect.getclosurevars(caller).nonlocals["model"]
-    return sum(tensor.nbytes for tensor in tensors_of(model).values())
+    return sum(t.nbytes for t in tensors_of(model).values() if t.layout is torch.strided)
 
 
 def _blame(error: BaseException) -> str:
