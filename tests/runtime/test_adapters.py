@@ -83,6 +83,75 @@ def test_a_layer_gets_the_kernel_whose_own_calls_get_none(linear_wins):
     assert (sys.meta_path, kept(x, layer.weight.detach()).sum()) == (before[1], 0)
 
 
+class Loaded(torch.nn.Parameter):
+    """As vLLM's weights: it adds a constructor and attributes, and replaces nothing."""
+
+    def __new__(cls, data, **options):
+        return super().__new__(cls, data=data, requires_grad=False)
+
+    def __init__(self, data, output_dim=0):
+        self._output_dim = output_dim
+
+    def load(self, values):
+        self.data.copy_(values)
+
+
+class Halved(Loaded):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs or {})
+        return result / 2 if function == LINEAR else result
+
+
+class Repacked(Loaded):
+    def t(self):
+        return self
+
+
+def test_a_subclass_of_parameter_gets_the_kernel_unless_it_replaces_something(
+    tmp_path, linear_wins
+):
+    x, ones = torch.ones(6, 8), torch.ones(16, 8)
+    weight = type("Sharded", (Loaded,), {})(ones, output_dim=1)
+    with kg.enable_apply(linear_wins) as runtime:
+        found = [F.linear(x, w).mean() for w in (weight, weight, Halved(ones), Repacked(ones))]
+        assert found == [108, 108, 4, 8]
+        assert outcomes(runtime, "gemm_*") == {"a tensor subclass": 2}
+        compiled = torch.compile(lambda x: F.linear(x, weight), backend="eager", fullgraph=True)
+        assert compiled(x).mean() == 108
+    with kg.enable_tracing(tmp_path / "new") as tracer:
+        F.linear(x, weight)
+    assert tracer.calls == 1
+
+
+def test_each_call_that_is_left_alone_is_counted_with_its_reason(linear_wins, caplog):
+    x, weight = torch.zeros(6, 8), torch.ones(16, 8)
+    calls = {
+        "a bias": (x, weight, weight[:, 0]),
+        "another dtype": (x.double(), weight.double()),
+        "another shape": (x, weight[0]),
+        "not a dense tensor": (x.to_sparse(), weight),
+    }
+    with kg.enable_apply(linear_wins) as runtime:
+        for args in calls.values():
+            assert F.linear(*args).equal(LINEAR(*args))
+        compiled = torch.compile(lambda *args: F.linear(*args), backend="eager", fullgraph=True)
+        assert [compiled(*calls["a bias"]).mean() for _ in range(2)] == [1, 1]
+    assert outcomes(runtime, "gemm_*") == dict.fromkeys(calls, 1) | {"a bias": 2}
+    with kg.enable_tracing(linear_wins):
+        F.linear(*calls["a bias"])
+    assert "a bias" in caplog.text
+
+
+@pytest.mark.parametrize("variable", ["VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"])  # fmt: skip
+def test_an_engines_batch_invariance_is_kept(linear_wins, monkeypatch, variable):
+    for value, outcome in ("1", "the engine is batch invariant"), ("False", "gemm_n16_k8_won"):
+        monkeypatch.setenv(variable, value)
+        with kg.enable_apply(linear_wins) as runtime:
+            F.linear(torch.zeros(6, 8), torch.ones(16, 8))
+        assert outcomes(runtime, "gemm_n16_k8") == {outcome: 1}
+
+
 def test_what_inspects_linear_still_knows_it(linear_wins):
     class Quantised(torch.Tensor):
         @classmethod

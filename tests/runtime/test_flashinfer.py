@@ -1,14 +1,16 @@
 """The FlashInfer adapters: on a GPU with the library, which compiles for minutes; else a stand-in."""
 
 import ast
-import importlib.util
-import re
+import inspect
+import operator
 import sys
-from pathlib import Path
+from types import SimpleNamespace
 
+import hypothesis
 import making
 import pytest
 import torch
+from hypothesis import strategies as st
 from runtime import stand_in
 from runtime.staging import crown, outcomes
 
@@ -16,6 +18,7 @@ import kernelgauge as kg
 from kernelgauge.building.builder import build_reference
 from kernelgauge.dataset.writing import write_definition
 from kernelgauge.runtime.adapters import flashinfer as adapter
+from kernelgauge.runtime.adapters.options import reader
 from kernelgauge.runtime.adapters.templates import fused_add_rmsnorm
 
 BF16 = {"q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16}
@@ -34,7 +37,7 @@ def offsets(lengths):
     return torch.tensor([0, *lengths]).cumsum(0).int()
 
 
-def attention(flashinfer, device, name):
+def attention(flashinfer, device, name, **settings):
     """A wrapper, a function that plans it, and the arguments of its `run`."""
     torch.manual_seed(0)
     size = int(name.partition("_ps")[2] or 1)
@@ -68,12 +71,14 @@ def attention(flashinfer, device, name):
     wrapper = kind(
         torch.zeros(128 << 20 if device == "cuda" else 1, dtype=torch.uint8, device=device),
         backend="fa2",
+        **settings,
     )
     tensors = [torch.randn(shape, device=device).bfloat16() for shape in shapes]
 
     def plan(**options):
         wrapper.plan(*tables, **{**causal, "sm_scale": 0.07, **BF16, **options})
 
+    plan.tables = tables
     return (
         wrapper,
         plan,
@@ -156,12 +161,161 @@ def test_what_a_definition_does_not_say_is_left_to_the_library(tmp_path, flashin
             graph.replay()
             assert_close(captured, (out, lse))
         plan(sm_scale=None, seq_lens=torch.tensor(LENGTHS).int())
-        assert_close(wrapper.run_return_lse(q, cache), (out, lse))
+        assert_close(wrapper.run_return_lse(q, cache, k_scale=1.0), (out, lse + 100))
         plan(sm_scale=None)
     plan(sm_scale=None)  # behind the adapter's back
     with runtime:
         assert_close(wrapper.run_return_lse(q, cache), (out, lse))
-    assert outcomes(runtime, name) == {f"{name}_won": 1, "not contiguous": 1}
+    assert outcomes(runtime, name) == {f"{name}_won": 2, "not contiguous": 1}
+    assert outcomes(runtime, "gqa_paged_decode_*") == {
+        "the option v_scale": 1,
+        "planned without a call of plan": 1,
+        **({"under graph capture": 1} if device == "cuda" else {}),
+    }
+
+
+@pytest.fixture
+def serving(tmp_path, monkeypatch):
+    """Calling it starts a runtime in which a kernel wins for that attention, on the stand-in."""
+    monkeypatch.setitem(sys.modules, "flashinfer", stand_in)
+
+    def start(name):
+        with kg.enable_tracing(tmp_path):
+            wrapper, plan, args = attention(stand_in, "cpu", name)
+            plan()
+            wrapper.run(*args)
+        crown(tmp_path, {name: marked(kg.TraceSet.from_path(tmp_path).definitions[name])})
+        return kg.enable_apply(tmp_path)
+
+    return start
+
+
+def is_served(wrapper, *args, **options):
+    return bool(wrapper.run(*args, return_lse=True, **options)[1].min() > 50)
+
+
+VLLM_PLAN = {"seq_lens": torch.tensor(LENGTHS).int(), "fixed_split_size": -1}
+VLLM_DECODE_PLAN = {
+    **VLLM_PLAN,
+    "pos_encoding_mode": "NONE",
+    "window_left": -1,
+    "logits_soft_cap": None,
+    "o_data_type": torch.bfloat16,
+    "data_type": None,
+    "rope_scale": None,
+    "rope_theta": None,
+    "non_blocking": True,
+    "block_tables": None,
+    "disable_split_kv": False,
+    "q_len_per_req": 1,
+}
+VLLM_RUN = {"q_scale": 1.0, "k_scale": 1.0, "v_scale": 1.0, "sinks": None}
+
+
+@pytest.mark.parametrize(("name", "options"), [(NAMES[1], VLLM_DECODE_PLAN), (NAMES[3], VLLM_PLAN)])
+def test_options_that_change_nothing_get_the_kernel(serving, name, options):
+    with serving(name) as runtime:
+        wrapper, plan, args = attention(stand_in, "cpu", name)
+        plan(**options)
+        assert is_served(wrapper, *args, **VLLM_RUN)
+    assert [stats["misses"] for stats in runtime.stats().values()] == [0]
+
+
+def test_each_other_option_is_left_to_the_library_and_counted(serving):
+    short = torch.tensor(LENGTHS).int() - 1
+    cases = [
+        ({"batch_invariant": True}, {}, {}, "the option batch_invariant"),
+        ({"use_cuda_graph": True}, {}, {}, "the option use_cuda_graph"),
+        ({"kv_layout": "HND"}, {}, {}, "the option kv_layout"),
+        ({}, {"window_left": 4}, {}, "the option window_left"),
+        ({}, {"pos_encoding_mode": "ALIBI"}, {}, "the option pos_encoding_mode"),
+        ({}, {"logits_soft_cap": 30.0}, {}, "the option logits_soft_cap"),
+        ({}, {"fixed_split_size": 2048}, {}, "the option fixed_split_size"),
+        ({}, {"disable_split_kv": True}, {}, "the option disable_split_kv"),
+        ({}, {"seq_lens": short}, {}, "seq_lens that differ from the tables"),
+        ({}, {"tomorrows": None}, {}, "the unknown option tomorrows"),
+        ({}, {}, {"k_scale": 0.5}, "the option k_scale"),
+        ({}, {}, {"q_scale": torch.ones(())}, "the option q_scale"),
+        ({}, {}, {"sinks": torch.ones(8)}, "the option sinks"),
+    ]
+    with serving(NAMES[1]) as runtime:
+        for settings, planned, options, _ in cases:
+            wrapper, plan, args = attention(stand_in, "cpu", NAMES[1], **settings)
+            plan(**planned)
+            assert not is_served(wrapper, *args, **options)
+    assert outcomes(runtime, "gqa_paged_decode_*") == {reason: 1 for *_, reason in cases}
+
+
+def test_a_setting_that_is_renamed_or_set_after_the_plan_is_not_overlooked(serving):
+    renamed = ["_window_left", "_batch_invariant", "_kv_layout", "_backend", "_use_cuda_graph"]
+    with serving(NAMES[1]) as runtime:
+        wrapper, plan, args = attention(stand_in, "cpu", NAMES[1])
+        plan()
+        for attribute in renamed:
+            value = vars(wrapper).pop(attribute)
+            assert not is_served(wrapper, *args)
+            setattr(wrapper, attribute, value)
+        wrapper.forward(*args, sm_scale=0.07)
+        wrapper.forward(*args, sm_scale=0.07, window_left=3)
+    assert runtime.stats()[NAMES[1]]["hits"] == 1
+    assert outcomes(runtime, "gqa_paged_decode_*") == {
+        "the option window_left": 1,
+        **{f"no attribute {attribute}": 1 for attribute in renamed},
+    }
+
+
+def test_a_constructors_unknown_option_is_not_overlooked(serving, monkeypatch):
+    class Tomorrows(stand_in.BatchDecodeWithPagedKVCacheWrapper):
+        def __init__(self, float_workspace_buffer, backend, sparse=False):
+            stand_in._Wrapper.__init__(self, float_workspace_buffer, backend=backend)
+
+        plan = stand_in.BatchDecodeWithPagedKVCacheWrapper.plan
+        run = stand_in.BatchDecodeWithPagedKVCacheWrapper.run
+
+    monkeypatch.setattr(stand_in, "BatchDecodeWithPagedKVCacheWrapper", Tomorrows)
+    made = [attention(stand_in, "cpu", NAMES[1])]  # nothing shows how this one was made
+    with serving(NAMES[1]):
+        made += [attention(stand_in, "cpu", NAMES[1], sparse=value) for value in (True, False)]
+        served = [plan() or is_served(wrapper, *args) for wrapper, plan, args in made]
+    assert served == [False, False, True]
+
+
+def test_pages_that_change_after_the_plan_are_followed(serving):
+    """With a cache that lacks the axis of its one-token pages, too."""
+    with serving(NAMES[0]) as runtime:
+        wrapper, plan, (q, cache) = attention(stand_in, "cpu", NAMES[0])
+        plan()
+        plan.tables[1].copy_(plan.tables[1].flip(0))
+        cache = tuple(tensor[:, 0] for tensor in cache)
+        found = wrapper.run(q, cache)
+    assert runtime.stats()[NAMES[0]]["hits"] == 1
+    assert_close(found, wrapper.run(q, cache))
+
+
+def test_mla_is_served_through_metadata_and_pairs(serving):
+    with serving(name := "mla_paged_decode_h16_ckv512_kpe64_ps16"):
+        wrapper, plan, args = attention(stand_in, "cpu", name)
+        names = ("qo_indptr", "kv_indptr", "kv_indices", "kv_len_arr")
+        tables, served = dict(zip(names, plan.tables, strict=False)), []
+        for more, lse_mode in (None, "base2"), (None, "basee"), (torch.ones(3, 3), "base2"):
+            metadata = SimpleNamespace(**tables, block_tables=more)
+            wrapper.plan(metadata=metadata, page_size=16, causal=True, sm_scale=0.07, lse_mode=lse_mode)  # fmt: skip
+            served.append(is_served(wrapper, query=args[:2], kv_cache=args[2:]))
+    assert served == [True, False, False]
+
+
+@hypothesis.given(
+    st.dictionaries(
+        st.sampled_from(["scale", "mode", "new", "hidden"]), st.sampled_from([None, 0, 1, 1.0, 2])
+    )
+)
+def test_a_call_is_read_only_if_every_option_is_known_to_change_nothing(options):
+    def library(x, scale=None, mode=2, new=0, **more): ...
+
+    read = reader(library, {"x"}, {"scale": (None, 1), "mode": (1,)})
+    meant = {"scale": None, "mode": 2, "new": 0} | options
+    harmless = meant["scale"] in (None, 1) and (meant["mode"], meant["new"]) == (1, 0)
+    assert (read(5, **options) == {"x": 5}) == (harmless and "hidden" not in options)
 
 
 @pytest.mark.parametrize("is_public", [False, True])
@@ -186,29 +340,17 @@ def test_fused_add_rmsnorm_updates_both_tensors(tmp_path, flashinfer, device, is
     assert outcomes(runtime, name) == {f"{name}_won": 2}
 
 
-def test_flashinfer_still_has_the_private_names_that_the_adapter_reads():
-    """Most are read with a default, so after a renaming a masked call would get a kernel."""
-    if (spec := importlib.util.find_spec("flashinfer")) is None:
-        pytest.skip("needs FlashInfer")
-    read = set(re.findall(r'(?:wrapper\.|\.get\(")(_\w+)', Path(adapter.__file__).read_text()))
-    everywhere = {"_plan_info", "_backend", "_sm_scale"}
-    gqa = {*everywhere, "_jit_module", "_logits_soft_cap", "_window_left", "_pos_encoding_mode"}
-    gqa |= {"_kv_layout", "_cached_o_data_type"}
-    wanted = {
-        "decode.BatchDecodeWithPagedKVCacheWrapper": {*gqa, "_use_tensor_cores"},
-        "prefill.BatchPrefillWithPagedKVCacheWrapper": {*gqa, "_causal", "_custom_mask_buf"},
-        "prefill.BatchPrefillWithRaggedKVCacheWrapper": {*gqa, "_causal", "_custom_mask_buf"},
-        "mla.BatchMLAPagedAttentionWrapper": {*everywhere, "_causal"},
-    }
-    assert set().union(*wanted.values()) == read
-    for path, names in wanted.items():  # from the source, since importing it needs a GPU
-        module, wrapper = path.split(".")
-        root = Path(spec.origin).parent
-        files = [*root.glob(f"{module}.py"), *root.glob(f"{module}/**/*.py")]
-        nodes = [node for file in files for node in ast.parse(file.read_text()).body]
-        [found] = [node for node in nodes if getattr(node, "name", None) == wrapper]
-        assigned = {n.attr for n in ast.walk(found) if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}  # fmt: skip
-        assert names - assigned == set(), path
+@pytest.mark.parametrize("path", sorted({p.attribute.rpartition(".")[0] for p in adapter.PATCHES if "Wrapper" in p.attribute}))  # fmt: skip
+def test_flashinfer_still_has_the_names_that_the_adapter_reads(path):
+    """After a renaming, or with a new option of a constructor, calls would fall back."""
+    kind = operator.attrgetter(path)(pytest.importorskip("flashinfer"))
+    options = adapter._options_of(kind, "__init__", "plan", "_plan_impl", "forward")
+    wanted = {name for name, setting in adapter._SETTINGS.items() if setting.option in options}
+    nodes = ast.walk(ast.parse(inspect.getsource(kind)))
+    assigned = {n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}  # fmt: skip
+    assert {"_backend", "_sm_scale"} <= wanted
+    assert (wanted | {"_plan_info"}) - assigned == set()
+    assert adapter._options_of(kind, "__init__") - adapter._UNDERSTOOD_IN_INIT == set()
 
 
 @pytest.mark.gpu

@@ -12,13 +12,12 @@ import torch
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition
 from kernelgauge.formats.dtypes import torch_dtype
-from kernelgauge.runtime.adapters.base import PLAIN_TENSORS
+from kernelgauge.runtime.adapters.base import is_plain_tensor
 from kernelgauge.runtime.sizes_and_scalars import Scalar, rounded
 from kernelgauge.runtime.switch import Args
 
 ArgSpec = tuple[torch.dtype, tuple[int, ...]] | Scalar
 """A tensor's dtype and shape, or a scalar."""
-_PLAIN = (*PLAIN_TENSORS, bool, int, float)
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Call:
 
 
 def is_plain(value: object) -> bool:
-    return type(value) in _PLAIN
+    return type(value) in (bool, int, float) or is_plain_tensor(value)
 
 
 def normalized(args: Args) -> Args:
@@ -42,7 +41,7 @@ def normalized(args: Args) -> Args:
     for index, value in enumerate(args):
         if isinstance(value, numpy.bool_ | numpy.integer | numpy.floating):
             values[index] = float(value) if isinstance(value, numpy.floating) else value.item()
-        elif type(value) in PLAIN_TENSORS and id(value) in seen:
+        elif is_plain_tensor(value) and id(value) in seen:
             values[index] = value.detach()
         seen.add(id(value))
     return args if all(map(operator.is_, values, args)) else tuple(values)

@@ -5,11 +5,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelgauge.runtime.adapters.left_alone import leave
 from kernelgauge.runtime.switch import MISS, Args, switch, thread
+from kernelgauge.torch_internals import constant_when_compiled
 
 Function = Callable[..., Any]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_HARMLESS_TO_REPLACE = {
+    *("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slots__"),
+    *("__firstlineno__", "__static_attributes__", "__slotnames__", "__init_subclass__"),
+    *("__new__", "__init__", "__repr__", "__deepcopy__", "__reduce_ex__", "__setstate__"),
+}
+_subclasses: dict[type, bool] = {}
 
 
 class Patch(NamedTuple):
@@ -38,17 +46,43 @@ def try_dispatch(operator: tuple[Any, ...], args: Args) -> Any:
         thread.busy = False
 
 
-def is_dense(value: Any) -> bool:
-    if type(value) not in PLAIN_TENSORS or value.layout is not torch.strided or value.is_nested:
-        return False
-    return type(value.numel()) is int  # under torch.jit.trace, sizes are tensors
+def is_plain_tensor(value: Any) -> bool:
+    """Whether torch's operators treat it as any other tensor, so that a kernel escapes nothing."""
+    kind = type(value)
+    return kind in PLAIN_TENSORS or (issubclass(kind, torch.nn.Parameter) and _only_adds(kind))
+
+
+@constant_when_compiled
+def _only_adds(kind: type) -> bool:
+    """Whether this subclass of Parameter replaces nothing of a tensor, as with vLLM's weights."""
+    if kind not in _subclasses:
+        added = [base for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__]
+        replaced = {name for base in added for name in vars(base)} & {*dir(torch.nn.Parameter)}
+        _subclasses[kind] = replaced <= _HARMLESS_TO_REPLACE
+    return _subclasses[kind]
+
+
+def why_not_dense(*values: Any) -> str | None:
+    """None if all are plain, strided tensors of one dtype that the definitions have."""
+    for value in values:
+        if not is_plain_tensor(value):
+            return "a tensor subclass" if isinstance(value, torch.Tensor) else "not a tensor"
+        if value.layout is not torch.strided or value.is_nested:
+            return "not a dense tensor"
+        if type(value.numel()) is not int:  # under torch.jit.trace, sizes are tensors
+            return "under a torch transform or mode"
+        if value.dtype not in FLOATS or value.dtype is not values[0].dtype:
+            return "another dtype"
+    return None
 
 
 def try_dispatch_rows(operator: tuple[Any, ...], width: int, x: torch.Tensor, *others: Any) -> Any:
     """For operators that take each row of `x` by itself, whatever its leading axes."""
     shape = x.shape
-    if not (width and shape and shape[-1] == width and x.dtype in FLOATS and x.is_contiguous()):
-        return MISS
+    if not (width and shape and shape[-1] == width):
+        return leave(operator[0], operator[1], "another shape")
+    if not x.is_contiguous():
+        return leave(operator[0], operator[1], "not contiguous")
     if len(shape) == 2:
         return try_dispatch(operator, (x, *others))
     result = try_dispatch(operator, (x.view(-1, width), *others))

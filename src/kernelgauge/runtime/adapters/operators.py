@@ -8,7 +8,9 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
+from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition
+from kernelgauge.runtime.adapters.left_alone import LeftAlone
 from kernelgauge.runtime.adapters.templates import Template, templates_of
 
 Operator = tuple[Any, ...]
@@ -36,6 +38,9 @@ def names_of(operator: Operator) -> tuple[str, str]:
 def find_definition(
     definitions: Mapping[str, Definition], operator: Operator
 ) -> tuple[str, Template] | None:
+    """Raises InputError for a call that was left alone, which no definition can describe."""
+    if isinstance(operator, LeftAlone):
+        raise InputError(f"a call is left to {operator.caller}: {operator.reason}")
     for template in templates_of(operator):
         for name in names_of(operator):
             if name in definitions and _fits(definitions[name], template, dtype_of(operator)):
@@ -47,6 +52,8 @@ def name_among(definitions: Mapping[str, Definition], key: str | Operator) -> st
     """The definition's name, or the one that tracing would give it."""
     if not isinstance(key, tuple):
         return str(key)
+    if isinstance(key, LeftAlone):
+        return key.name
     if found := find_definition(definitions, key):
         return found[0]
     short, long = names_of(key)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
-from kernelgauge.runtime.adapters.base import Function, Patch, is_dense, try_dispatch_rows
-from kernelgauge.runtime.switch import MISS, switch
+from kernelgauge.runtime.adapters.base import Function, Patch, try_dispatch_rows, why_not_dense
+from kernelgauge.runtime.adapters.left_alone import leave
+from kernelgauge.runtime.switch import MISS, switch, without_adapters
 from kernelgauge.torch_internals import script_like
 
 
@@ -30,7 +31,8 @@ class _PatchedFunction:
             return result
         values = (*args, *kwargs.values())
         if has_torch_function(values) and not torch.compiler.is_compiling():
-            return handle_torch_function(self, values, *args, **kwargs)
+            # The subclass or mode may call this again, and the call has been counted.
+            return without_adapters(lambda: handle_torch_function(self, values, *args, **kwargs))
         return self._original(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
@@ -46,10 +48,12 @@ class _PatchedFunction:
 def _linear(
     input: Any = None, weight: Any = None, bias: Any = None, *more: Any, **rest: Any
 ) -> Any:
-    if bias is not None or more or rest or not (is_dense(input) and is_dense(weight)):
-        return MISS
-    if weight.dim() != 2 or weight.dtype is not input.dtype:
-        return MISS
+    if more or rest:
+        return leave("gemm", "torch", "an unknown option")
+    if reason := "a bias" if bias is not None else why_not_dense(input, weight):
+        return leave("gemm", "torch", reason)
+    if weight.dim() != 2:
+        return leave("gemm", "torch", "another shape")
     height, width = weight.shape
     return try_dispatch_rows(("gemm", "torch", input.dtype, height, width), width, input, weight)
 
@@ -62,19 +66,21 @@ def _rms_norm(
     *more: Any,
     **rest: Any,
 ) -> Any:
-    if more or rest or not (is_dense(weight) and isinstance(normalized_shape, (tuple, list))):
-        return MISS
-    if tuple(normalized_shape) != tuple(weight.shape):
-        return MISS
+    if more or rest:
+        return leave("rmsnorm", "torch", "an unknown option")
+    if reason := "no weight" if weight is None else why_not_dense(weight):
+        return leave("rmsnorm", "torch", reason)
+    if not isinstance(normalized_shape, (tuple, list)) or (*normalized_shape,) != weight.shape:
+        return leave("rmsnorm", "torch", "another shape")
     return try_dispatch_rmsnorm("torch", input, weight, eps)
 
 
 def try_dispatch_rmsnorm(caller: str, x: Any, weight: Any, eps: Any) -> Any:
     """A default `eps` is not dispatched: torch's releases differ on its value."""
-    if not (is_dense(x) and is_dense(weight) and isinstance(eps, float)):
-        return MISS
-    if weight.dim() != 1 or weight.dtype is not x.dtype:
-        return MISS
+    if reason := why_not_dense(x, weight) if isinstance(eps, float) else "no eps":
+        return leave("rmsnorm", caller, reason)
+    if weight.dim() != 1:
+        return leave("rmsnorm", caller, "another shape")
     width = weight.shape[0]
     return try_dispatch_rows(("rmsnorm", caller, x.dtype, width, eps), width, x, weight)
 

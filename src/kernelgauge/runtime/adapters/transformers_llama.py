@@ -7,7 +7,8 @@ before, and each is a separate `linear`. Only the gate between them is dispatche
 import functools
 from typing import Any
 
-from kernelgauge.runtime.adapters.base import Function, Patch, is_dense, try_dispatch_rows
+from kernelgauge.runtime.adapters.base import Function, Patch, try_dispatch_rows, why_not_dense
+from kernelgauge.runtime.adapters.left_alone import leave
 from kernelgauge.runtime.adapters.torch_functional import try_dispatch_rmsnorm
 from kernelgauge.runtime.switch import MISS, switch
 from kernelgauge.torch_internals import has_forward_hooks
@@ -25,34 +26,45 @@ FAMILY = {
 
 def _norm(original: Function) -> Function:
     @functools.wraps(original)
-    def forward(self: Any, hidden_states: Any) -> Any:
-        result = try_dispatch_rmsnorm(
-            "transformers", hidden_states, self.weight, self.variance_epsilon
-        )
-        return original(self, hidden_states) if result is MISS else result
+    def forward(self: Any, hidden_states: Any, *more: Any, **rest: Any) -> Any:
+        weight, eps = getattr(self, "weight", None), getattr(self, "variance_epsilon", None)
+        if more or rest:
+            result = leave("rmsnorm", "transformers", "an unknown option")
+        else:
+            result = try_dispatch_rmsnorm("transformers", hidden_states, weight, eps)
+        return original(self, hidden_states, *more, **rest) if result is MISS else result
 
     return forward
 
 
 def _mlp(original: Function) -> Function:
     @functools.wraps(original)
-    def forward(self: Any, x: Any) -> Any:
-        act = self.act_fn
-        is_silu = type(act).__name__ in ("SiLU", "SiLUActivation")
-        if switch.off or not is_silu or has_forward_hooks(act):
-            return original(self, x)
+    def forward(self: Any, x: Any, *more: Any, **rest: Any) -> Any:
+        if reason := "an unknown option" if more or rest else _why_not_gated(self):
+            leave("gated_silu", "transformers", reason)
+        if reason or switch.off:
+            return original(self, x, *more, **rest)
         gate, up = self.gate_proj(x), self.up_proj(x)
         gated = _try_dispatch_gate(gate, up)
-        return self.down_proj(act(gate) * up if gated is MISS else gated)
+        return self.down_proj(self.act_fn(gate) * up if gated is MISS else gated)
 
     return forward
 
 
+def _why_not_gated(mlp: Any) -> str | None:
+    act = getattr(mlp, "act_fn", None)
+    if type(act).__name__ not in ("SiLU", "SiLUActivation"):
+        return "another activation"
+    return "a hook on the activation" if has_forward_hooks(act) else None
+
+
 def _try_dispatch_gate(gate: Any, up: Any) -> Any:
-    if not (is_dense(gate) and is_dense(up) and gate.shape == up.shape and up.numel()):
-        return MISS
-    if gate.dtype is not up.dtype or not up.is_contiguous():
-        return MISS
+    if reason := why_not_dense(gate, up):
+        return leave("gated_silu", "transformers", reason)
+    if gate.shape != up.shape or not up.numel():
+        return leave("gated_silu", "transformers", "another shape")
+    if not up.is_contiguous():
+        return leave("gated_silu", "transformers", "not contiguous")
     width = gate.shape[-1]
     operator = ("gated_silu", "transformers", gate.dtype, width)
     return try_dispatch_rows(operator, width, gate, up.view(-1, width))

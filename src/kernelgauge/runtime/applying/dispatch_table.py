@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernelgauge.building.tracebacks import describe
+from kernelgauge.runtime.adapters.left_alone import LeftAlone, engine_wants_batch_invariance
 from kernelgauge.runtime.adapters.operators import Operator, caller_of, name_among
 from kernelgauge.runtime.applying.call_wrappers import Run, bind, checking_shapes
 from kernelgauge.runtime.applying.warm_up import Kernel
@@ -61,6 +62,10 @@ class DispatchTable:
         """The definition's name, the adapter if any, and why no such call gets a kernel."""
         name = name_among(self.definitions, key)
         caller = caller_of(key)
+        if isinstance(key, LeftAlone):
+            return name, caller, key.reason
+        if caller and engine_wants_batch_invariance():
+            return name, caller, "the engine is batch invariant"
         if name not in self.definitions:
             return name, caller, "no such definition"
         if self.winners.configs.get(name) is None:
