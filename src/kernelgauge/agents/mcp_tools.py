@@ -236,7 +236,9 @@ class McpTools:
 
     def _dataset(self) -> TraceSet:
         with self._lock:
-            return self._lookup.dataset()
+            dataset = self._lookup.dataset()
+        self._coordinator.hide(dataset.root)
+        return dataset
 
     def _definition(self, name: str) -> Definition:
         if name not in (known := self._dataset().definitions):
@@ -244,6 +246,8 @@ class McpTools:
         return known[name]
 
     def _subject(self, name: str, workload: str | None) -> Subject:
+        if self._config.sandbox:
+            raise InputError("NVIDIA's tools can't run in this server's sandbox; use evaluate")
         solution = self._recent.get(name) or self._dataset().get_solution(name)
         if solution is None:
             raise InputError(f'there is no solution "{name[:80]}"; use the name that evaluate gave')

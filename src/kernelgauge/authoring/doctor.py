@@ -8,6 +8,7 @@ from typing import NamedTuple
 from kernelgauge.building import architecture, needs, toolchain
 from kernelgauge.building.recipe import recipe_for
 from kernelgauge.errors import UnavailableError
+from kernelgauge.evaluating import sandbox
 from kernelgauge.formats import Clock, Solution
 from kernelgauge.timing.driver import check, cuda
 from kernelgauge.timing.locking import device_lock
@@ -34,6 +35,7 @@ def examine() -> Iterator[Finding]:
     probes |= {name: partial(_library, name) for name in toolchain.LIBRARIES}
     titles = {"cutlass": "cute dsl"}
     probes |= {titles.get(name, name): partial(_package, name) for name in needs.HOSTED}
+    probes["sandbox"] = sandbox.offered
     for subject, probe in probes.items():
         try:
             yield Finding(subject, True, probe())

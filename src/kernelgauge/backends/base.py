@@ -100,6 +100,9 @@ class Backend(ABC):
     def warm_up(self) -> None:  # noqa: B027 - optional
         """In a candidate, pay what every first use costs before any solution is loaded."""
 
+    def load_compilers(self) -> None:  # noqa: B027 - optional
+        """Likewise, for the kernel compilers that have been imported."""
+
     def synchronize(self) -> None:  # noqa: B027 - optional
         """Wait for all work on the device."""
 

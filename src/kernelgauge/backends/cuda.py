@@ -113,6 +113,8 @@ class CudaBackend(Backend):
 
     def warm_up(self) -> None:
         self.sampler("auto", "cold").run([Call(lambda: None, Gating())])
+
+    def load_compilers(self) -> None:
         if triton := sys.modules.get("triton"):
             with contextlib.suppress(Exception):  # the first launch then fails alike, and says why
                 target = triton.runtime.driver.active.get_current_target()

@@ -34,6 +34,9 @@ _LIMIT_VARIABLE, _USUAL_LIMIT_GB = "KERNELGAUGE_CACHE_LIMIT_GB", "20"
 _IN_USE_S = 600  # a compiler may read a header for this long after it was looked up
 _OUTSIDE_FILES = "outside.json"
 
+read_only_roots: list[Path] = []
+"""Other caches, in which a sandboxed process finds what its own lacks."""
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -52,16 +55,23 @@ def cache_root() -> Path:
 
 def find(kind: str, key: str, is_fresh: Callable[[Path], bool] = Path.is_dir) -> Path | None:
     """The folder for `key`, unless it is missing, stale or damaged."""
-    folder = cache_root() / kind / key
-    if not is_fresh(folder):
-        return None
+    folders = (root / kind / key for root in (cache_root(), *read_only_roots))
+    return next((folder for folder in folders if _is_sound(folder, is_fresh)), None)
+
+
+def _is_sound(folder: Path, is_fresh: Callable[[Path], bool]) -> bool:
+    try:
+        if not is_fresh(folder):
+            return False
+    except PermissionError:
+        return False
     # Earlier releases kept no checksums. Their entries serve where they can't be made again.
     is_checked = checksums.are_recorded(folder) or os.access(folder, os.W_OK)
     if is_checked and not checksums.match(folder):
-        return None
+        return False
     with suppress(OSError):  # a read-only cache is never trimmed
         os.utime(folder)
-    return folder
+    return True
 
 
 def entry(
@@ -72,10 +82,10 @@ def entry(
 ) -> Path:
     """As `find`. If there is none, one process has `make` fill it; the others wait."""
     folder = cache_root() / kind / key
-    if find(kind, key, is_fresh):
-        return folder
+    if found := find(kind, key, is_fresh):
+        return found
     with writable(), _lock(folder):
-        if not find(kind, key, is_fresh):
+        if not _is_sound(folder, is_fresh):
             _remove(folder)  # with the drafts of builds that were killed
             draft = Path(tempfile.mkdtemp(prefix=f"{key}.draft-", dir=folder.parent))
             try:

@@ -45,7 +45,7 @@ class TimeLimit:
 
 def _progress(pid: int) -> _Progress:
     found = _Progress()
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, PermissionError):  # the sandbox shows no processes
         root = psutil.Process(pid)
         for member in (root, *root.children(recursive=True)):
             with suppress(psutil.Error):

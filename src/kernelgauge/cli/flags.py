@@ -112,6 +112,12 @@ def _add_checking(command: ArgumentParser) -> None:
         metavar="SHARE",
         help="reject a solution with less of its device time in its own kernels, from 0 to 1",
     )
+    add(
+        "--sandbox",
+        action="store_true",
+        default=None,
+        help="keep solutions and their builds from your files, the network and other processes",
+    )
     add("--config", type=Path, metavar="FILE", help="a YAML file of settings; flags win over it")
     add(
         "--timeout",

@@ -123,6 +123,7 @@ def _job_of(job: Job, precision: Precision | None) -> Job:
             "settings": job.settings.model_copy(update=changes),
             "run": f"{job.run}-baseline",  # no solution inherits its process
             "session": None,
+            "sandbox": None,  # it is the reference's code
         }
     )
 

@@ -1,5 +1,6 @@
 """A candidate's process: builds and calls one solution at a time, as the judge orders."""
 
+import errno
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -31,9 +32,12 @@ from kernelgauge.evaluating.processes.children import die_first_without_memory
 from kernelgauge.evaluating.processes.state import ProcessState
 from kernelgauge.evaluating.provenance import ProvenanceWatch
 from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.evaluating.sandbox import entering
 from kernelgauge.timing.activity import MEMCPY, MEMSET
 from kernelgauge.timing.launchers import LaunchWatch
 from kernelgauge.timing.locking import trust_callers_lock
+
+_OF_THE_SANDBOX = (errno.EACCES, errno.EPERM, errno.EFBIG, errno.EAGAIN)
 
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
@@ -41,6 +45,8 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     die_first_without_memory(900)  # but after a dry run, whose end costs nothing
     backend, share = claim_backend(), channel.receive(Share)
     candidate = _Candidate(backend, backend.open_shared(descriptors[0], share.arena))
+    entering.seal()
+    backend.load_compilers()  # from caches that a solution's dry run may have written
     if share.may_be_reused:
         candidate.note_state()
     channel.send(Ready(pid=os.getpid()))
@@ -169,6 +175,8 @@ class _Candidate:
             return Rejection("out_of_memory", f"ran out of memory: {words}")
         if isinstance(origin, FileNotFoundError) and self._is_in_own_folder(origin.filename):
             words += "; a solution runs in an empty folder, so give the file's whole path"
+        if entering.is_inside and getattr(origin, "errno", 0) in _OF_THE_SANDBOX:
+            words += "; the sandbox does not allow that"
         if isinstance(origin, SystemExit):
             return Rejection("exit", f"tried to exit its process: {words}")
         return Rejection("build_error" if self._solution is None else "exception", words)

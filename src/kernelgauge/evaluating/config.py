@@ -67,6 +67,12 @@ class BenchmarkConfig(EvalConfig):
     profile_baseline: bool = True
     use_isolated_runner: bool = False
     """A new process for each evaluation."""
+    sandbox: bool = False
+    """Confine each solution and its builds, within the next three limits."""
+    sandbox_memory_gb: float = Field(default=32, gt=0, le=1e6)
+    sandbox_disk_gb: float = Field(default=4, gt=0, le=1e6)
+    sandbox_processes: int = Field(default=1024, gt=0)
+    """Threads count too."""
     seed: int | None = None
     """The default is a new one for each run, so that no solution can know its inputs."""
     generate_inputs: bool = False
@@ -149,6 +155,7 @@ class BenchmarkConfig(EvalConfig):
 def for_one_request(config: BenchmarkConfig, settings: Mapping[str, Any]) -> BenchmarkConfig:
     """A server's configuration, with the settings that a client asks for."""
     fixed = {"definitions", "solutions", "devices", "executor", "ray_address"}
+    fixed |= {name for name in BenchmarkConfig.model_fields if name.startswith("sandbox")}
     known = sorted(BenchmarkConfig.model_fields.keys() - fixed)
     for name in (name for name in settings if name not in known):
         remedy = "the server chooses that, so drop it" if name in fixed else suggestion(name, known)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
@@ -14,9 +15,10 @@ from kernelgauge.evaluating.baseline import Baselines
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.executor import Executor
 from kernelgauge.evaluating.extras import requiring
-from kernelgauge.evaluating.messages import Derive, Derived, Hello, Job
+from kernelgauge.evaluating.messages import Derive, Derived, Hello, Job, Sandbox
 from kernelgauge.evaluating.plan import Skip, select, unfinished
 from kernelgauge.evaluating.precompiling.orders import slow_imports
+from kernelgauge.evaluating.sandbox import offered
 from kernelgauge.evaluating.worker import Cluster, LocalCluster
 from kernelgauge.formats import Trace
 
@@ -33,7 +35,9 @@ class Coordinator:
         """With `shares_processes`, a solution's process may go on to a later run's solution."""
         if config.ray_address and config.executor != "ray":
             raise InputError("a Ray address is for the executor ray; add --executor ray")
-        self._config, self._stay_warm = config, stay_warm
+        if config.sandbox and config.executor == "local":  # a cluster's nodes say so in their turn
+            offered()
+        self._config, self._stay_warm, self._hidden = config, stay_warm, frozenset[Path]()
         self._seed = secrets.randbits(32)
         self._session = secrets.token_hex(8) if shares_processes else None
         self._executor: Executor | None = None
@@ -63,8 +67,11 @@ class Coordinator:
         )
         skips = [item for item in selected if isinstance(item, Skip)]
         jobs = [item for item in selected if isinstance(item, Job)]
+        self.hide(dataset.root)
         for job in jobs:
             job.compile_anyway, job.session = compile_anyway, self._session
+            if config.sandbox:
+                job.isolated, job.sandbox = True, self._sandbox_of(job, config)
         with self._using(jobs) if jobs else nullcontext() as executor, suppress(CancelledError):
             if executor and resume:
                 hardware = {hello.environment.hardware for hello in executor.hellos()}
@@ -85,6 +92,10 @@ class Coordinator:
                         dataset.add_traces([result])
                 finally:  # a result that can't be stored is at least shown
                     finished(result)
+
+    def hide(self, *places: Path | None) -> None:
+        """From solutions in the sandbox, as each run's dataset is."""
+        self._hidden |= {place.absolute() for place in places if place}
 
     def start(self) -> list[Hello]:
         """Have the judges ready before the first run."""
@@ -134,6 +145,15 @@ class Coordinator:
                 if executor is self._executor:
                     self.close()
             raise
+
+    def _sandbox_of(self, job: Job, config: BenchmarkConfig) -> Sandbox:
+        return Sandbox(
+            solution_hash=job.solution_hash,
+            hidden=sorted(self._hidden),
+            memory_bytes=round(config.sandbox_memory_gb * 1e9),
+            disk_bytes=round(config.sandbox_disk_gb * 1e9),
+            processes=config.sandbox_processes,
+        )
 
     def _cluster(self) -> Cluster:
         if self._config.executor == "local":

@@ -66,7 +66,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         report.seconds = stopwatch.restart()
         report.replaced, judge.pool.leftover = judge.pool.leftover, None
         channel.send(report)
-        if assignment.expect_more:
+        if assignment.expect_more and not assignment.job.sandbox:
             judge.pool.stand_by(keeps_current=bool(assignment.job.session))
 
 
@@ -161,7 +161,7 @@ class _Judge:
         candidate = self.pool.current
         log = candidate.process.take_output() if candidate else ""
         provenance = candidate.provenance if candidate else None
-        if candidate and candidate.is_spoilt:
+        if candidate and (candidate.is_spoilt or job.sandbox):
             self.pool.kill()
         if isinstance(outcome, Rejection):
             output = printed_output(str(outcome), log)
@@ -204,6 +204,9 @@ class _Judge:
         if _USUAL_BUFFERS * buffer_bytes > self._free_bytes:
             self._make_low_memory(job, layout)
         self._fit_arena(buffer_bytes)
+        if job.sandbox and self._references.find(job) is None:
+            self.pool.kill()  # a pause would not stop its children or its kernels
+            self._make_reference_data(job, buffer_bytes, low_memory=False)
         candidate = self._built_candidate(assignment)
         data = self._references.find(job)
         if data is None:
@@ -280,9 +283,12 @@ class _Judge:
             return candidate
         may_be_reused = not job.isolated and bool(assignment.batches_ahead or job.session)
         if not self._is_warm:
-            self.pool.start_ahead(may_be_reused)
+            if not job.sandbox:
+                self.pool.start_ahead(may_be_reused)
             self._warm_up(job)
-        if candidate and is_same_code and is_new_definition:  # its imports may take seconds
+        if job.sandbox:
+            candidate = self.pool.acquire_confined(job.sandbox)
+        elif candidate and is_same_code and is_new_definition:  # its imports may take seconds
             candidate.solutions += 1
         else:
             candidate = self.pool.acquire(

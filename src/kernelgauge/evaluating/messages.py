@@ -1,5 +1,6 @@
 """What the coordinator, the judge and a candidate say to each other: plain data, as JSON."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -40,6 +41,25 @@ class Devices(Message):
     problem: str | None = None
 
 
+class Sandbox(Message):
+    """What one solution's processes are held to."""
+
+    solution_hash: str
+    hidden: list[Path]
+    """Unreadable even where they lie among what Python and the compilers need."""
+    memory_bytes: int
+    disk_bytes: int
+    processes: int
+
+
+class Fork(Message):
+    """To the fork server."""
+
+    role: str
+    environment: Mapping[str, str]
+    sandbox: Sandbox | None
+
+
 class DryRun(Message):
     definition: Definition
     workloads: list[Workload]
@@ -54,6 +74,7 @@ class Compile(Message):
     build: BuildPath = "fast"
     dry_run: DryRun | None = None
     """For a Python solution, which compiles as it runs."""
+    sandbox: Sandbox | None = None
 
 
 class Compiled(Message):
@@ -115,6 +136,7 @@ class Job(Message):
     """Runs that have the same one may share a process nonetheless, as one run's solutions do."""
     root: Path | None
     isolated: bool = False
+    sandbox: Sandbox | None = None
     compile_anyway: bool = False
     """Find its compile errors even where it can't run."""
     gradients: Gradients | None = None

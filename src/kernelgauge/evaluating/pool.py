@@ -16,9 +16,10 @@ from kernelgauge.backends import selection
 from kernelgauge.backends.base import Arena
 from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.messages import Order, Ready, Reply, Share
+from kernelgauge.evaluating.messages import Order, Ready, Reply, Sandbox, Share
 from kernelgauge.evaluating.processes.children import Child, Ended
 from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.evaluating.sandbox.warden import breach_of
 from kernelgauge.evaluating.stopwatch import stopwatch
 from kernelgauge.formats import Cause
 from kernelgauge.formats.provenance import Provenance
@@ -28,8 +29,15 @@ _MOST_SOLUTIONS = 64  # Triton never unloads a kernel, so a process grows a litt
 
 
 class CandidateHandle:
-    def __init__(self, requests: socket.socket, arena: Arena, may_be_reused: bool) -> None:
-        self.process = Child(requests, "candidate", selection(), [arena.descriptor])
+    def __init__(
+        self,
+        requests: socket.socket,
+        arena: Arena,
+        may_be_reused: bool,
+        sandbox: Sandbox | None = None,
+    ) -> None:
+        self.process = Child(requests, "candidate", selection(), [arena.descriptor], sandbox)
+        self._is_confined = sandbox is not None
         self.process.send(Share(arena=arena.handle, may_be_reused=may_be_reused))
         self.solutions = 0
         """How many it has loaded before the current one."""
@@ -97,6 +105,8 @@ class CandidateHandle:
         except TimeoutError:
             raise Rejection("timeout", f"did not finish within {limit.seconds:g} s") from None
         except Ended as ended:
+            if self._is_confined and (breach := breach_of(ended.status)):
+                raise Rejection("exit", breach) from None
             cause: Cause = "exit" if ended.status >= 0 else "crash"
             raise Rejection(cause, f"its process {ended}") from None
         except ValueError:
@@ -144,6 +154,14 @@ class Pool:
         candidate.wait_until_ready()
         self.current = candidate
         return candidate
+
+    @stopwatch.stage("processes")
+    def acquire_confined(self, sandbox: Sandbox) -> CandidateHandle:
+        """Always a new one, since its walls are built for one solution."""
+        self.kill()
+        self.current = CandidateHandle(self._requests, self._arena, False, sandbox)
+        self.current.wait_until_ready()
+        return self.current
 
     def retire(self) -> None:
         """Set the current process aside. It is idle, and stays paused until it is ended."""

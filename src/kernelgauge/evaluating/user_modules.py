@@ -21,7 +21,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 from zipimport import zipimporter
 
-from kernelgauge.building.cache import KINDS, cache_root
+from kernelgauge.building.cache import KINDS, cache_root, read_only_roots
 from kernelgauge.dataset.imported_code import content_hash
 from kernelgauge.formats.provenance import LONGEST_TEXT, FoundBy, ImportedFile
 
@@ -184,8 +184,8 @@ def is_installed(path: str) -> bool:
 
 
 def _is_in_build_cache(file: Path) -> bool:
-    root = Path(os.path.normpath(cache_root()))
-    return any(file.is_relative_to(root / kind) for kind in KINDS)
+    roots = (Path(os.path.normpath(root)) for root in (cache_root(), *read_only_roots))
+    return any(file.is_relative_to(root / kind) for root in roots for kind in KINDS)
 
 
 def _is_standard(path: str) -> bool:

@@ -4,9 +4,11 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Protocol
 
 from kernelgauge.backends import host_memory, selecting
+from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.messages import (
     Assignment,
@@ -17,11 +19,14 @@ from kernelgauge.evaluating.messages import (
     Devices,
     FindDevices,
     Hello,
+    Ready,
     Report,
 )
-from kernelgauge.evaluating.precompiling.orders import mark_of
+from kernelgauge.evaluating.precompiling.orders import mark_of, uses_torch_headers
 from kernelgauge.evaluating.processes.children import STOPPED, Child, Ended, Lost
 from kernelgauge.evaluating.processes.launching import ForkServer, fork_server
+from kernelgauge.evaluating.sandbox.warden import breach_of
+from kernelgauge.formats import Solution
 
 
 class Worker(Protocol):
@@ -61,6 +66,7 @@ class Cluster(Protocol):
 
 _START_S = 600  # importing torch from a cold network disk takes minutes
 _JUDGING_S = 600
+_LONGEST_S = 1e9
 _BYTES_PER_BUILD = 3 << 30  # torch's headers take a compiler about two
 
 
@@ -124,6 +130,7 @@ class LocalWorker:
         self._unsound: dict[object, list[str]] = {}
         """By workload, the hard inputs that did: an index out of range ends a CUDA context."""
         self._hello: Hello | None = None
+        self._preparing, self._has_headers = threading.Lock(), False
         self._start()
 
     def hello(self) -> Hello:
@@ -146,6 +153,8 @@ class LocalWorker:
 
     def compile(self, order: Compile) -> Compiled:
         with self._minding_the_server():
+            if order.sandbox and order.build == "fast":
+                self._prepare_headers(order.solution)
             if order.dry_run:  # it runs the solution's code, so nothing that it says counts
                 with suppress(Ended, OSError, ValueError):
                     self._dry_run(order)
@@ -153,6 +162,8 @@ class LocalWorker:
             try:
                 return self._compile(order, {}, None)
             except (Ended, OSError) as error:
+                if order.sandbox and (breach := breach_of(getattr(error, "status", 0))):
+                    return Compiled(failure=("build_error", f"its build {breach}"))
                 return Compiled(unavailable=f"the build's process failed: {error}")
 
     def evaluate(self, assignment: Assignment) -> Report:
@@ -165,6 +176,8 @@ class LocalWorker:
         )
         report = Report(skipped=fatal)
         with self._minding_the_server():
+            if job.sandbox and job.settings.build == "fast":
+                self._prepare_headers(job.solution)
             if report.skipped is None:
                 report = self._ask(assignment)
                 # A judge can outlive the server for a moment, and give up on the job for that.
@@ -192,6 +205,18 @@ class LocalWorker:
             self._server.close()  # so that the cluster sees that it has ended
             raise
 
+    def _prepare_headers(self, solution: Solution) -> None:
+        """What a confined build makes serves it alone, so each would compile these again."""
+        if uses_torch_headers(solution):
+            with self._preparing:
+                if not self._has_headers:
+                    with (
+                        closing(Child(self._server.requests, "preparer")) as child,
+                        suppress(Ended),
+                    ):
+                        child.receive(Compiled, None)
+                    self._has_headers = True
+
     def _dry_run(self, order: Compile) -> None:
         mark = mark_of(order)
         if mark and mark.exists():
@@ -204,9 +229,18 @@ class LocalWorker:
     def _compile(
         self, order: Compile, variables: dict[str, str], limit_s: float | None
     ) -> Compiled:
-        with closing(Child(self._server.requests, "compiler", variables)) as child:
-            child.send(order)
-            return child.receive(Compiled, limit_s)
+        child = Child(self._server.requests, "compiler", variables, sandbox=order.sandbox)
+        with closing(child):
+            pid = child.receive(Ready, _START_S).pid
+            if order.dry_run or not order.sandbox:
+                child.send(order)
+                return child.receive(Compiled, limit_s)
+            # Inside, it can't see whether its compilers wait for a core, and they can stop it.
+            child.send(order.model_copy(update={"limit_s": _LONGEST_S}))
+            try:
+                return TimeLimit(order.limit_s).wait(pid, partial(child.receive, Compiled))
+            except TimeoutError:
+                return Compiled(failure=("timeout", f"did not compile within {order.limit_s:g} s"))
 
     def _start(self) -> None:
         requests = self._server.requests

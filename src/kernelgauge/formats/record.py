@@ -60,6 +60,7 @@ class Settings(Frozen):
     profile_baseline: bool = True
     timeout_seconds: float = 300
     build: BuildPath = unwritten("fast")
+    sandbox: bool = unwritten(False)
 
 
 class Training(Frozen):

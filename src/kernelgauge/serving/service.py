@@ -44,6 +44,7 @@ class Service:
         self.dataset, self.store = dataset, store
         self._config = config.model_copy(update={"definitions": None, "solutions": None})
         self._coordinator = Coordinator(self._config, stay_warm=True)
+        self._coordinator.hide(dataset.root, *store.files)
         self._lookup = Lookup(None, self._coordinator)
         self._max_queue, self._keep, self._machines = max_queue, (keep_s, keep_bytes), set[str]()
         self._changed, self._stopping = threading.Condition(), threading.Event()

@@ -85,6 +85,7 @@ class TaskStore:
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
+        self.files = [Path(f"{path}{suffix}") for suffix in ("", "-wal", "-shm", "-journal")]
         self._warning_size = _GROWTH_BYTES
         self.fault: str | None = None
         """Why the last write failed, until one has succeeded."""

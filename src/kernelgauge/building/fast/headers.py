@@ -74,7 +74,7 @@ def survey(headers: Iterable[str], flags: Flags, on_device: bool, steps: Steps) 
         (folder / "survey.json").write_text(json.dumps([macros, indirect]))
 
     compilers = [flags.host_compiler.release, flags.nvcc and flags.nvcc.version, on_device]
-    folder = made("objects", [text, flags.standard, compilers, [*_INDIRECT], our_headers()], make)
+    folder = made("headers", [text, flags.standard, compilers, [*_INDIRECT], our_headers()], make)
     return Survey(*json.loads((folder / "survey.json").read_bytes()))
 
 

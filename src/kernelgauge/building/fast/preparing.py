@@ -30,7 +30,8 @@ class Prepared:
 
     def is_due(self) -> bool:
         """Whether it is made, or another build has wanted it before. Notes that one does now."""
-        if (cache.cache_root() / "headers" / key_of(self._parts)).exists():
+        roots = (cache.cache_root(), *cache.read_only_roots)
+        if any((root / "headers" / key_of(self._parts)).exists() for root in roots):
             return True
         first: list[Path] = []
         made("objects", ["wanted", self._parts], first.append)

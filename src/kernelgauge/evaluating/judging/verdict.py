@@ -65,7 +65,7 @@ class TrialRunner:
         assert pool.current is not None, "the solution is built first"
         job, size = assignment.job, data.layout.size
         self._pool, self._candidate, self.data, self.hard = pool, pool.current, data, hard
-        self._batches_ahead = 0 if data.low_memory else assignment.batches_ahead
+        self._batches_ahead = 0 if data.low_memory or job.sandbox else assignment.batches_ahead
         capacity = 1 if data.low_memory else arena.capacity(size)
         self._trial = Trial(job.settings, job.seed, data.sets, size, capacity, data.has_one_answer)
         self._loop = BatchLoop(data, arena.buffers(capacity, size))

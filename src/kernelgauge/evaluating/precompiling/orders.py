@@ -20,6 +20,11 @@ def uses_triton(solution: Solution) -> bool:
     return _mentions(solution, "triton")
 
 
+def uses_torch_headers(solution: Solution) -> bool:
+    is_bound = needs.is_compiled(solution) and solution.spec.binding == "torch"
+    return is_bound or builds_extension(solution)
+
+
 def slow_imports(solutions: Iterable[Solution]) -> list[str]:
     """The packages that the fork server should import once, for all of these."""
     hints = {"triton": uses_triton, "setuptools": builds_extension}  # torch's builder imports it
@@ -52,6 +57,7 @@ def order_for(jobs: Sequence[Job], hello: Hello) -> Compile:
         limit_s=first.settings.timeout_seconds,
         build=first.settings.build,
         dry_run=dry_run,
+        sandbox=first.sandbox,
     )
 
 
@@ -59,7 +65,7 @@ def mark_of(order: Compile) -> Path | None:
     """The file that says that a dry run has been made. It lies in Triton's cache, so that it goes
     when the kernels go. None where the dry run also builds into another cache.
     """
-    if order.dry_run is None or builds_extension(order.solution):
+    if order.dry_run is None or order.sandbox or builds_extension(order.solution):
         return None
     home = Path(os.environ.get("TRITON_HOME") or "~").expanduser() / ".triton/cache"
     key = digest([solution_hash(order.solution), order.dry_run.model_dump_json(), _triton()])

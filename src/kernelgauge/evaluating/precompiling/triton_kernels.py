@@ -13,7 +13,7 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaLauncher
+from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 from triton.runtime.autotuner import Autotuner
 
 from kernelgauge.backends import host_memory
@@ -54,6 +54,7 @@ def compiling_only(capability: int, on_step: Callable[[bool], None]) -> Iterator
     triton.runtime.driver.set_active(driver)
     Autotuner.run = _run_every_config
     compiles = triton.compiler.compile = _Compiles(triton.compiler.compile, on_step)
+    compiles.in_a_fork(CudaUtils)  # its driver's C module, which a new cache lacks
     yield
     compiles.wait_until(0)
 
@@ -82,17 +83,26 @@ class _Compiles:
         )
         self.wait_until(max(1, room) - 1)
         signature = repr([*source.signature.values()])
-        if os.fork() == 0:
-            try:
-                kernel = self._compile_now(source, **options)
-                if signature not in self._signatures:  # Triton builds a C launcher for each
-                    CudaLauncher(kernel.src, kernel.metadata)
-            finally:
-                os._exit(0)  # an error shows again in the real run
+        is_new = signature not in self._signatures
+
+        def build() -> None:
+            kernel = self._compile_now(source, **options)
+            if is_new:  # Triton builds a C launcher for each signature
+                CudaLauncher(kernel.src, kernel.metadata)
+
+        self.in_a_fork(build)
         self._signatures.add(signature)
-        self._running, self._started = self._running + 1, self._started + 1
+        self._started += 1
         self._on_step(False)
         return _IDLE_KERNEL
+
+    def in_a_fork(self, step: Callable[[], object]) -> None:
+        if os.fork() == 0:
+            try:
+                step()
+            finally:
+                os._exit(0)  # an error shows again in the real run
+        self._running += 1
 
     def wait_until(self, running: int) -> None:
         while self._running > running:

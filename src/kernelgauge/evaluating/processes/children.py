@@ -5,7 +5,6 @@ it, as dying does, kills the child; the server answers on it with the exit statu
 """
 
 import contextlib
-import json
 import os
 import re
 import select
@@ -17,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.messages import Message
+from kernelgauge.evaluating.messages import Fork, Message, Sandbox
 from kernelgauge.evaluating.processes.channel import READ_BYTES, Channel, M, Output, pack
 from kernelgauge.evaluating.processes.launching import EXIT_WAIT_S
 
@@ -62,6 +61,7 @@ class Child:
         role: str,
         environment: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
+        sandbox: Sandbox | None = None,
     ) -> None:
         connection, their_connection = socket.socketpair()
         self._lifeline, their_lifeline = socket.socketpair()
@@ -78,11 +78,11 @@ class Child:
         self._channel, self._output = Channel(connection), Output()
         self._unsent = b""
         self._status: int | None = None
-        request = json.dumps({"role": role, "environment": environment or {}}).encode()
+        request = Fork(role=role, environment=environment or {}, sandbox=sandbox).model_dump_json()
         # If the server has gone, the lifeline closes unanswered, and `receive` says so.
         with their_connection, their_lifeline, contextlib.suppress(OSError):
             theirs = [their_lifeline.fileno(), their_connection.fileno(), writing, *descriptors]
-            socket.send_fds(requests, [request], theirs)
+            socket.send_fds(requests, [request.encode()], theirs)
         os.close(writing)
 
     def send(self, message: Message) -> None:

@@ -13,6 +13,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
@@ -22,10 +23,11 @@ import torch
 from kernelgauge.backends import KINDS, backend_class
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating import candidate, deriving, judge
-from kernelgauge.evaluating.messages import Devices, FindDevices
+from kernelgauge.evaluating.messages import Devices, FindDevices, Fork
 from kernelgauge.evaluating.precompiling import compiler
 from kernelgauge.evaluating.processes import own_folder
 from kernelgauge.evaluating.processes.channel import Channel
+from kernelgauge.evaluating.sandbox import entering
 from kernelgauge.timing.driver import cuda
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -53,11 +55,13 @@ def _census(channel: Channel, descriptors: list[int]) -> None:
 _ROLES: dict[str, Callable[[Channel, list[int]], None]] = {
     "census": _census,
     "compiler": compiler.serve,
+    "preparer": compiler.prepare_headers,
     "deriver": deriving.serve,
     "judge": judge.serve,
     "candidate": candidate.serve,
 }
 _WITH_OWN_FOLDER = ("compiler", "candidate")
+_MOST_BUILDS = 2048
 
 
 def serve(descriptor: int) -> NoReturn:
@@ -86,6 +90,7 @@ class _Server:
         self._lifelines: dict[int, socket.socket] = {}
         self._doomed: set[int] = set()
         self._folders: dict[int, TemporaryDirectory[str]] = {}
+        self._builds: dict[str, TemporaryDirectory[str]] = {}
         self._signals, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno())
@@ -120,7 +125,7 @@ class _Server:
             for process in descendants:
                 _kill(process.pid)
             os.wait()
-        for folder in self._folders.values():
+        for folder in (*self._folders.values(), *self._builds.values()):
             folder.cleanup()
 
     def _answer(self, request: dict[str, Any], descriptors: list[int]) -> None:
@@ -128,25 +133,31 @@ class _Server:
             _preload(request["preload"])
             gc.freeze()
             return
-        lifeline, *theirs = descriptors
-        folder = None
-        if request["role"] in _WITH_OWN_FOLDER:
-            with contextlib.suppress(OSError):  # the child says so
-                folder = TemporaryDirectory(prefix="kg-", ignore_cleanup_errors=True)
+        order, (lifeline, *theirs) = Fork.model_validate(request), descriptors
+        folder = builds = None
+        with contextlib.suppress(OSError):  # the child says so
+            builds = self._builds_of(order.sandbox.solution_hash) if order.sandbox else None
+            folder = _temporary_folder() if order.role in _WITH_OWN_FOLDER else None
         pid = os.fork()
         if pid == 0:
             os.close(lifeline)
-            self._become(
-                request["role"], request["environment"], theirs, folder.name if folder else None
-            )
+            self._become(order, theirs, folder.name if folder else None, builds)
         if folder:
             self._folders[pid] = folder
         self._lifelines[pid] = socket.socket(fileno=lifeline)
         for descriptor in theirs:
             os.close(descriptor)
 
+    def _builds_of(self, solution_hash: str) -> Path:
+        """What its compilers leave for its candidates. The folder used longest ago goes first."""
+        folder = self._builds.pop(solution_hash, None) or _temporary_folder()
+        self._builds[solution_hash] = folder
+        if len(self._builds) > _MOST_BUILDS:
+            self._builds.pop(next(iter(self._builds))).cleanup()
+        return Path(folder.name)
+
     def _become(
-        self, role: str, environment: dict[str, str], descriptors: list[int], folder: str | None
+        self, order: Fork, descriptors: list[int], folder: str | None, builds: Path | None
     ) -> NoReturn:
         status = 1
         try:
@@ -169,14 +180,17 @@ class _Server:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
             faulthandler.enable()
-            os.environ.update(environment)
-            if folder:
+            os.environ.update(order.environment)
+            if folder and builds and order.sandbox:
+                is_compiler, given = order.role == "compiler", [connection, *others]
+                entering.enter(order.sandbox, Path(folder), builds, is_compiler, given)
+            elif folder:
                 own_folder.enter(folder)
-            elif role in _WITH_OWN_FOLDER:
+            elif order.role in _WITH_OWN_FOLDER:
                 raise OSError("no temporary folder can be made; free space, or set TMPDIR")
             torch.set_grad_enabled(False)
             with contextlib.suppress(EOFError, ConnectionError):
-                _ROLES[role](Channel(socket.socket(fileno=connection)), others)
+                _ROLES[order.role](Channel(socket.socket(fileno=connection)), others)
             status = 0
         except BaseException:  # noqa: BLE001
             traceback.print_exc()
@@ -198,6 +212,10 @@ class _Server:
         for orphan in psutil.Process().children():
             if orphan.pid not in self._lifelines:
                 _kill(orphan.pid)
+
+
+def _temporary_folder() -> "TemporaryDirectory[str]":
+    return TemporaryDirectory(prefix="kg-", ignore_cleanup_errors=True)
 
 
 def _kill(pid: int) -> None:
