@@ -152,6 +152,23 @@ def test_an_engines_batch_invariance_is_kept(linear_wins, monkeypatch, variable)
         assert outcomes(runtime, "gemm_n16_k8") == {outcome: 1}
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_operator_that_has_had_a_hit_still_gets_no_other_call(linear_wins):
+    x, weight = torch.zeros(6, 8), torch.ones(16, 8)
+    nested = torch.nested.nested_tensor([x[:2], x[2:]])
+    with kg.enable_apply(linear_wins) as runtime:
+        assert [F.linear(good, weight).mean() for good in (x, x.view(2, 3, 8))] == [100, 100]
+        for odd in (x.t().contiguous().t(), x.to_sparse(), x.to_sparse_csr(), x[0], x[:0]):
+            assert not F.linear(odd, weight).any()
+        assert not F.linear(nested, weight).values().any()
+        with torch.autocast("cpu"):
+            assert not F.linear(x.bfloat16(), weight).any()
+        for wrong in (x.double(), x.view(12, 4), x.view(2, 6, 4), x[0, 0]):
+            with pytest.raises(RuntimeError):
+                F.linear(wrong, weight)
+    assert [sum(s[key] for s in runtime.stats().values()) for key in ("hits", "misses")] == [2, 11]
+
+
 def test_what_inspects_linear_still_knows_it(linear_wins):
     class Quantised(torch.Tensor):
         @classmethod

@@ -12,6 +12,7 @@ from kernelgauge.torch_internals import constant_when_compiled
 Function = Callable[..., Any]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_TENSOR = torch.Tensor
 _HARMLESS_TO_REPLACE = {
     *("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slots__"),
     *("__firstlineno__", "__static_attributes__", "__slotnames__", "__init_subclass__"),
@@ -62,11 +63,15 @@ def _only_adds(kind: type) -> bool:
     return _subclasses[kind]
 
 
+def why_not_plain(value: Any) -> str:
+    return "a tensor subclass" if isinstance(value, torch.Tensor) else "not a tensor"
+
+
 def why_not_dense(*values: Any) -> str | None:
     """None if all are plain, strided tensors of one dtype that the definitions have."""
     for value in values:
         if not is_plain_tensor(value):
-            return "a tensor subclass" if isinstance(value, torch.Tensor) else "not a tensor"
+            return why_not_plain(value)
         if value.layout is not torch.strided or value.is_nested:
             return "not a dense tensor"
         if type(value.numel()) is not int:  # under torch.jit.trace, sizes are tensors
@@ -76,14 +81,35 @@ def why_not_dense(*values: Any) -> str | None:
     return None
 
 
-def try_dispatch_rows(operator: tuple[Any, ...], width: int, x: torch.Tensor, *others: Any) -> Any:
-    """For operators that take each row of `x` by itself, whatever its leading axes."""
-    shape = x.shape
-    if not (width and shape and shape[-1] == width):
+def try_dispatch_rows(operator: tuple[Any, ...], width: int, x: Any, other: Any) -> Any:
+    """For operators that take each row of `x` by itself, whatever its leading axes.
+
+    `other` is a plain tensor, and `operator` has its dtype.
+    """
+    # An operator gets its route only after the checks below. From then on the route's guard makes
+    # them in C++, so they are skipped here: they would cost as much as the rest of a hit.
+    if type(x) is _TENSOR and not (switch.is_compiling() or switch.off or thread.busy):
+        try:
+            route = switch.routes.get(operator) if x.is_contiguous() else None
+            shape = None if x.ndim == 2 else [*x.shape]
+        except RuntimeError:  # it is sparse or nested
+            route = None
+        if route and (shape is None or (shape and shape.pop() == width)):
+            thread.busy = True
+            try:
+                if shape is None:
+                    return route((x, other))
+                result = route((x.view(-1, width), other))
+            finally:
+                thread.busy = False
+            return result if result is MISS else result.view(*shape, result.shape[1])
+    if reason := why_not_dense(x, other):
+        return leave(operator[0], operator[1], reason)
+    if not (width and x.dim() and x.shape[-1] == width):
         return leave(operator[0], operator[1], "another shape")
     if not x.is_contiguous():
         return leave(operator[0], operator[1], "not contiguous")
-    if len(shape) == 2:
-        return try_dispatch(operator, (x, *others))
-    result = try_dispatch(operator, (x.view(-1, width), *others))
-    return result if result is MISS else result.view(*shape[:-1], result.shape[1])
+    if x.dim() == 2:
+        return try_dispatch(operator, (x, other))
+    result = try_dispatch(operator, (x.view(-1, width), other))
+    return result if result is MISS else result.view(*x.shape[:-1], result.shape[1])

@@ -7,10 +7,19 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
-from kernelgauge.runtime.adapters.base import Function, Patch, try_dispatch_rows, why_not_dense
+from kernelgauge.runtime.adapters.base import (
+    PLAIN_TENSORS,
+    Function,
+    Patch,
+    is_plain_tensor,
+    try_dispatch_rows,
+    why_not_plain,
+)
 from kernelgauge.runtime.adapters.left_alone import leave
 from kernelgauge.runtime.switch import MISS, switch, without_adapters
 from kernelgauge.torch_internals import script_like
+
+_SEQUENCES = (tuple, list)
 
 
 class _PatchedFunction:
@@ -20,15 +29,14 @@ class _PatchedFunction:
     wrapper there. Those that compare by `is` see this object, so it is passed to them.
     """
 
-    def __init__(self, original: Function, dispatch: Function) -> None:
+    __call__: Function
+
+    def __init__(self, original: Function) -> None:
         functools.update_wrapper(self, original)
-        self._original, self._dispatch = original, dispatch
+        self._original = original
         script_like(original, self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = MISS if switch.off else self._dispatch(*args, **kwargs)
-        if result is not MISS:
-            return result
+    def _fall_back(self, *args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
         if has_torch_function(values) and not torch.compiler.is_compiling():
             # The subclass or mode may call this again, and the call has been counted.
@@ -45,47 +53,56 @@ class _PatchedFunction:
         return pkgutil.resolve_name, (f"torch.nn.functional:{self._original.__name__}",)
 
 
-def _linear(
-    input: Any = None, weight: Any = None, bias: Any = None, *more: Any, **rest: Any
-) -> Any:
-    if more or rest:
-        return leave("gemm", "torch", "an unknown option")
-    if reason := "a bias" if bias is not None else why_not_dense(input, weight):
-        return leave("gemm", "torch", reason)
-    if weight.dim() != 2:
-        return leave("gemm", "torch", "another shape")
-    height, width = weight.shape
-    return try_dispatch_rows(("gemm", "torch", input.dtype, height, width), width, input, weight)
+class _Linear(_PatchedFunction):
+    def __call__(self, input: Any, weight: Any, bias: Any = None, *more: Any, **rest: Any) -> Any:
+        if switch.off:
+            result = MISS
+        elif bias is not None or more or rest:
+            result = leave("gemm", "torch", "an unknown option" if bias is None else "a bias")
+        elif type(weight) not in PLAIN_TENSORS and not is_plain_tensor(weight):
+            result = leave("gemm", "torch", why_not_plain(weight))
+        elif len(shape := weight.shape) != 2:
+            result = leave("gemm", "torch", "another shape")
+        else:
+            operator = ("gemm", "torch", weight.dtype, shape[0], width := shape[1])
+            result = try_dispatch_rows(operator, width, input, weight)
+        return self._fall_back(input, weight, bias, *more, **rest) if result is MISS else result
 
 
-def _rms_norm(
-    input: Any = None,
-    normalized_shape: Any = None,
-    weight: Any = None,
-    eps: Any = None,
-    *more: Any,
-    **rest: Any,
-) -> Any:
-    if more or rest:
-        return leave("rmsnorm", "torch", "an unknown option")
-    if reason := "no weight" if weight is None else why_not_dense(weight):
-        return leave("rmsnorm", "torch", reason)
-    if not isinstance(normalized_shape, (tuple, list)) or (*normalized_shape,) != weight.shape:
-        return leave("rmsnorm", "torch", "another shape")
-    return try_dispatch_rmsnorm("torch", input, weight, eps)
+class _RMSNorm(_PatchedFunction):
+    def __call__(
+        self,
+        input: Any,
+        normalized_shape: Any,
+        weight: Any = None,
+        eps: Any = None,
+        *more: Any,
+        **rest: Any,
+    ) -> Any:
+        if more or rest:
+            result = leave("rmsnorm", "torch", "an unknown option")
+        elif not isinstance(normalized_shape, _SEQUENCES) or len(normalized_shape) != 1:
+            result = leave("rmsnorm", "torch", "another shape")
+        else:
+            result = try_dispatch_rmsnorm("torch", input, weight, eps, normalized_shape[0])
+        if result is MISS:
+            return self._fall_back(input, normalized_shape, weight, eps, *more, **rest)
+        return result
 
 
-def try_dispatch_rmsnorm(caller: str, x: Any, weight: Any, eps: Any) -> Any:
+def try_dispatch_rmsnorm(caller: str, x: Any, weight: Any, eps: Any, width: Any = None) -> Any:
     """A default `eps` is not dispatched: torch's releases differ on its value."""
-    if reason := why_not_dense(x, weight) if isinstance(eps, float) else "no eps":
-        return leave("rmsnorm", caller, reason)
-    if weight.dim() != 1:
+    if type(weight) not in PLAIN_TENSORS and not is_plain_tensor(weight):
+        return leave("rmsnorm", caller, "no weight" if weight is None else why_not_plain(weight))
+    if not isinstance(eps, float):
+        return leave("rmsnorm", caller, "no eps")
+    size = weight.numel()
+    if weight.ndim != 1 or (width is not None and width != size):
         return leave("rmsnorm", caller, "another shape")
-    width = weight.shape[0]
-    return try_dispatch_rows(("rmsnorm", caller, x.dtype, width, eps), width, x, weight)
+    return try_dispatch_rows(("rmsnorm", caller, weight.dtype, size, eps), size, x, weight)
 
 
 PATCHES = [
-    Patch("torch", "nn.functional.linear", "gemm_", lambda f: _PatchedFunction(f, _linear)),
-    Patch("torch", "nn.functional.rms_norm", "rmsnorm_", lambda f: _PatchedFunction(f, _rms_norm)),
+    Patch("torch", "nn.functional.linear", "gemm_", _Linear),
+    Patch("torch", "nn.functional.rms_norm", "rmsnorm_", _RMSNorm),
 ]

@@ -22,6 +22,21 @@ Run = Callable[..., Any]
 OnMiss = Callable[[str], Any]
 """Counts a miss for this reason in place of the hit, and returns MISS."""
 
+# Loops over the arguments would cost twice as much as all the rest of a hit.
+_WRITING = """
+def wrap(run, on_miss, {sizes}):
+    def writing({arguments}):
+        {addresses}
+        if {overlap}:
+            return on_miss("overlapping arguments")
+        result = run({arguments})
+        if result is MISS:
+            return MISS
+        increment_version(({written}))
+        return {result}
+    return writing
+"""
+
 
 def bind(
     definition: Definition,
@@ -47,7 +62,8 @@ def bind(
     if kernel.calls_libraries:
         run = functools.partial(without_adapters, run)
     if written := written_indices(definition, call):
-        run = functools.partial(_writing, run, written, on_miss)
+        sizes = _sizes_in_bytes(definition, call)
+        run = writing(run, sizes, written, on_miss, returns=not call.with_destinations)
     if device.type == "cuda" and torch.cuda.device_count() > 1:
         run = functools.partial(_on_gpu, run, device.index, current_gpu_query())
     return run
@@ -92,12 +108,15 @@ def _wants_zeros(definition: Definition) -> bool:
 def _in_style(
     definition: Definition, kernel: Kernel, call: Call, device: torch.device, function: Run
 ) -> Run:
-    """The function in the calling style of the call, whichever it has itself."""
+    """The function in the calling style of the call, whichever it has itself.
+
+    With destinations it may return anything: `writing` drops that.
+    """
     names, inputs = [*definition.outputs], len(definition.inputs)
     makers, wants_zeros = output_makers(definition, call, device), _wants_zeros(definition)
 
-    def forwarding(*args: Any) -> None:
-        for destination in args[inputs:] if wants_zeros else ():
+    def zeroing(*args: Any) -> None:
+        for destination in args[inputs:]:
             destination.zero_()
         function(*args)
 
@@ -121,8 +140,10 @@ def _in_style(
         values = [_dense_and_unshared(value, kernel.shares_results) for value in returned]
         return values[0] if len(values) == 1 else tuple(values) or None
 
+    if call.with_destinations and kernel.takes_destinations:
+        return zeroing if wants_zeros else function
     if call.with_destinations:
-        return forwarding if kernel.takes_destinations else copying_in
+        return copying_in
     if kernel.takes_destinations:
         return allocating_one if len(names) == 1 else allocating
     return function if kernel.returns_dense and not kernel.shares_results else making_dense
@@ -149,13 +170,43 @@ def overlaps(args: Args, written: list[int]) -> bool:
     )
 
 
-def _writing(run: Run, written: list[int], on_miss: OnMiss, *args: Any) -> Any:
-    if overlaps(args, written):
-        return on_miss("overlapping arguments")
-    result = run(*args)
-    if result is not MISS:
-        increment_version([args[index] for index in written])
-    return result
+def _sizes_in_bytes(definition: Definition, call: Call) -> list[int | None]:
+    """Of each of the call's arguments; None for a scalar."""
+    shapes, dtypes = definition.get_input_shapes(call.axes), definition.torch_input_dtypes
+    if call.with_destinations:
+        shapes = [*shapes, *(shape or [] for shape in definition.get_output_shapes(call.axes))]
+        dtypes = [*dtypes, *definition.torch_output_dtypes]
+    return [
+        None if shape is None else math.prod(shape) * dtype.itemsize
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
+
+
+def writing(
+    run: Run, sizes: list[int | None], written: list[int], on_miss: OnMiss, returns: bool
+) -> Run:
+    """Falls back where `overlaps` holds, and tells autograd of the tensors that `run` wrote."""
+    wrap = _writing_wrapper(tuple(size is not None for size in sizes), tuple(written), returns)
+    return wrap(run, on_miss, *sizes)
+
+
+@functools.cache
+def _writing_wrapper(
+    is_tensor: tuple[bool, ...], written: tuple[int, ...], returns: bool
+) -> Callable[..., Run]:
+    tensors = [at for at, holds in enumerate(is_tensor) if holds]
+    pairs = sorted({(min(a, b), max(a, b)) for a in written for b in tensors if a != b})
+    source = _WRITING.format(  # no name from the dataset gets into this source
+        sizes=", ".join(f"n{at}" for at in range(len(is_tensor))),
+        arguments=", ".join(f"a{at}" for at in range(len(is_tensor))),
+        addresses="; ".join(f"p{at} = a{at}.data_ptr()" for at in tensors),
+        overlap=" or ".join(f"-n{a} < p{a} - p{b} < n{b}" for a, b in pairs) or "False",
+        written=", ".join(f"a{at}" for at in written),
+        result="result" if returns else "None",
+    )
+    scope: dict[str, Any] = {"MISS": MISS, "increment_version": increment_version}
+    exec(compile(source, "<kernelgauge writing>", "exec"), scope)
+    return scope["wrap"]  # type: ignore[no-any-return]
 
 
 def _pinning(checked: CheckedConfigs, run: Run, on_miss: OnMiss | None, *args: Any) -> Any:
