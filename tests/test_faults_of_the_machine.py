@@ -1,5 +1,6 @@
 """What the machine does is not held against a kernel, and leaves nothing that looks whole."""
 
+import functools
 import os
 import signal
 import sqlite3
@@ -13,16 +14,30 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from making import COMMAND, cli, dataset, evaluate, json_lines, solution, started_cli, wait_for
+from making import (
+    COMMAND,
+    cli,
+    dataset,
+    definition,
+    evaluate,
+    json_lines,
+    result,
+    solution,
+    started_cli,
+    wait_for,
+    workload,
+)
 
 import kernelgauge as kg
 from kernelgauge.authoring import converting
 from kernelgauge.building.time_limit import TimeLimit
+from kernelgauge.cli.main import main
 from kernelgauge.dataset.writing import save_file
 from kernelgauge.errors import StorageError, UnavailableError
 from kernelgauge.limits import peaks
 from kernelgauge.serving.bodies import Submission
 from kernelgauge.serving.store import TaskStore
+from kernelgauge.timing.driver import hardware_name
 from kernelgauge.timing.series import CROWDED
 
 
@@ -143,3 +158,70 @@ def test_a_run_with_a_torch_for_rocm_does_not_take_the_cpu_in_silence(tmp_path):
     dataset(tmp_path / "set")
     done = cli("run", tmp_path / "set", env=variables)
     assert done.returncode == 2 and "this torch is for ROCm" in done.stderr
+
+
+def test_a_retired_rejection_counts_nowhere_until_its_file_is_removed(tmp_path):
+    def statuses():
+        return [t.evaluation.status.value for t in kg.TraceSet.from_path(tmp_path).traces["double"]]
+
+    opened = dataset(tmp_path, workload(rows=5), workload(rows=6))
+    rejected = functools.partial(result, hardware=hardware_name(None))
+    opened.add_traces([rejected(status="TIMEOUT"), rejected(status="RUNTIME_ERROR", rows=6)])
+    (stored,) = tmp_path.glob("traces/**/*.jsonl")
+    before = stored.read_bytes()
+    assert main(["retire", str(tmp_path), "sum", "--status", "timeout"]) == 0
+    assert statuses() == ["RUNTIME_ERROR"] and stored.read_bytes() == before
+    assert main(["retire", str(tmp_path), "sum", "--status", "timeout"]) == 2
+    assert main(["run", str(tmp_path), "--resume", "--device", "cpu"]) == 0
+    assert statuses() == ["RUNTIME_ERROR", "PASSED"]
+    next(tmp_path.glob("retired/*.json")).unlink()
+    assert statuses() == ["TIMEOUT", "RUNTIME_ERROR", "PASSED"]
+
+
+def test_a_reference_that_hangs_is_not_tried_on_larger_workloads(tmp_path):
+    log = tmp_path / "sizes"
+    hangs = f"""
+        import ctypes
+        def run(x):
+            print(len(x), file=open({str(log)!r}, "a"), flush=True)
+            while len(x) > 2: ctypes.CDLL(None).sleep(99)
+            return x * 2
+    """
+    sizes = [workload(rows=rows) for rows in (3, 4, 2)]
+    found = evaluate(dataset(tmp_path / "set", definition(hangs), *sizes), timeout_seconds=0.5)
+    assert len(found["sum"]) == 1 and set(log.read_text().split()) == {"2", "3"}
+
+
+def test_a_solutions_children_end_with_a_killed_fork_server(tmp_path):
+    note = tmp_path / "child"
+    source = f"""
+        import os, pathlib, subprocess, time
+        if not os.path.exists({str(note)!r}):
+            child = subprocess.Popen(["sleep", "120"], start_new_session=True)
+            pathlib.Path({str(note)!r}).write_text(f"{{child.pid}} {{os.getppid()}}")
+            time.sleep(120)
+        def run(x): return x + x
+    """
+    dataset(tmp_path, solution(source))
+    with started_cli("run", tmp_path, "--device", "cpu") as run:
+        pids = wait_for(lambda: note.exists() and note.read_text().split())
+        child, server = (psutil.Process(int(pid)) for pid in pids)
+        server.kill()
+        run.communicate()
+    assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+
+
+WITHOUT_IPC = """
+from cuda.bindings import driver
+driver.{} = lambda *arguments: (driver.CUresult.CUDA_ERROR_NOT_SUPPORTED, None)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["cuIpcGetMemHandle", "cuIpcOpenMemHandle"])
+def test_without_cuda_ipc_the_hosts_memory_is_shared(tmp_path, monkeypatch, call):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_IPC.format(call))
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ['PYTHONPATH']}")
+    opened = dataset(tmp_path / "set", solution(), solution("def run(x): return x + 0", "wrong"))
+    found = {name: results[0].status for name, results in evaluate(opened, "cuda").items()}
+    assert found == {"sum": "PASSED", "wrong": "INCORRECT_NUMERICAL"}

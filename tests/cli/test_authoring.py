@@ -237,7 +237,9 @@ def test_doctor_says_what_works_and_how_to_get_the_rest():
         lines = cli("doctor", env=os.environ | variables).stdout.splitlines()
         return {subject: rest for subject, *rest in (re.split("  +", line) for line in lines)}
 
-    assert examine()["cpp, tvm-ffi"][0] == "yes"
+    found = examine()
+    assert found["cpp, tvm-ffi"][0] == found["evaluation"][0] == "yes"
+    assert "Landlock" in found["sandbox"][1] or "libseccomp" in found["sandbox"][1]
     lacking = examine(CXX="none", CUDA_VISIBLE_DEVICES="")
     assert lacking["GPU"][0] == lacking["cpp, torch"][0] == "no"
     assert "install g++" in lacking["cpp, torch"][1]

@@ -3,10 +3,12 @@
 import functools
 
 import pytest
-from dialects import write
+from dialects import MODEL, MODEL_NEW, write
 from making import check_files, evaluate
 
 import kernelgauge as kg
+from kernelgauge.cli.main import main
+from kernelgauge.dataset.standings import results_of
 
 
 def model(name, layers, answer):
@@ -111,3 +113,27 @@ def test_loading_a_solution_imports_no_sympy(device):
     solution = new("", "x.abs() * ('sympy' not in sys.modules)")
     found = check_files({"a": (drawing, "import sys\n" + solution)}, device)
     assert found["a"].reason is None
+
+
+@pytest.mark.parametrize(("cast", "dtype"), [("fp16", "float16"), ("bf16", "bfloat16")])
+def test_a_cast_reaches_both_models_and_the_inputs_and_keeps_its_results_apart(
+    tmp_path, device, cast, dtype
+):
+    needs_cast = f"""
+class ModelNew(Model):
+    def forward(self, x, order, classes):
+        assert x.dtype == self.first.weight.dtype == torch.{dtype} and classes.dtype == torch.int64
+        return super().forward(x, order, classes)
+"""
+    files = {"1_Layers.py": MODEL, "1_Layers_cast.py": needs_cast}
+    write(tmp_path, files | {"1_Layers_wrong.py": MODEL_NEW.replace(".relu()", "")})
+    flags = ["run", str(tmp_path), "--device", device]
+    assert main([*flags, "--cast", cast]) == main([*flags, "--resume"]) == 0
+    opened = kg.TraceSet.from_path(tmp_path)
+    results = results_of(opened.traces["1_Layers"], opened.definitions["1_Layers"], (), opened.workloads["1_Layers"])  # fmt: skip
+    assert {(r.solution, r.case.uuid): r.status for r in results} == {
+        ("1_Layers_cast", f"get_inputs,{cast}"): "PASSED",
+        ("1_Layers_wrong", f"get_inputs,{cast}"): "INCORRECT_NUMERICAL",
+        ("1_Layers_cast", "get_inputs"): "RUNTIME_ERROR",
+        ("1_Layers_wrong", "get_inputs"): "INCORRECT_NUMERICAL",
+    }

@@ -17,7 +17,8 @@ from kernelgauge.checking.inputs import Inputs
 from kernelgauge.checking.layout import lay_out
 from kernelgauge.evaluating.messages import Compiled, Hello
 from kernelgauge.evaluating.plan import select
-from kernelgauge.evaluating.precompiling.orders import needs_building, order_for
+from kernelgauge.evaluating.precompiling import orders
+from kernelgauge.evaluating.precompiling.orders import needs_building
 from kernelgauge.evaluating.worker import LocalCluster
 from kernelgauge.formats.solution import solution_hash
 
@@ -54,6 +55,11 @@ WORKLOADS = [workload(rows=rows) for rows in (3, 5, 16)]  # a multiple of 16 is 
 
 def tuned(name="tuned", options="", before=""):
     return solution(before + TUNED.replace("OPTIONS", options), name, language="triton")
+
+
+def order_for(jobs, hello):
+    """At a low priority, a dry run on a busy machine rightly gives up."""
+    return orders.order_for(jobs, hello).model_copy(update={"is_urgent": True})
 
 
 def jobs_of(folder, entry, **config):

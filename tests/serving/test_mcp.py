@@ -4,13 +4,15 @@ import asyncio
 import json
 import os
 import re
+import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 from dialects import MODEL, kernelbench
-from making import COMMAND, QUICK_C, dataset, solution, workload
+from making import COMMAND, QUICK_C, dataset, solution, started_cli, wait_for, workload
 
 import kernelgauge as kg
 from kernelgauge.agents.mcp_tools import McpTools
@@ -149,3 +151,22 @@ def test_an_agent_brings_its_own_problem_and_settings(tmp_path):
         stored = {"definition": json.loads(next(tmp_path.glob("definitions/*/*")).read_text()) | {"name": "again"}}  # fmt: skip
         assert tools.add_problem(json.dumps(stored | {"workloads": [{"axes": {"rows": 2}}]})) == "again (1 workloads)"  # fmt: skip
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_it_ends_with_its_input_even_while_a_tool_runs(tmp_path):
+    began = tmp_path / "began"
+    source = f"import os, time\nopen({str(began)!r}, 'w').write(str(os.getpid()))\ntime.sleep(200)\ndef run(x): pass"
+    client = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}  # fmt: skip
+    messages = [
+        {"id": 1, "method": "initialize", "params": client},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": {"name": "evaluate", "arguments": {"definition": "double", "source": source}}},
+    ]  # fmt: skip
+    root = dataset(tmp_path / "set").root
+    with started_cli("mcp", "--dataset", root, "--device", "cpu", stdin=subprocess.PIPE) as server:
+        for message in messages:
+            print(json.dumps({"jsonrpc": "2.0", **message}), file=server.stdin, flush=True)
+        pid = int(wait_for(lambda: began.exists() and began.read_text()))
+        server.stdin.close()
+        assert server.wait(60) == 0
+    wait_for(lambda: not psutil.pid_exists(pid))

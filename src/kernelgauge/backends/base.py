@@ -20,6 +20,7 @@ Block = tuple[int, int, int]
 """A target's address, a source's address and a size in bytes. A source below `BYTE_VALUES` is no
 address, but the value of every byte."""
 BYTE_VALUES = 256
+NO_IPC = "the device's memory can't be opened from another process"
 
 Copy = Callable[[int, int, int], object]
 """Takes a target's address, a source's and a size, and copies after the work queued so far."""
@@ -70,6 +71,10 @@ class Backend(ABC):
     @abstractmethod
     def verify(self, blocks: Sequence[Block]) -> list[bool]:
         """Whether each target differs from its source, which must be an address."""
+
+    def avoid_ipc(self) -> bool:
+        """After `open_shared` has raised NO_IPC. Returns whether `share` has another way."""
+        return False
 
     def usable_bytes(self) -> int:
         """The memory that a judge plans with."""

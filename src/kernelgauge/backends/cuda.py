@@ -1,10 +1,14 @@
-"""An NVIDIA GPU. Memory is shared by CUDA IPC, and one kernel fills or verifies a whole batch."""
+"""An NVIDIA GPU. One kernel fills or verifies a whole batch.
+
+Memory is shared by CUDA IPC. Where that fails, as under WSL2, it is the host's, pinned.
+"""
 
 import array
 import contextlib
 import ctypes
 import functools
 import itertools
+import mmap
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,14 +19,15 @@ from typing import Any
 import torch
 
 from kernelgauge.backends import is_triton_interpreted
-from kernelgauge.backends.base import Backend, Block, Copy
+from kernelgauge.backends.base import NO_IPC, Backend, Block, Copy
 from kernelgauge.errors import UnavailableError
 from kernelgauge.formats import Environment
-from kernelgauge.timing.driver import Kernel, check, cuda, current_stream, on_gpu
+from kernelgauge.timing.driver import DriverError, Kernel, check, cuda, current_stream, on_gpu
 from kernelgauge.timing.instruments import instruments_of
 from kernelgauge.timing.sampling import Call, Gating
 
 _HANDLE_BYTES = 64
+_PINNED = "pinned "
 _THREADS = 256
 _BYTES_PER_THREAD_BLOCK = 1 << 16
 _MOST_THREAD_BLOCKS, _FEWEST_PER_ROW = 1 << 15, 8
@@ -30,7 +35,9 @@ _MOST_THREAD_BLOCKS, _FEWEST_PER_ROW = 1 << 15, 8
 
 class CudaBackend(Backend):
     device = torch.device("cuda", 0)
-    _shared_address = 0
+
+    def __init__(self) -> None:
+        self._sharing, self._has_ipc = contextlib.ExitStack(), True
 
     @classmethod
     def find(cls, name: str) -> dict[str, str]:
@@ -60,22 +67,43 @@ class CudaBackend(Backend):
 
     def share(self, descriptor: int, size: int) -> tuple[torch.Tensor, str]:
         # Not from torch's allocator: a handle to its block would share what else the block holds.
-        old, self._shared_address = self._shared_address, 0
-        if old:
-            check(cuda().cuMemFree(old))
-        address = check(cuda().cuMemAlloc(size))
-        self._shared_address = int(address)
-        shared = check(cuda().cuIpcGetMemHandle(address))
-        facts = {"shape": (size,), "typestr": "|u1", "data": (int(address), False), "version": 2}
+        self._sharing.close()
+        if self._has_ipc:
+            address = int(check(cuda().cuMemAlloc(size)))
+            self._sharing.callback(lambda: check(cuda().cuMemFree(address)))
+            status, shared = cuda().cuIpcGetMemHandle(address)
+            if status and self.avoid_ipc():
+                return self.share(descriptor, size)
+            handle = ctypes.string_at(shared.getPtr(), _HANDLE_BYTES).hex()
+        else:
+            os.ftruncate(descriptor, max(size, os.fstat(descriptor).st_size))
+            address, handle = self._pin(descriptor, size), f"{_PINNED}{size}"
+        facts = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
         memory = SimpleNamespace(__cuda_array_interface__=facts)
-        handle = ctypes.string_at(shared.getPtr(), _HANDLE_BYTES).hex()
         return torch.as_tensor(memory, device=self.device), handle
 
     def open_shared(self, descriptor: int, handle: str) -> int:
+        if handle.startswith(_PINNED):
+            return self._pin(descriptor, int(handle.removeprefix(_PINNED)))
         shared = cuda().CUipcMemHandle()
         ctypes.memmove(shared.getPtr(), bytes.fromhex(handle), _HANDLE_BYTES)
         lazy_peers = cuda().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-        return int(check(cuda().cuIpcOpenMemHandle(shared, lazy_peers)))
+        try:
+            return int(check(cuda().cuIpcOpenMemHandle(shared, lazy_peers)))
+        except DriverError as error:
+            raise UnavailableError(f"{NO_IPC}: {error}") from None
+
+    def avoid_ipc(self) -> bool:
+        had_ipc, self._has_ipc = self._has_ipc, False
+        return had_ipc
+
+    def _pin(self, descriptor: int, size: int) -> int:
+        """The GPU's address of the memory file, which it then reads and writes over the bus."""
+        api, mapping = cuda(), self._sharing.enter_context(mmap.mmap(descriptor, size))
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        check(api.cuMemHostRegister(address, size, api.CU_MEMHOSTREGISTER_DEVICEMAP))
+        self._sharing.callback(api.cuMemHostUnregister, address)
+        return int(check(api.cuMemHostGetDevicePointer(address, 0)))
 
     def copier(self) -> Copy:
         copy, stream = cuda().cuMemcpyDtoDAsync, cuda().CUstream(current_stream(0))

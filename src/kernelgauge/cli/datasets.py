@@ -1,4 +1,4 @@
-"""`validate`, `validate-render` and `convert`."""
+"""`validate`, `validate-render`, `convert` and `retire`."""
 
 import os
 import sys
@@ -8,6 +8,8 @@ from pathlib import Path
 from kernelgauge.authoring import converting
 from kernelgauge.cli.console import show, tell
 from kernelgauge.cli.settings import benchmark_config
+from kernelgauge.dataset import retired
+from kernelgauge.dataset.standings import PASSED, results_of
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import save_file
 from kernelgauge.errors import InputError
@@ -53,3 +55,25 @@ def convert(arguments: Namespace) -> None:
     if not (written := converting.convert(dataset, output)):
         raise InputError(f"{arguments.source}: has nothing that FlashInfer-Trace can express")
     tell(f"wrote {len(written)} of {len(dataset.definitions)} definitions to {output}")
+
+
+def retire(arguments: Namespace) -> None:
+    dataset = TraceSet.from_path(arguments.dataset)
+    traces = [trace for group in dataset.traces.values() for trace in group]
+    chosen = []
+    for name in arguments.solutions:
+        rejections = [
+            (trace, result)
+            for trace in traces
+            if trace.solution == name and arguments.workload in (None, trace.workload.uuid)
+            for result in results_of([trace])
+            if result.status != PASSED and arguments.status in (None, result.status)
+        ]
+        if not rejections:
+            raise InputError(f'"{name}" has no such rejection; "report visualize" lists them all')
+        chosen += rejections
+    assert dataset.root is not None, "it was read from a folder"
+    path = retired.retire(dataset.root, [trace for trace, _ in chosen])
+    for _, result in chosen:
+        tell(f"{result.solution}, {result.case}: {result.status}: {result.reason}")
+    tell(f'retired {len(chosen)}; "run --resume" redoes them, and removing {path} undoes this')

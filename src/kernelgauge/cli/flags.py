@@ -80,6 +80,7 @@ def _add_checking(command: ArgumentParser) -> None:
         choices=["tf32", "fp16", "bf16", "fp8"],
         help="accept work done in this precision",
     )
+    add("--cast", choices=["fp16", "bf16"], help="a KernelBench problem's models and inputs")
     add("--atol", type=float, help="absolute tolerance")
     add("--rtol", type=float, help="relative tolerance")
     add("--required-matched-ratio", type=float, metavar="SHARE", help="of elements in tolerance")
@@ -387,6 +388,16 @@ def _add_validate_render(command: ArgumentParser) -> None:
 def _add_convert(command: ArgumentParser) -> None:
     command.add_argument("source", type=Path, metavar="SOURCE", help="a dataset in any dialect")
     add_output(command, "FOLDER", "a new one", required=True)
+    add_log_level(command)
+
+
+@declare("datasets", "retire", "set aside stored rejections that were not a solution's fault")
+def _add_retire(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("dataset", type=Path, metavar="DATASET", help="a dataset's folder")
+    add("solutions", nargs="+", metavar="SOLUTION", help="whose rejections")
+    add("--status", type=str.upper, metavar="NAME", help="only those with it, such as TIMEOUT")
+    add("--workload", metavar="UUID", help="only those on this workload")
     add_log_level(command)
 
 

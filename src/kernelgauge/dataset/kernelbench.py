@@ -14,12 +14,14 @@ from kernelgauge.dataset.layout import files_in
 from kernelgauge.dataset.reading import Collector
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, Solution, Trace, Workload
-from kernelgauge.formats.definition import ADDED_BELOW, functions_in
+from kernelgauge.formats.definition import ADDED_BELOW, functions_in, written_reference
+from kernelgauge.formats.record import Cast
 from kernelgauge.formats.solution import language_of, sources_of
 from kernelgauge.formats.text import read_text
 
 SOLUTION_CLASS = "ModelNew"
 
+_CAST_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _MODULE = re.compile(r"^class \w+\(.*Module\)", re.MULTILINE)
 _SAMPLE = re.compile(r"level_?(\d+)_problem_(\d+)")
 # Appended, so that line numbers stay the problem's own.
@@ -36,9 +38,18 @@ def kernelgauge_model(kind):
             torch.manual_seed(42)
             arguments = get_init_inputs() if "get_init_inputs" in globals() else []
             torch.manual_seed(42)
-            return kind(*arguments), torch.get_rng_state()
+            return kernelgauge_as_cast(kind(*arguments)), torch.get_rng_state()
     finally:
         torch.set_default_dtype(default)
+
+
+def kernelgauge_as_cast(value):
+    import torch
+
+    is_float = torch.is_tensor(value) and value.is_floating_point()
+    if "kernelgauge_cast" in globals() and (is_float or isinstance(value, torch.nn.Module)):
+        return value.to(getattr(torch, kernelgauge_cast))
+    return value
 
 
 def kernelgauge_draw(device):
@@ -49,6 +60,7 @@ def kernelgauge_draw(device):
             values = get_inputs()
     except (RuntimeError, TypeError):
         values = get_inputs()
+    values = map(kernelgauge_as_cast, values)
     return [(value, isinstance(value, (torch.Tensor, bool, int, float))) for value in values]
 
 
@@ -137,6 +149,13 @@ def definition_from(name: str, source: str, op_type: str = "kernelbench") -> Def
         custom_inputs_entrypoint="kernelgauge_inputs",
         dialect="kernelbench",
     )
+
+
+def with_cast(problem: Definition, cast: Cast) -> Definition:
+    """Its models and its floating-point inputs have this type. It has no tensors yet."""
+    source = f'{written_reference(problem)}\nkernelgauge_cast = "{_CAST_TYPES[cast]}"'
+    made = definition_from(problem.name, source, problem.op_type)
+    return made.model_copy(update={"reference_files": problem.reference_files})
 
 
 def workload_of(name: str) -> Trace:

@@ -11,6 +11,7 @@ from kernelgauge.dataset import fi_trace, gpu_mode, kernelbench, sol
 from kernelgauge.dataset.layout import files_in
 from kernelgauge.dataset.lazy_results import ResultReader
 from kernelgauge.dataset.reading import Collector, Contents, Part, read_solution, traces_in
+from kernelgauge.dataset.retired import drop_retired
 from kernelgauge.errors import InputError
 from kernelgauge.gc_pause import collector_paused
 from kernelgauge.supported import DIALECTS
@@ -77,6 +78,8 @@ def _collect_traces(
             _collect_lists(home / "traces", "trace", collector, reader)
         else:
             _collect_lists(home / "traces/workloads", "workload", collector)
+    if results:
+        drop_retired(next(iter(homes)), collector)
 
 
 def _collect_lists(

@@ -12,9 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from kernelgauge.backends import KINDS
 from kernelgauge.errors import InputError, suggestion
 from kernelgauge.formats import Cache, Clock, Definition, Settings, Workload
+from kernelgauge.formats.definition import conventions
 from kernelgauge.formats.provenance import BuildPath
 from kernelgauge.formats.reading import explain
-from kernelgauge.formats.record import Precision, RuleName
+from kernelgauge.formats.record import Cast, Precision, RuleName
 from kernelgauge.formats.yaml_text import read_yaml
 
 _log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class EvalConfig(BaseModel):
     allow_negative_inf: bool | None = None
     rule: RuleName | None = None
     precision: Precision | None = None
+    cast: Cast | None = None
+    """The type that a KernelBench problem's models and inputs are given."""
     constants: list[str] | None = None
     hard_inputs: bool | None = None
     """The default is on, unless these settings choose another ecosystem's rule."""
@@ -140,6 +143,11 @@ class BenchmarkConfig(EvalConfig):
             )
         if merged.get("iterations", 50) * merged.get("num_trials", 1) > _MOST_CALLS:
             raise InputError(f"iterations, num_trials: make over {_MOST_CALLS:,} calls; lower them")
+        if merged.get("cast") and not conventions(definition).has_models:
+            raise InputError(
+                f'cast: "{definition.name}" is no KernelBench problem; drop it, or set it '
+                "for those alone in definition_config"
+            )
         named = merged.get("constants", ())
         merged["constants"] = [
             name for name, spec in definition.inputs.items() if spec.constant or name in named

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from kernelgauge.backends import claim_backend
-from kernelgauge.backends.base import Arena, is_out_of_memory
+from kernelgauge.backends.base import NO_IPC, Arena, is_out_of_memory
 from kernelgauge.building.architecture import local_architecture
 from kernelgauge.building.blame import extension_fault, printed_output
 from kernelgauge.building.needs import check_device
@@ -30,7 +30,7 @@ from kernelgauge.evaluating.judging.reference_cache import ReferenceCache
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.judging.verdict import TrialRunner, evaluation_of
 from kernelgauge.evaluating.messages import Assignment, Build, Hello, Job, Order, Report
-from kernelgauge.evaluating.pool import CandidateHandle, Pool
+from kernelgauge.evaluating.pool import CandidateHandle, DidNotStart, Pool
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.processes.state import torch_settings
 from kernelgauge.evaluating.rejection import Rejection
@@ -148,6 +148,14 @@ class _Judge:
                 self._references.clear_for(job)
                 self._channel.send(Report(stage="solution"))  # the worker's time limit starts anew
                 return self._evaluate(assignment.model_copy(update={"batches_ahead": 0}), True)
+            if (
+                isinstance(error, DidNotStart)
+                and NO_IPC in str(error)
+                and self._backend.avoid_ipc()
+            ):
+                self.pool.kill(spares_too=True)
+                self._arena.resize(0)
+                return self._evaluate(assignment, is_alone)
             is_reused = self.pool.current is not None and self.pool.current.solutions > 0
             if is_reused and getattr(error, "may_be_inherited", True):
                 traceback.clear_frames(error.__traceback__)

@@ -75,6 +75,8 @@ class Compile(Message):
     dry_run: DryRun | None = None
     """For a Python solution, which compiles as it runs."""
     sandbox: Sandbox | None = None
+    is_urgent: bool = False
+    """No other solution can be timed meanwhile, so it need not give way to other processes."""
 
 
 class Compiled(Message):

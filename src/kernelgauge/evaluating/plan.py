@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kernelgauge.dataset.blobs import missing_blobs, without_blobs, workload_hash
 from kernelgauge.dataset.imported_code import ImportedCode, provenance_of
+from kernelgauge.dataset.kernelbench import with_cast
 from kernelgauge.dataset.layout import require_utf8
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, suggestion
@@ -48,13 +49,24 @@ def select(
     wanted = [definition for name, definition in dataset.definitions.items() if chosen.get(name)]
     planned: list[Job | Skip] = []
     run = secrets.token_hex(8)
+    casts = {d.name: cast for d in wanted if (cast := config.resolve_eval_config(d).cast)}
+    wanted = [with_cast(d, casts[d.name]) if d.name in casts else d for d in wanted]
     for name, definition in sized(wanted, config.timeout_seconds).items():
         workloads = [trace.workload for trace in dataset.workloads.get(name, ())]
+        stored_as = None
+        if name in casts:  # its results are the problem's, on workloads of their own
+            stored_as = definition_hash(dataset.definitions[name])
+            workloads = [
+                w.model_copy(update={"uuid": f"{w.uuid},{casts[name]}"}) for w in workloads
+            ]
         if not workloads:
             _log.warning('"%s" has solutions but no workloads; add some to workloads/', name)
         for found, group in by_tensors(definition, workloads, derive, config.timeout_seconds):
             if isinstance(found, Definition) and found.reference:
-                planned += _jobs(dataset.root, found, group, chosen[name], config, seed, run)
+                content_hash = stored_as or definition_hash(found)
+                planned += _jobs(
+                    dataset.root, found, content_hash, group, chosen[name], config, seed, run
+                )
             else:
                 reason = _NO_REFERENCE if isinstance(found, Definition) else str(found)
                 planned += [Skip(name, w, s.name, reason) for w in group for s in chosen[name]]
@@ -64,13 +76,13 @@ def select(
 def _jobs(
     root: Path | None,
     definition: Definition,
+    content_hash: str,
     workloads: Sequence[Workload],
     solutions: Sequence[Solution],
     config: BenchmarkConfig,
     seed: int,
     run: str,
 ) -> Iterable[Job | Skip]:
-    content_hash = definition_hash(definition)
     hashes = [solution_hash(solution) for solution in solutions]
     for workload in workloads:
         settings = config.resolve_eval_config(definition, workload)

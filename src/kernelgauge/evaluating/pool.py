@@ -28,6 +28,10 @@ _START_S, _UNLOADING_S = 120, 10
 _MOST_SOLUTIONS = 64  # Triton never unloads a kernel, so a process grows a little with each
 
 
+class DidNotStart(UnavailableError):
+    """No solution has had a part in it, or in its words."""
+
+
 class CandidateHandle:
     def __init__(
         self,
@@ -55,7 +59,7 @@ class CandidateHandle:
         except (Ended, TimeoutError, psutil.Error) as error:
             self.process.close()
             last = self.process.last_words()
-            raise UnavailableError(
+            raise DidNotStart(
                 f"a process for the solution did not start ({last or str(error) or 'timed out'}); "
                 "check that the device is free and not in an exclusive compute mode"
             ) from None

@@ -284,4 +284,5 @@ class Scheduler:
         self._building[worker.handle.host] += 1
         run.builds.setdefault(job.solution_hash, {})[worker.build_target] = None
         order = order_for(run.jobs[job.solution_hash], worker.hello)
+        order.is_urgent = sum(len(other.jobs) for other in self.runs) == 1
         return Building(worker, run, job.solution_hash, order)

@@ -140,7 +140,7 @@ def _with_tensors(definition: Definition, tensors: dict[str, Any]) -> Definition
 def _sizer(limit_s: float) -> Iterator[Channel]:
     ours, theirs = socket.socketpair()
     with ours:
-        quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         process = launch("kernelgauge.evaluating.deriving", "serve_sizes", theirs, **quiet)
         ours.settimeout(max(limit_s, _LEAST_LIMIT_S))
         try:

@@ -1,5 +1,6 @@
 """A worker is one device with its judge. Here are their interface, and this machine's workers."""
 
+import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from kernelgauge.evaluating.messages import (
     Devices,
     FindDevices,
     Hello,
+    Job,
     Ready,
     Report,
 )
@@ -27,6 +29,7 @@ from kernelgauge.evaluating.processes.children import STOPPED, Child, Ended, Los
 from kernelgauge.evaluating.processes.launching import ForkServer, fork_server
 from kernelgauge.evaluating.sandbox.warden import breach_of
 from kernelgauge.formats import Solution
+from kernelgauge.formats.definition import call_bytes
 
 
 class Worker(Protocol):
@@ -67,6 +70,10 @@ class Cluster(Protocol):
 _START_S = 600  # importing torch from a cold network disk takes minutes
 _JUDGING_S = 600
 _LONGEST_S = 1e9
+_HUNG_BEFORE = (
+    "reference: it did not finish on a workload that is no larger; "
+    "fix the definition, or raise the timeout"
+)
 _BYTES_PER_BUILD = 3 << 30  # torch's headers take a compiler about two
 
 
@@ -127,6 +134,8 @@ class LocalWorker:
         self.host, self.build_slots, self.has_worked = "local", _build_slots(), False
         self._fatal: dict[tuple[str | None, object], str] = {}
         """By run and workload, why a reference ended its judge. With no run, it holds for all."""
+        self._hung: dict[tuple[str, str], int] = {}
+        """By run and definition, the size of the smallest workload whose reference has hung."""
         self._unsound: dict[object, list[str]] = {}
         """By workload, the hard inputs that did: an index out of range ends a CUDA context."""
         self._hello: Hello | None = None
@@ -174,6 +183,8 @@ class LocalWorker:
         fatal = self._fatal.get((None, job.reference_key)) or self._fatal.get(
             (job.run, job.reference_key)
         )
+        if _size_of(job) >= self._hung.get((job.run, job.definition_hash), math.inf):
+            fatal = fatal or _HUNG_BEFORE
         report = Report(skipped=fatal)
         with self._minding_the_server():
             if job.sandbox and job.settings.build == "fast":
@@ -231,12 +242,12 @@ class LocalWorker:
     ) -> Compiled:
         child = Child(self._server.requests, "compiler", variables, sandbox=order.sandbox)
         with closing(child):
-            pid = child.receive(Ready, _START_S).pid
-            if order.dry_run or not order.sandbox:
-                child.send(order)
-                return child.receive(Compiled, limit_s)
             # Inside, it can't see whether its compilers wait for a core, and they can stop it.
-            child.send(order.model_copy(update={"limit_s": _LONGEST_S}))
+            is_timed_here = order.sandbox and not order.dry_run
+            child.send(order.model_copy(update={"limit_s": _LONGEST_S} if is_timed_here else {}))
+            pid = child.receive(Ready, _START_S).pid
+            if not is_timed_here:
+                return child.receive(Compiled, limit_s)
             try:
                 return TimeLimit(order.limit_s).wait(pid, partial(child.receive, Compiled))
             except TimeoutError:
@@ -270,8 +281,14 @@ class LocalWorker:
             report = Report(skipped=reason, spent=True)
             # A death may be the machine's doing, and costs little to try again in a later run.
             self._fatal[job.run if isinstance(error, Ended) else None, job.reference_key] = reason
+            if isinstance(error, TimeoutError):
+                self._hung[job.run, job.definition_hash] = _size_of(job)
         self._process.take_output()
         return report
+
+
+def _size_of(job: Job) -> int:
+    return call_bytes(job.definition, job.workload.axes)
 
 
 def _build_slots() -> int:

@@ -13,6 +13,7 @@ VERSION = 2
 
 RuleName = Annotated[str, one_of(RULES)]
 Precision = Literal["tf32", "fp16", "bf16", "fp8"]
+Cast = Literal["fp16", "bf16"]
 Phase = Literal["build", "first call", "timing", "final checks", "hard inputs", "backward"]
 Cause = Literal[
     "build_error",
@@ -45,6 +46,7 @@ class Settings(Frozen):
     max_error_cap: float | None = unwritten(None)
     allow_negative_inf: bool = unwritten(False)
     precision: Precision | None = None
+    cast: Cast | None = unwritten(None)
     constants: tuple[str, ...] = ()
     hard_inputs: bool = False
     """Results of version 1 lack the key, and had none."""

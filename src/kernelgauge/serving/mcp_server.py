@@ -2,6 +2,10 @@
 
 import functools
 import inspect
+import os
+import select
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +22,7 @@ Checks and times GPU kernels. Read a definition with get_definition, start from 
 evaluate until it passes. Then make it faster: profile says what limits it, and best_so_far what
 to beat. If results are wrong at random or it crashes, call sanitize.
 For an operator that list_definitions lacks, call add_problem first."""
+_LAST_ANSWERS_S = 3
 
 
 def serve(tools: McpTools) -> None:
@@ -38,7 +43,18 @@ def serve(tools: McpTools) -> None:
             annotations=ToolAnnotations(read_only_hint=tool in reading),
             structured_output=False,
         )
+    threading.Thread(target=_exit_at_end_of_input, args=[os.dup(0), tools], daemon=True).start()
     server.run("stdio")
+
+
+def _exit_at_end_of_input(descriptor: int, tools: McpTools) -> None:
+    """The SDK waits for a running tool, which may take minutes, with nobody left to answer."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLRDHUP)  # a pipe's end is reported unasked
+    poll.poll()
+    time.sleep(_LAST_ANSWERS_S)
+    tools.close()
+    os._exit(0)
 
 
 def _telling_errors(tool: Callable[..., str]) -> Callable[..., str]:

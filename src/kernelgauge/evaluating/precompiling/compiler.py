@@ -1,4 +1,4 @@
-"""A compiler's process: builds or dry-runs one solution, at a low priority."""
+"""A compiler's process: builds or dry-runs one solution."""
 
 import contextlib
 import os
@@ -18,12 +18,13 @@ _NICENESS = 19
 
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
-    os.nice(_NICENESS)
-    with contextlib.suppress(OSError):  # where Linux shares cores out by session, only this counts
-        Path("/proc/self/autogroup").write_text(str(_NICENESS))
+    order = channel.receive(Compile)
+    if not order.is_urgent:
+        os.nice(_NICENESS)
+        with contextlib.suppress(OSError):  # where Linux shares out by session, only this counts
+            Path("/proc/self/autogroup").write_text(str(_NICENESS))
     seal()
     channel.send(Ready(pid=os.getpid()))
-    order = channel.receive(Compile)
     if order.dry_run:
         die_first_without_memory(1000)
         precompile(order, order.dry_run)

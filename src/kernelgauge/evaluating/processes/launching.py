@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import socket
 import subprocess
 import sys
@@ -13,11 +14,12 @@ from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.processes.variables import for_solutions
 
 EXIT_WAIT_S = 30
+_FAMILY = "KERNELGAUGE_FORK_SERVER"
 _started_ahead: list["ForkServer"] = []
 
 
 def launch(
-    module: str, function: str, channel: socket.socket, **options: Any
+    module: str, function: str, channel: socket.socket, family: str = "", **options: Any
 ) -> "subprocess.Popen[bytes]":
     """Call `function(descriptor)` in a new Python, and close this end of the channel.
 
@@ -33,7 +35,7 @@ def launch(
             [sys.executable, "-u", "-c", code, str(channel.fileno()), *map(str, sys.path)],
             stdout=subprocess.DEVNULL,
             pass_fds=[channel.fileno()],
-            env=for_solutions(),
+            env=for_solutions() | {_FAMILY: family},
             **options,
         )
 
@@ -43,10 +45,12 @@ class ForkServer:
         if sys.platform != "linux":
             raise UnavailableError("evaluating needs Linux; use a Linux machine, or WSL")
         self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._family = secrets.token_hex(8)
         self._process = launch(
             "kernelgauge.evaluating.processes.forkserver",
             "serve",
             theirs,
+            self._family,
             stdin=subprocess.PIPE,  # never written to: its end tells the server of ours
             start_new_session=True,
         )
@@ -71,9 +75,22 @@ class ForkServer:
             except subprocess.TimeoutExpired:
                 self._process.kill()
                 self._process.wait()
+            if self._process.returncode and self._family:
+                _kill_family(self._family)
+            self._family = ""
             if self._process.stdin:
                 self._process.stdin.close()
             self.requests.close()
+
+
+def _kill_family(family: str) -> None:
+    """A server that was killed has left its children's children to the system."""
+    import psutil  # few commands come this far
+
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(_FAMILY) == family:
+                process.kill()
 
 
 def fork_server() -> ForkServer:
