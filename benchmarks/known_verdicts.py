@@ -76,12 +76,13 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--device", action="append")
     parser.add_argument("--only", default="*", help="a pattern for the names")
+    parser.add_argument("--sandbox", action="store_true")
     parser.add_argument("--verbose", action="store_true", help="show right verdicts too")
     arguments, targets = parser.parse_args(), {}
     cases = {k: sorted(arguments.folder.glob(f"{k}/{arguments.only}")) for k in ("right", "wrong")}
     dataset = dataset_of(cases["right"] + cases["wrong"], arguments.device)
     for seed in arguments.seeds:
-        config = kg.BenchmarkConfig(devices=arguments.device, seed=seed)
+        config = kg.BenchmarkConfig(devices=arguments.device, seed=seed, sandbox=arguments.sandbox)
         kinds = right_verdicts(dataset, config, arguments.verbose)
         for kind, folders in cases.items():
             met = kinds.count(kind)
