@@ -215,6 +215,10 @@ def _add_run(command: ArgumentParser) -> None:
     command.add_argument(
         "--stress", action="store_true", help="then try other scales, offsets and nearby sizes"
     )
+    about = "then check and time sizes all over this range, so that apply serves them all"
+    command.add_argument(
+        "--range", dest="ranges", action="append", default=[], metavar="AXIS=LOW:HIGH", help=about
+    )
     add = command.add_argument_group("what to run").add_argument
     add_names(add, "--definitions", "only these definitions")
     add_names(add, "--solutions", "only these solutions")

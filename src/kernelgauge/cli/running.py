@@ -26,15 +26,23 @@ def run(arguments: Namespace) -> None:
     config, progress = benchmark_config(arguments), RunProgress(arguments.json)
     datasets = [TraceSet.from_path(folder) for folder in folders]
     _require_known_names(arguments, datasets)
+    ranges = None
+    if arguments.ranges:
+        from kernelgauge.cli.ranges import RangeRun  # numpy is slow to import
+
+        ranges = RangeRun(arguments, datasets, config)
     save, resume = arguments.save_results, arguments.resume
     runs: list[tuple[TraceSet, list[Trace]]] = []
-    with progress.showing(render), closing(Coordinator(config)) as coordinator:
-        for dataset in datasets:
-            stored = [t for group in dataset.traces.values() for t in group] if resume else []
-            earlier = len(progress.traces())
-            coordinator.run(dataset, progress.finished, progress.planned, save, resume)
-            runs.append((dataset, stored + progress.traces()[earlier:]))
-    progress.require_a_verdict(", ".join(map(str, folders)))
+    with closing(Coordinator(config)) as coordinator:
+        with progress.showing(render):
+            for dataset in datasets:
+                stored = [t for group in dataset.traces.values() for t in group] if resume else []
+                earlier = len(progress.traces())
+                coordinator.run(dataset, progress.finished, progress.planned, save, resume)
+                runs.append((dataset, stored + progress.traces()[earlier:]))
+        progress.require_a_verdict(", ".join(map(str, folders)))
+        if ranges:
+            ranges.run(coordinator, runs)
     if arguments.stress:
         progress = RunProgress(arguments.json, prints_traces=False)
         with progress.showing(render_stress):

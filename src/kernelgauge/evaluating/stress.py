@@ -1,8 +1,7 @@
 """What `--stress` tries: other scales and offsets of a workload, and the sizes next to it."""
 
-import ast
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kernelgauge.dataset.blobs import without_blobs
@@ -11,13 +10,15 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import append
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.config import BenchmarkConfig
+from kernelgauge.evaluating.constraints import consistent_axes
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.evaluating.sizing import sized
 from kernelgauge.formats import Definition, DType, RandomInput, SafetensorsInput, Trace, Workload
-from kernelgauge.formats.definition import conventions, sizes_of
-from kernelgauge.formats.expressions import syntax_of, value_of
-from kernelgauge.formats.workload import check_fit
+from kernelgauge.formats.definition import conventions
+from kernelgauge.formats.workload import check_fit, is_of_a_range
+
+__all__ = ["consistent_axes", "passing_solutions", "run_stress", "stressed", "variants_of"]
 
 _STRETCHES = {
     "times 32": (32.0, 0.0),  # overflows a narrow sum
@@ -61,13 +62,19 @@ def run_stress(
                     append(dataset.root, Path(f"stress/{place}.jsonl"), traces)
 
 
+def passing_solutions(results: Sequence[Trace]) -> set[str | None]:
+    """Those whose last result on each workload is a pass."""
+    last = {(t.definition, t.solution, t.workload.uuid): t for t in results}.values()
+    return {t.solution for t in last} - {t.solution for t in last if not t.is_successful()}
+
+
 def stressed(dataset: TraceSet, results: Sequence[Trace], limit_s: float) -> TraceSet:
     """The solutions whose last results all passed, with variants of the workloads that they had."""
-    last = {(t.definition, t.solution, t.workload.uuid): t for t in results}.values()
-    passing = {t.solution for t in last} - {t.solution for t in last if not t.is_successful()}
+    passing = passing_solutions(results)
     workloads: dict[str, dict[str, Workload]] = {}
-    for trace in last:
-        if trace.solution in passing and trace.definition in dataset.definitions:
+    for trace in results:
+        is_listed = trace.definition in dataset.definitions and not is_of_a_range(trace.workload)
+        if trace.solution in passing and is_listed:
             workloads.setdefault(trace.definition, {})[trace.workload.uuid] = trace.workload
     variants = TraceSet(dataset.root)
     for name, definition in sized([dataset.definitions[n] for n in workloads], limit_s).items():
@@ -111,27 +118,3 @@ def variants_of(definition: Definition, workload: Workload) -> Iterator[Workload
                 if size > 0 and axes not in tried:
                     tried.append(axes)
                     yield variant
-
-
-def consistent_axes(
-    definition: Definition, axes: dict[str, int], changed: Collection[str]
-) -> dict[str, int]:
-    """Follow constraints such as `len_indptr == batch_size + 1`; raise if any is left broken."""
-    for constraint in definition.constraints:
-        match syntax_of(constraint):
-            case ast.Compare(left=ast.Name(id=name), ops=[ast.Eq()], comparators=[other]):
-                size = _value(ast.unparse(other), sizes_of(definition, axes))
-                if name not in changed and name in axes and isinstance(size, int):
-                    axes = axes | {name: size}
-    for constraint in definition.constraints:
-        if _value(constraint, sizes_of(definition, axes)) is False:
-            raise InputError(f'breaks "{constraint}"')
-    return axes
-
-
-def _value(expression: str, sizes: Mapping[str, int]) -> object:
-    """None for one that is not about axes alone."""
-    try:
-        return value_of(expression, sizes)
-    except InputError:
-        return None

@@ -5,15 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeInt, Tag, field_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, Tag, field_validator
 from pydantic_core import from_json
 
 from kernelgauge.errors import InputError
-from kernelgauge.formats.base import Model, Text, by_type, unwritten
+from kernelgauge.formats.base import Model, Text, by_type, unwritten, versioned
 from kernelgauge.formats.definition import Definition, call_bytes, sizes_of
 from kernelgauge.formats.dtypes import is_integer
 
 _MOST_BYTES = 1 << 40
+_RANGE_VERSION = 1
 
 
 class RandomInput(Model):
@@ -72,15 +73,41 @@ class WorkloadTolerance(Model):
     allow_negative_inf: bool = False
 
 
+class SizeRange(Model):
+    """The sizes for which a solution counts as checked once it has passed all of its workloads."""
+
+    version: Annotated[int, versioned(_RANGE_VERSION)] = _RANGE_VERSION
+    name: Text
+    """The same for all of its workloads, and another for any other set of them."""
+    axes: dict[str, tuple[NonNegativeInt, NonNegativeInt]]
+    """The lowest and the highest size of every variable axis, those that stay fixed included."""
+    sizes: PositiveInt
+    """How many workloads it has. Without that, a run that was cut short would look complete."""
+
+    def holds(self, axes: Mapping[str, int]) -> bool:
+        return all(low <= axes.get(axis, -1) <= high for axis, (low, high) in self.axes.items())
+
+    def __str__(self) -> str:
+        spans = {axis: dict.fromkeys(map(str, edges)) for axis, edges in self.axes.items()}
+        return " ".join(f"{axis}={':'.join(edges)}" for axis, edges in spans.items())
+
+
 class Workload(Model):
     axes: dict[str, NonNegativeInt]
     inputs: dict[str, _Input] = {}
     """An input that is left out is random."""
     uuid: Text
     tolerance: WorkloadTolerance | None = unwritten(None)
+    range: SizeRange | None = unwritten(None)
+    """The range that `run --range` made it for."""
 
     def model_post_init(self, context: Any, /) -> None:
         self.model_fields_set.add("inputs")  # FlashInfer-Bench requires the key
+
+
+def is_of_a_range(workload: Workload) -> bool:
+    """Whether `run --range` made it, to be checked or only to find where the winner changes."""
+    return re.match(r"range-[0-9a-f]{8}/", workload.uuid) is not None
 
 
 def axes_label(axes: Mapping[str, int]) -> str:

@@ -1,7 +1,7 @@
 """A run's results as text tables, one per definition."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import RenderableType
 from rich.table import Table
@@ -18,7 +18,7 @@ _TIMES, _SPEEDUP = " {:>8}  {:>8}{:1}", " {:>13}"
 _TITLES = {figures.COMPILED: "vs compile", figures.REFERENCE: "speedup"}
 _REASONS_SHOWN = 2
 _LOG_LINES = 20
-_STRESS_FAILURES_SHOWN = 6
+_FAILURES_SHOWN = 6
 
 
 def render(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
@@ -318,19 +318,34 @@ def label_of(workload: Workload) -> str:
 def render_stress(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
     """The outcomes of `run --stress`, a few lines for each solution."""
     yield plain("\nUnder stress; the verdicts above stand", "bold")
+    yield from _tallies(results, "variants", lambda workload: workload.uuid)
+
+
+def render_ranges(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:
+    """The outcomes of `run --range`, a few lines for each solution."""
+    yield plain("\nOver the range", "bold")
+    yield from _tallies(results, "sizes", label_of)
+    if not all(isinstance(result, Trace) and result.is_successful() for result in results):
+        words = "A solution that failed is not applied. One with a size not judged gets no range."
+        yield plain(words)
+
+
+def _tallies(
+    results: Sequence[Trace | Skip], noun: str, label: Callable[[Workload], str]
+) -> Iterator[Text]:
     by_solution: dict[str | None, list[Trace | Skip]] = {}
     for result in results:
         by_solution.setdefault(result.solution, []).append(result)
     for name, group in by_solution.items():
         traces = [result for result in group if isinstance(result, Trace)]
         failed = [trace for trace in traces if not trace.is_successful()]
-        words = f"  {name}: right on {len(traces) - len(failed)} of {len(traces)} variants"
+        words = f"  {name}: right on {len(traces) - len(failed)} of {len(traces)} {noun}"
         if skipped := [result for result in group if isinstance(result, Skip)]:
-            example = f"{skipped[0].workload.uuid}: {skipped[0].reason}"
+            example = f"{label(skipped[0].workload)}: {skipped[0].reason}"
             words += f"; {len(skipped)} not judged, such as {example}"
         yield plain(words, "yellow" if failed else "")
-        for trace in failed[:_STRESS_FAILURES_SHOWN]:
+        for trace in failed[:_FAILURES_SHOWN]:
             reason = trace.evaluation.log.partition("\n")[0] if trace.evaluation else ""
-            yield plain(f"    {trace.workload.uuid}: {reason}")
-        if len(failed) > _STRESS_FAILURES_SHOWN:
-            yield plain(f"    and {len(failed) - _STRESS_FAILURES_SHOWN} more", "dim")
+            yield plain(f"    {label(trace.workload)}: {reason}")
+        if len(failed) > _FAILURES_SHOWN:
+            yield plain(f"    and {len(failed) - _FAILURES_SHOWN} more", "dim")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernelgauge.building.tracebacks import describe
+from kernelgauge.evaluating.ranges import resized
 from kernelgauge.runtime.adapters.left_alone import LeftAlone, engine_wants_batch_invariance
 from kernelgauge.runtime.adapters.operators import Operator, caller_of, name_among
 from kernelgauge.runtime.applying.call_wrappers import Run, bind, checking_shapes
@@ -91,7 +92,8 @@ class DispatchTable:
         if index is None:
             return self.miss(name, "no results on this hardware")
         tested, config = index.tested(call), self.winners.configs.get(name) or ApplyConfig()
-        row = tested or index.substitute(call, mode, config.on_miss_policy)
+        checked = tested or index.in_range(call, mode)
+        row = checked or index.substitute(call, mode, config.on_miss_policy)
         if row is None:
             return self.miss(name, "untested size")
         if (pick := row.pick(mode)) is None:
@@ -99,7 +101,11 @@ class DispatchTable:
         is_tested = tested is not None
         if pick.constants and not is_tested:
             return self.miss(name, "untested size")
-        key = (pick.solution, pick.constants, tuple(arg_specs), device)
+        if checked and not is_tested and torch.compiler.is_compiling():
+            # Compiled code can't fall back, so the kernel is first tried at this very size.
+            workload = resized(self.definitions[name], row.workload, call.axes)
+            row, is_tested = row.model_copy(update={"workload": workload}), True
+        key = (pick.solution, pick.constants, tuple(arg_specs), device, is_tested)
         with self.winners.building:
             # Only an eager call of an untested size shows that it has nothing left to compile.
             is_cold = mode == "graph" and not is_tested and self._entries.get(key) is None

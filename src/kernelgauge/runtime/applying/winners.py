@@ -14,7 +14,9 @@ from kernelgauge.building.tracebacks import describe
 from kernelgauge.dataset.loading import open_dataset
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
+from kernelgauge.evaluating.constraints import broken_constraint
 from kernelgauge.formats import Definition
+from kernelgauge.formats.workload import SizeRange
 from kernelgauge.runtime.applying.warm_up import Kernel, UncheckedImport, warm_up
 from kernelgauge.runtime.arguments import Call
 from kernelgauge.runtime.choosing.decisions import decide, hardware_in
@@ -38,15 +40,32 @@ class RowIndex:
     def __init__(self, definition: Definition) -> None:
         self._definition, self._rows = definition, list[Row]()
         self._by_size: dict[frozenset[tuple[str, int]], list[Row]] = {}
+        self.ranges: dict[str, SizeRange] = {}
+        """Those that any pick has passed, by name."""
 
     def add(self, row: Row) -> None:
         self._rows.append(row)
+        self.ranges |= {checked.name: checked for pick in row.picks() for checked in pick.ranges}
         sizes = frozenset(var_axes_of(self._definition, row.workload).items())
         self._by_size.setdefault(sizes, []).append(row)
 
     def tested(self, call: Call) -> Row | None:
         same_size = self._by_size.get(frozenset(call.axes.items()), ())
         return next((row for row in same_size if self._has_scalars(row, call)), None)
+
+    def in_range(self, call: Call, mode: Mode) -> Row | None:
+        """The nearest row of a checked range that has this size. Its pick passed all of that."""
+        ranges = [checked for checked in self.ranges.values() if checked.holds(call.axes)]
+        if not ranges or broken_constraint(self._definition, call.axes, call.scalars):
+            return None
+        rows = [
+            row
+            for row in self._rows
+            if any(checked.holds(row.workload.axes) for checked in ranges)
+            and ((pick := row.pick(mode)) is None or pick.covers(call.axes))
+            and self._has_scalars(row, call)
+        ]
+        return _nearest(rows, call) if any(row.pick(mode) for row in rows) else None
 
     def substitute(self, call: Call, mode: Mode, policy: MissPolicy) -> Row | None:
         """The miss policy's row for an untested size. The scalars must still be tested ones."""

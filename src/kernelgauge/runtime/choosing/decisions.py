@@ -131,7 +131,7 @@ def decide(
             for target in hardware:
                 borrowed = [other for other in others if other != target and config.other_hardware]
                 evidence = [Evidence(dataset, definition, each) for each in (target, *borrowed)]
-                decisions += _for_definition(evidence, workloads, config)
+                decisions += decide_for(evidence, workloads, config)
                 outdated |= evidence[0].outdated()
     for name in sorted(outdated):
         _log.warning('solution "%s" %s; "kernelgauge run --resume" checks it', name, outdated[name])
@@ -144,7 +144,7 @@ def decide(
     return decisions
 
 
-def _for_definition(
+def decide_for(
     evidence: Sequence[Evidence], workloads: Sequence[Workload], config: ApplyConfig
 ) -> Iterator[Decision]:
     """`evidence` begins with the hardware to choose for."""
@@ -210,7 +210,22 @@ class _Selection:
                     decision.reasons.setdefault(name, {})[mode] = f"is behind {best.solution}"
                 else:
                     self._note_gaps(decision, candidates[name], outcome)
+                    self._add_ranges(decision, candidates[name], outcome, mode)
         return decision
+
+    def _add_ranges(self, decision: Decision, solution: Solution, pick: Pick, mode: Mode) -> None:
+        """A range counts if nothing rules the solution out at any of its sizes."""
+        for checked, passes in self.source.ranges(solution, decision.row.workload):
+            if len(passes) < checked.sizes:
+                gap = f"has passed only {len(passes)} of its {checked.sizes} sizes"
+            elif pick.constants or any(map(constants_of, passes.values())):
+                gap = "keeps constants, which would need a copy for each size"
+            elif not (gap := self._fault(solution, (), [*passes.values()], mode) or ""):
+                pick.ranges += (checked,)
+                continue
+            gaps = decision.untested.setdefault(solution.name, [])
+            if (words := f"the other sizes of {checked}, as it {gap}") not in gaps:
+                gaps.append(words)
 
     def _note_gaps(self, decision: Decision, solution: Solution, pick: Pick) -> None:
         records = [each.kernelgauge for each in self.source.passes(solution, self.key).values()]

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -23,6 +24,7 @@ from kernelgauge.formats import (
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.provenance import MOST_ENTRIES, Provenance
 from kernelgauge.formats.solution import solution_hash
+from kernelgauge.formats.workload import SizeRange
 from kernelgauge.runtime.sizes_and_scalars import CallKey, call_key, label
 
 
@@ -57,6 +59,11 @@ def joint_provenance(passes: Iterable[Evaluation]) -> Provenance | None:
     return joint if known else None
 
 
+class RangePasses(NamedTuple):
+    range: SizeRange
+    passes: dict[CallKey, Evaluation]
+
+
 class Evidence:
     """Results count by content. Those without a hash count by name, unless an edit is known."""
 
@@ -73,6 +80,7 @@ class Evidence:
         self._passes: dict[tuple[str, CallKey], dict[str, Evaluation]] = {}
         self._failures: dict[str, list[tuple[Workload, Evaluation]]] = {}
         self._changed_imports: dict[str, str] = {}
+        self._ranges: dict[str, dict[str, RangePasses]] = {}
         results = list(self._current(dataset.traces.get(definition.name, [])))
         self.code = ImportedCode((name, provenance_of(e.kernelgauge)) for name, _, e in results)
         for name, stored, evaluation in results:
@@ -96,6 +104,10 @@ class Evidence:
             if evaluation.performance:
                 self._passed.add(name)
                 self._passes.setdefault((name, key), {})[workload.uuid] = evaluation
+                if record and (checked := workload.range):
+                    ranges = self._ranges.setdefault(name, {})
+                    found = ranges.setdefault(checked.name, RangePasses(checked, {}))
+                    found.passes[key] = evaluation
 
     def _current(self, traces: list[Trace]) -> Iterator[tuple[str, Workload, Evaluation]]:
         """This hardware's results for today's sources, with the hashed and the latest last."""
@@ -120,6 +132,13 @@ class Evidence:
     def passes(self, solution: Solution, key: CallKey) -> dict[str, Evaluation]:
         """The latest pass on each workload with this key, by uuid."""
         return self._passes.get((solution.name, key), {})
+
+    def ranges(self, solution: Solution, workload: Workload) -> Iterator[RangePasses]:
+        """Those around this workload, with its scalars, of which the solution has passed a part."""
+        scalars = call_key(self.definition, workload)[1]
+        for _, found in sorted(self._ranges.get(solution.name, {}).items()):
+            if found.range.holds(workload.axes) and next(iter(found.passes))[1] == scalars:
+                yield found
 
     def outdated(self) -> dict[str, str]:
         """The solutions that have no result with the code that they import now, and why."""

@@ -9,9 +9,11 @@ from rich.text import Text
 
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.formats.measurement import format_time
+from kernelgauge.formats.workload import is_of_a_range
 from kernelgauge.report.output import plain
 from kernelgauge.runtime.choosing.decisions import Decision
 from kernelgauge.runtime.choosing.evidence import workloads_of
+from kernelgauge.runtime.choosing.range_summary import range_lines, title_of
 from kernelgauge.runtime.choosing.rows import MODES, Mode, Pick, Row, modes_on
 from kernelgauge.runtime.sizes_and_scalars import call_key, label
 from kernelgauge.runtime.tracing.folder import read_counts
@@ -59,11 +61,16 @@ def render(
     dataset: TraceSet, decisions: Sequence[Decision], calls: Sequence[int]
 ) -> Iterator[Text]:
     pairs = list(zip(decisions, calls, strict=True))
-    for title, group in groupby(pairs, key=lambda pair: _title(pair[0].row)):
+    for title, group in groupby(pairs, key=lambda pair: title_of(pair[0].row)):
         yield plain(title, "bold")
-        for decision, count in group:
-            size = label(dataset.definitions[decision.row.definition], decision.row.workload)
-            yield from _lines(decision, size, count)
+        listed = [*group]
+        definition = dataset.definitions[listed[0][0].row.definition]
+        own = {call_key(definition, each) for each in workloads_of(dataset, definition)}
+        for decision, count in listed:
+            workload = decision.row.workload
+            if not is_of_a_range(workload) or call_key(definition, workload) in own:
+                yield from _lines(decision, label(definition, workload), count)
+        yield from range_lines(definition, [decision for decision, _ in listed])
         yield Text()
     if any(decision.without_hard_inputs for decision in decisions):
         yield plain(
@@ -72,11 +79,6 @@ def render(
         )
     for hardware in sorted({decision.row.hardware for decision in decisions}):
         yield _total(hardware, [(d.row, count) for d, count in pairs if d.row.hardware == hardware])
-
-
-def _title(row: Row) -> str:
-    caller = f" for calls through {row.caller}" if row.caller else ""
-    return f"{row.definition} on {row.hardware}{caller}, against {row.replaces}"
 
 
 def _lines(decision: Decision, size: str, calls: int) -> Iterator[Text]:

@@ -1,7 +1,7 @@
 """A choice of kernels for one size, as `apply` reads it, and `apply.lock.json`, which pins it."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,7 +14,7 @@ from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.provenance import Provenance
 from kernelgauge.formats.reading import parse
 from kernelgauge.formats.solution import solution_hash
-from kernelgauge.formats.workload import check_fit
+from kernelgauge.formats.workload import SizeRange, check_fit
 from kernelgauge.runtime.sizes_and_scalars import call_key
 from kernelgauge.warn_once import WarnOnce
 
@@ -38,6 +38,11 @@ class Pick(Model):
     replaced_ms: float
     provenance: Provenance | None = unwritten(None)
     """What it imported and launched while it was checked. None if its results don't say."""
+    ranges: tuple[SizeRange, ...] = unwritten(())
+    """The ranges around this size in which it passed every workload."""
+
+    def covers(self, axes: Mapping[str, int]) -> bool:
+        return any(checked.holds(axes) for checked in self.ranges)
 
 
 class Row(Model):
@@ -120,7 +125,7 @@ def lock_agrees(path: Path, dataset: TraceSet, rows: Sequence[Row]) -> bool:
             (
                 (row.definition, row.definition_hash, row.hardware, row.caller, mode),
                 call_key(dataset.definitions[row.definition], row.workload),
-                (pick.solution, pick.solution_hash, pick.constants),
+                (pick.solution, pick.solution_hash, pick.constants, *map(str, pick.ranges)),
                 frozenset(file.sha256 for file in pick.provenance.imports)
                 if pick.provenance
                 else frozenset(),

@@ -1,0 +1,215 @@
+"""`run --range`, and what `apply` serves from its results."""
+
+import itertools
+import json
+import math
+
+import making
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from runtime.staging import DOUBLE, measurement, outcomes, result
+
+import kernelgauge as kg
+from kernelgauge.cli.main import main
+from kernelgauge.errors import InputError
+from kernelgauge.evaluating.ranges import parse_bounds, range_workloads, sizes_between
+from kernelgauge.formats.reading import parse
+from kernelgauge.runtime.choosing.range_search import midpoints
+
+GRID = making.definition(
+    inputs={"x": "float32 rows columns"}, outputs={"y": "float32 rows columns"}
+)
+SIZES = st.integers(1, 5000)
+
+
+def constrained(definition, *constraints):
+    return definition.model_copy(update={"constraints": [*constraints]})
+
+
+def planned(of=DOUBLE, base=None, **bounds):
+    [workloads] = range_workloads(of, [(base or making.workload()).workload], bounds, 0)
+    return [kg.Trace(definition=of.name, workload=workload) for workload in workloads]
+
+
+def adding(number):
+    return making.solution(f"def run(x, *rest): return x + {number}", f"adds{number}")
+
+
+def staged(root, workloads, times, of=DOUBLE, **options):
+    """`times` has a function from a workload's rows to microseconds, for each solution."""
+    dataset = making.dataset(root, of, *(solution for solution, _ in times))
+    dataset.add_traces(
+        result(solution, measurement(time_us), each, of, **options)
+        for solution, time_at in times
+        for each in workloads
+        if (time_us := time_at(each.workload.axes["rows"]))
+    )
+    return dataset
+
+
+@kg.apply("double")
+def double(x, *rest):
+    return x * 2
+
+
+def added(*sizes, columns=64):
+    """What the kernel that each size got has added; 0 for the fallback."""
+    return [int(double(torch.zeros(rows, columns)).mean()) for rows in sizes]
+
+
+@given(SIZES, SIZES, st.integers(0, 99))
+def test_the_sizes_have_the_edges_and_leave_no_wide_gap(one, other, seed):
+    low, high = sorted((one, other))
+    sizes = sizes_between(low, high, seed)
+    assert (sizes[0], sizes[-1], sizes) == (low, high, sizes_between(low, high, seed))
+    awkward = {2**bits + step for bits in range(14) for step in (-1, 0, 1)}
+    assert {size for size in awkward if low <= size <= high} <= {*sizes}
+    assert all(b <= max(a + 1, 1.5 * a) for a, b in itertools.pairwise(sizes))
+    assert len(sizes) <= 64
+
+
+def test_the_seed_changes_the_random_sizes():
+    assert sizes_between(1, 4096, 0) != sizes_between(1, 4096, 1)
+
+
+@pytest.mark.parametrize(
+    ("texts", "words"),
+    [
+        (["rows"], "is not AXIS=LOW:HIGH"),
+        (["rows=1:x"], "is not AXIS=LOW:HIGH"),
+        (["rows=0:4"], "1 <= LOW <= HIGH"),
+        (["rows=5:4"], "1 <= LOW <= HIGH"),
+        (["rows=1:4", "rows=8:9"], "twice"),
+    ],
+)
+def test_a_bad_range_is_refused(texts, words):
+    with pytest.raises(InputError, match=words):
+        parse_bounds(texts)
+
+
+def test_sizes_follow_the_constraints_and_each_other_axis_has_its_own_range():
+    of = constrained(GRID, "rows % 8 == 0", "columns == rows + 1")
+    axes = [t.workload.axes for t in planned(of, making.workload(rows=8, columns=9), rows=(3, 100))]
+    assert (axes[0], axes[-1]) == ({"rows": 8, "columns": 9}, {"rows": 96, "columns": 97})
+    assert all(each["rows"] % 8 == 0 and each["columns"] == each["rows"] + 1 for each in axes)
+    with pytest.raises(InputError, match="allow no size"):
+        planned(of, making.workload(rows=8, columns=9), rows=(1, 7))
+    bases = [making.workload(rows=r, columns=c).workload for r, c in [(1, 3), (2, 3), (1, 4)]]
+    groups = range_workloads(GRID, bases, {"rows": (1, 9)}, 0)
+    assert [str(group[0].range) for group in groups] == [f"rows=1:9 columns={n}" for n in (3, 4)]
+
+
+def test_two_ranges_have_the_corners_and_each_ones_sizes():
+    workloads = planned(GRID, making.workload(rows=1, columns=1), rows=(1, 99), columns=(5, 300))
+    points = {tuple(trace.workload.axes.values()) for trace in workloads}
+    assert {(1, 5), (1, 300), (99, 5), (99, 300)} <= points
+    assert {columns for _, columns in points} == {*sizes_between(5, 300, 0)}
+    assert {rows for rows, _ in points} == {*sizes_between(1, 99, 0)}
+
+
+@given(st.integers(2, 4096))
+def test_three_rounds_find_where_the_winner_changes(change):
+    sizes = {*sizes_between(1, 4096, 0)}
+    for _ in range(3):
+        found = midpoints([({"n": size}, size < change) for size in sorted(sizes)], ["n"])
+        assert len(found) <= 1
+        sizes |= {middle["n"] for middle, _ in found}
+    below, above = max(n for n in sizes if n < change), min(n for n in sizes if n >= change)
+    assert above <= max(below + 1, math.ceil(1.07 * below))
+
+
+def test_every_size_of_a_range_gets_its_winner_and_no_other_size_does(tmp_path):
+    """The first wins up to 64, the second up to 192, and then the reference."""
+    times = [(adding(1), lambda n: 10 if n <= 64 else 500), (adding(2), lambda n: 20 if n <= 192 else 500)]  # fmt: skip
+    staged(tmp_path, planned(rows=(3, 400)), times)
+    assert main(["lock", str(tmp_path), "--output", str(tmp_path / "pinned.json")]) == 0
+    for lock in (None, tmp_path / "pinned.json"):
+        with kg.enable_apply(tmp_path, lock=lock) as runtime:
+            assert added(*range(1, 193)) == [0] * 2 + [1] * 62 + [2] * 128
+            assert added(300, 401) == [0, 0]
+        assert outcomes(runtime) == {"adds1": 62, "adds2": 128, "untested size": 3, "no winner": 1}
+
+
+def test_a_range_that_was_cut_short_serves_only_its_passed_sizes(tmp_path, capsys):
+    """Nor does such a solution take the sizes around it from one that passed them all."""
+    times = [(adding(1), lambda rows: 10 * (rows != 400))]
+    staged(tmp_path / "alone", planned(rows=(3, 400)), times)
+    staged(tmp_path / "both", planned(rows=(3, 400)), [*times, (adding(2), lambda rows: 20)])
+    for folder, other in ("alone", 0), ("both", 2):
+        with kg.enable_apply(tmp_path / folder):
+            assert added(96, 97, 400) == [1, other, other]
+    main(["explain", str(tmp_path / "alone")])
+    assert "adds1 (only the sizes that it passed) from 3 to 399" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("odd", "served"),
+    [
+        ({"status": "RUNTIME_ERROR"}, [0, 0]),
+        ({"error": 1.0}, [1, 0]),
+        ({"omitted_outputs": ["y"]}, [1, 0]),
+        ({"constants": ["x"]}, [1, 0]),
+        ({}, [1, 1]),
+    ],
+)
+def test_a_fault_at_one_size_loses_the_range(tmp_path, odd, served):
+    *usual, last = planned(rows=(3, 400))
+    dataset = staged(tmp_path, usual, [(adding(1), lambda rows: 10)])
+    dataset.add_traces([result(adding(1), None, last, **odd)])
+    with kg.enable_apply(tmp_path, kg.ApplyConfig(max_atol=0.5)):
+        assert added(96, 97) == served
+
+
+def test_a_range_holds_for_its_own_axes_scalars_and_constraints(tmp_path):
+    inputs = {"x": "float32 rows columns", "scale": "float32"}
+    of = making.definition("def run(x, scale): return x * 2", inputs, {"y": "float32 rows columns"})
+    of = constrained(of, "rows % 2 == 0")
+    base = making.workload(inputs={"scale": kg.ScalarInput(value=0.5)}, rows=2, columns=7)
+    staged(tmp_path, planned(of, base, rows=(1, 400)), [(adding(1), lambda rows: 10)], of)
+    calls = [(98, 7, 0.5), (99, 7, 0.5), (98, 8, 0.5), (98, 7, 0.25)]
+    with kg.enable_apply(tmp_path):
+        found = [double(torch.zeros(rows, columns), scale).mean() for rows, columns, scale in calls]
+    assert found == [1, 0, 0, 0]
+
+
+def test_a_kernel_that_refuses_a_size_within_its_range_falls_back(tmp_path):
+    picky = making.solution("def run(x):\n    assert len(x) != 98\n    return x + 1", "picky")
+    staged(tmp_path, planned(rows=(3, 400)), [(picky, lambda rows: 10)])
+    with kg.enable_apply(tmp_path):
+        assert added(97, 98, 99) == [1, 0, 1]
+        compiled = torch.compile(double, backend="aot_eager", dynamic=False, fullgraph=True)
+        assert [compiled(torch.zeros(rows, 64)).mean() for rows in (97, 401, 98)] == [1, 0, 0]
+
+
+def test_a_later_releases_range_is_refused():
+    stored = planned(rows=(1, 2))[0].workload.model_dump(mode="json")
+    stored["range"]["version"] = 2
+    with pytest.raises(InputError, match="upgrade kernelgauge"):
+        parse(kg.Workload, json.dumps(stored).encode(), "a.jsonl")
+
+
+def test_run_checks_a_range_and_apply_serves_it(tmp_path, capsys):
+    slow = "import time\ndef run(x):\n    time.sleep(0.001)\n    return x + x"
+    solutions = [
+        making.solution(slow, "slow", author="baseline"),
+        making.solution(name="right"),
+        making.solution("def run(x): return x + x if len(x) != 33 else x", "wrong"),
+        making.solution("def run(x): return x", "never"),
+    ]
+    making.dataset(tmp_path, DOUBLE, *solutions, making.workload())
+    run = ["run", str(tmp_path), "--device", "cpu", "--iterations", "10", "--num-trials", "1"]
+    run += ["--solutions", "right", "wrong", "never", "--range"]
+    assert main([*run, "row=1:4"]) == 2
+    assert 'varies in "row"; name one of rows' in capsys.readouterr().err
+    assert main([*run, "rows=30:60"]) == 0
+    printed = capsys.readouterr().out
+    assert "wrong: right on" in printed and "rows=33: " in printed
+    traces = kg.TraceSet.from_path(tmp_path).traces["double"]
+    checked = [trace for trace in traces if trace.workload.range]
+    assert {trace.solution for trace in checked} == {"slow", "right", "wrong"}
+    between = {*range(30, 61)} - {trace.workload.axes["rows"] for trace in traces}
+    with kg.enable_apply(tmp_path) as runtime:
+        assert all(double(torch.ones(rows, 64)).mean() == 2 for rows in range(29, 62))
+    assert between and outcomes(runtime) == {"right": 31, "untested size": 2}
