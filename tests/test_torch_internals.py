@@ -37,6 +37,7 @@ def in_backward(probe):
         (internals.is_transformed, in_vmap),
         (internals.is_transformed, within(lambda: FlopCounterMode(display=False))),
         (internals.is_profiling, within(torch.autograd.profiler.profile)),
+        (torch.compiler.is_compiling, within(internals.seeming_compiled)),
         (internals.is_in_backward, in_backward),
         (internals.has_saved_tensor_hooks, within(torch.autograd.graph.save_on_cpu)),
     ],
@@ -78,6 +79,34 @@ def test_a_custom_operators_function_is_found():
 
     operator = torch.library.custom_op("kernelgauge_tests::negate", negate, mutates_args=())
     assert internals.custom_op_function(operator) is negate
+    assert internals.custom_operator("kernelgauge_tests::negate") is operator
+    assert internals.operator_body(torch.ops.kernelgauge_tests.negate, "cpu")(torch.ones(())) == -1
+    internals.operator_kernels(operator)[None] = torch.exp
+    assert (operator(torch.zeros(())), internals.operator_kernels(negate)) == (1, None)
+
+
+def test_a_modules_members_and_what_intercepts_it_are_seen():
+    module = torch.nn.Sequential(norm := torch.nn.BatchNorm1d(2))
+    assert [[*table][:1] for table in internals.module_tables(norm)] == [["weight"], ["running_mean"], []]  # fmt: skip
+    assert (internals.child_count(module), internals.is_intercepted(module)) == (1, False)
+    for kind in ("forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"):  # fmt: skip
+        with getattr(module, f"register_{kind}")(print):
+            assert internals.is_intercepted(module)
+    module.compile(backend=lambda *graph: pytest.fail("it was compiled"))
+    internals.forget_compiled_call(module)
+    assert module(torch.ones(3, 2)).shape == (3, 2)
+
+
+def test_tensors_without_memory_have_symbolic_sizes():
+    symbols = internals.Symbols()
+    with symbols.mode:
+        x = torch.empty(size := symbols.size(1 << 40), 4)
+        assert size % 8 == 0
+        with pytest.raises(symbols.needs_values):
+            x.nonzero()
+    name = symbols.python(symbols.expression(size))
+    assert symbols.python(symbols.expression(x.numel())) == f"4*{name}"
+    assert [*map(symbols.python, symbols.assumptions())] == [f"({name} % 8) == 0"]
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")

@@ -211,3 +211,93 @@ def operator_path(value: object) -> str | None:
     if isinstance(value, kinds._OpNamespace):
         return str(value.name)
     return str(value) if isinstance(value, kinds.OpOverload | kinds.OpOverloadPacket) else None
+
+
+def operator_body(operator: object, device_type: str) -> Callable[..., Any] | None:
+    """The Python function behind an operator of `torch.ops`, if `custom_op` has made it."""
+    name = "::".join((operator_path(operator) or "").split(".")[:2])
+    kernels = operator_kernels(custom_operator(name)) or {}
+    return kernels.get(device_type) or kernels.get(None)
+
+
+def custom_operator(name: str) -> Any:
+    """What `torch.library.custom_op` made for "namespace::name", or None."""
+    return _torch()._library.custom_ops.OPDEFS.get(name)
+
+
+def operator_kernels(value: Any) -> dict[str | None, Callable[..., Any]] | None:
+    """A custom operator's functions by kind of device. Each call of it looks them up here."""
+    return value._backend_fns if isinstance(value, _torch().library.CustomOpDef) else None
+
+
+def module_tables(module: Any) -> list[dict[str, Any]]:
+    """The dicts in which a module keeps its parameters, buffers and children."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def child_count(module: Any) -> int:
+    return len(module._modules)
+
+
+def is_intercepted(module: Any) -> bool:
+    """Whether calling it runs more than its class's `forward`. `torch.compile` can trace this."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def forget_compiled_call(module: Any) -> None:
+    """Undo `module.compile()`, whose result is bound to the module that it was called on."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+@contextlib.contextmanager
+def seeming_compiled() -> Iterator[None]:
+    """Within it `torch.compiler.is_compiling()` is true, though nothing is being compiled."""
+    compiler = _torch().compiler
+    before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        compiler._is_compiling_flag = before
+
+
+class Symbols:
+    """Makes tensors that have no memory, and whose sizes may be symbols."""
+
+    def __init__(self) -> None:
+        self._shapes = importlib.import_module("torch.fx.experimental.symbolic_shapes")
+        self._environment = self._shapes.ShapeEnv(
+            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+        )
+        fakes = importlib.import_module("torch._subclasses.fake_tensor")
+        self.mode = fakes.FakeTensorMode(shape_env=self._environment, allow_fallback_kernels=False)
+        """Tensors that are made within it have no memory."""
+        self.needs_values = (fakes.DataDependentOutputException, fakes.DynamicOutputShapeException)
+        """What an operator raises whose result depends on a tensor's values."""
+
+    def size(self, value: int) -> Any:
+        """A new symbol, for any size from 2. `value` decides the branches that are taken."""
+        source = importlib.import_module("torch._dynamo.source").ConstantSource(f"size{value}")
+        symbol = self._environment.create_symbol(value, source, self._shapes.DimDynamic.DYNAMIC)
+        return self._environment.create_symintnode(symbol, hint=value)
+
+    def expression(self, number: Any) -> Any:
+        """In sympy's form, with all that is known by now about its symbols."""
+        if isinstance(number, int):
+            return importlib.import_module("sympy").Integer(number)
+        return self._environment.replace(number.node.expr)
+
+    def assumptions(self) -> list[Any]:
+        """What the branches that were taken require of the symbols."""
+        found = (self._environment.replace(guard.expr) for guard in self._environment.guards)
+        return [condition for condition in found if condition.free_symbols]
+
+    @staticmethod
+    def python(expression: Any) -> str:
+        printers = importlib.import_module("torch.utils._sympy.printers")
+        return str(printers.PythonPrinter().doprint(expression))

@@ -16,6 +16,7 @@ from kernelgauge.cli.settings import fields_given, naming_the_flag
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import save_file
 from kernelgauge.errors import InputError
+from kernelgauge.runtime.capturing.bindings import targets_of
 from kernelgauge.runtime.choosing import explanation
 from kernelgauge.runtime.choosing.decisions import Decision, decide, hardware_in
 from kernelgauge.runtime.choosing.rows import LOCK_NAME, lock_agrees, lock_text
@@ -24,6 +25,7 @@ from kernelgauge.runtime.config import (
     ApplyConfigRegistry,
     Launch,
     TracingConfigRegistry,
+    checked_targets,
     environment_for,
     one_call_per_size,
 )
@@ -35,12 +37,13 @@ T = TypeVar("T")
 
 def trace(arguments: Namespace) -> None:
     _require_program(arguments)
+    targets = checked_targets(arguments.target or ())
     make_folder(arguments.dataset)
     config = one_call_per_size()
     config.filter_policy = arguments.keep or config.filter_policy
     config.input_dump_policy = arguments.dump or config.input_dump_policy
     configs = TracingConfigRegistry(per_definition=_for_selected(arguments, config))
-    _become_program(arguments, Launch(tracing=configs))
+    _become_program(arguments, Launch(tracing=configs, targets=targets))
 
 
 def apply(arguments: Namespace) -> None:
@@ -57,6 +60,7 @@ def apply(arguments: Namespace) -> None:
     )
     _require_known_names(arguments, winners.definitions)
     winners.prepare_current()
+    launch.targets = targets_of(arguments.dataset, winners.won)
     if not winners.rows:
         _log.warning('there are no results to choose from; make them with "kernelgauge run"')
     elif not winners.won:

@@ -60,6 +60,12 @@ def _add_trace(command: ArgumentParser) -> None:
         choices=["dump_all", "dump_int", "dump_none"],
         help="which tensors are stored (default: dump_int)",
     )
+    add(
+        "--target",
+        action="append",
+        metavar="MODULE:NAME",
+        help="capture this module class, function or custom operator; repeatable",
+    )
 
 
 @declare("applying", "apply", "run a program with the winning kernels in it")

@@ -27,9 +27,9 @@ def start_for(variable: str) -> None:
         root = default_root().absolute()
         launch = parse(Launch, os.environ.get(LAUNCH_VARIABLE, "{}"), LAUNCH_VARIABLE)
         if variable == "FIB_ENABLE_APPLY":
-            router = Applier(_winners(root, launch))
+            router = Applier(root, _winners(root, launch))
         else:
-            router = Tracer(root, tracing_registry(launch.tracing))
+            router = Tracer(root, tracing_registry(launch.tracing), launch.targets)
     except (KernelgaugeError, OSError) as error:
         _log.warning("%s has no effect: %s", variable, error)
         return
@@ -59,7 +59,10 @@ def _winners(root: Path, launch: Launch) -> Winners:
 def _report(router: Applier | Tracer) -> None:
     if isinstance(router, Tracer):
         router.flush()
-        lines = [f"calls traced: {router.calls}; new workloads: {router.workloads}"]
+        lines = [
+            *router.summary(),
+            f"calls traced: {router.calls}; new workloads: {router.workloads}",
+        ]
     else:
         lines = [_hits_and_misses(*item) for item in router.stats().items()]
     for line in lines or ["no call was of a kind that has a winner"]:

@@ -4,7 +4,8 @@ A program, and every Python process under it, gets them through its environment.
 """
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
@@ -18,6 +19,7 @@ from kernelgauge.runtime.policies import dump_policy, filter_policy
 MissPolicy = Literal["fallback_only", "use_def_best", "use_nearest"]
 
 LAUNCH_VARIABLE = "_KERNELGAUGE_LAUNCH"
+_TARGET = re.compile(r"[^\s:]+:[\w<>]+(\.[\w<>]+)*")
 
 
 class ApplyConfig(BaseModel):
@@ -134,10 +136,24 @@ def _as_registry(given: object, default: _Self, kind: type[BaseModel]) -> _Self:
     raise InputError(f"got a {type(given).__name__}; pass one {name}, a dict or a {name}Registry")
 
 
+def checked_targets(targets: Iterable[str]) -> tuple[str, ...]:
+    listed = (targets,) if isinstance(targets, str) else (*dict.fromkeys(targets),)
+    for target in listed:
+        module = str(target).partition(":")[0]
+        if not _TARGET.fullmatch(str(target)) or module.endswith(".py") or "/" in module:
+            raise InputError(
+                f'"{target}" is not MODULE:NAME; write it as in torch.nn:Linear, '
+                "or app:Block for a class in app.py"
+            )
+    return listed
+
+
 class Launch(Model):
     applying: ApplyConfigRegistry | None = None
     tracing: TracingConfigRegistry | None = None
     lock: Path | None = None
+    targets: tuple[str, ...] = ()
+    """The modules and functions to wrap, as `MODULE:NAME`."""
     reports: bool = False
     """Each process that saw a call says so when it ends."""
 
@@ -152,5 +168,6 @@ def environment_for(root: Path, launch: Launch) -> dict[str, str]:
         "FIB_ENABLE_APPLY": "1" if launch.applying else "0",
         "FIB_ENABLE_TRACING": "1" if launch.tracing else "0",
         "_KERNELGAUGE_REPORTER": str(os.getpid()) if launch.reports else "",
+        "_KERNELGAUGE_TARGETS": " ".join(launch.targets),
         LAUNCH_VARIABLE: launch.model_dump_json(),
     }

@@ -101,6 +101,8 @@ def apply(
     result = MISS if switch.off else _dispatch(def_name_or_resolver, args, kwargs)
     if result is not MISS:
         return result
+    if switch.on_fallback:
+        switch.on_fallback(def_name_or_resolver, fallback, args, kwargs)
     if fallback is None:
         state = "apply is not enabled" if switch.off else "no kernel fits this call"
         raise UnavailableError(f"{state}, and it has no fallback; pass one")
@@ -126,6 +128,8 @@ def _decorate(resolver: str | Callable[..., str], fallback: Callable[..., Any]) 
                 result = switch.routes[resolver if is_named else resolver(*args)](args)  # type: ignore[operator]
             if result is not MISS:
                 return result
+            if switch.on_fallback:
+                switch.on_fallback(resolver, fallback, args, kwargs)
         return fallback(*args, **kwargs) if kwargs else fallback(*args)
 
     return routed

@@ -1,7 +1,7 @@
 """Turns applying and tracing on and off."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from kernelgauge.runtime.config import (
     TracingConfig,
     TracingConfigRegistry,
     apply_registry,
+    checked_targets,
     tracing_registry,
 )
 from kernelgauge.runtime.dispatch import read_environment
@@ -32,9 +33,10 @@ def enable_apply(
     """Choose, build and warm up the winners, and send calls to them from now on."""
     read_environment()  # what it starts lies under this runtime, and outlasts it
     pinned = Path(lock) if lock else None
-    winners = Winners(_root(dataset_path), apply_registry(apply_config), pinned)
+    root = _root(dataset_path)
+    winners = Winners(root, apply_registry(apply_config), pinned)
     winners.prepare_current()
-    applier = Applier(winners)
+    applier = Applier(root, winners)
     applier.start()
     return applier
 
@@ -45,10 +47,15 @@ def enable_tracing(
     | TracingConfigRegistry
     | Mapping[str, TracingConfig]
     | None = None,
+    *,
+    targets: Iterable[str] = (),
 ) -> Tracer:
-    """Record calls as the dataset's workloads from now on. A missing folder is made."""
+    """Record calls as the dataset's workloads from now on. A missing folder is made.
+
+    `targets` names modules and functions to capture, as `MODULE:NAME`, in place of the adapters.
+    """
     read_environment()
-    tracer = Tracer(_root(dataset_path), tracing_registry(tracing_config))
+    tracer = Tracer(_root(dataset_path), tracing_registry(tracing_config), checked_targets(targets))
     tracer.start()
     return tracer
 

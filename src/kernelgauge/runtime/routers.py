@@ -5,7 +5,7 @@ Each change to the stack points the switch and the adapters at the active router
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +15,8 @@ from kernelgauge.formats import Definition
 from kernelgauge.runtime.adapters.operators import Operator
 from kernelgauge.runtime.adapters.patching import set_adapters
 from kernelgauge.runtime.arguments import CallForm, KeywordOrder, order_keywords
-from kernelgauge.runtime.switch import Args, Route, Routes, switch, switching
+from kernelgauge.runtime.capturing.targets import set_targets
+from kernelgauge.runtime.switch import Args, Offer, Route, Routes, switch, switching
 from kernelgauge.warn_once import WarnOnce
 
 _R = TypeVar("_R", bound="Router")
@@ -27,6 +28,10 @@ class Router(ABC):
 
     rank = 0
     """Of those that are on, the last one of the highest rank is active."""
+    targets: Collection[str] = ()
+    """The modules and functions, as `MODULE:NAME`, whose calls go to `offer`."""
+    offer: Offer
+    on_fallback: Callable[..., None] | None = None
 
     def __init__(self, definitions: dict[str, Definition]) -> None:
         self.definitions = definitions
@@ -109,5 +114,8 @@ def _connect() -> None:
         switch.routes, switch.name = router.routes, router.name
         switch.in_compiled_code = router.in_compiled_code()
         switch.keywords_in_order = router.keywords_in_order
+        switch.offer = router.offer
+    switch.on_fallback = router.on_fallback if router else None
     switch.off, switch.unread = router is None, False
     set_adapters(router.wants_adapters if router else lambda family: False)
+    set_targets(router.targets if router else ())

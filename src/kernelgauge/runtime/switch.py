@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 Args = tuple[Any, ...]
 Route = Callable[[Args], Any]
 """Takes a call's arguments in the definition's order, and returns the result or MISS."""
+Offer = Callable[[str, Callable[..., Any], Args, dict[str, Any]], Any]
+"""Takes a target's name, its function and a call's arguments, and returns the result or MISS."""
 R = TypeVar("R")
 
 
@@ -48,6 +50,9 @@ class Switch:
         """Until a runtime starts, this keeps calls off the shortcut that skips `unread`."""
         self.in_compiled_code: Callable[[Hashable, Args], Any] = lambda key, args: MISS
         self.keywords_in_order: Callable[..., tuple[str, ...] | str | None] = lambda *call: None
+        self.offer: Offer = lambda target, original, args, kwargs: MISS
+        self.on_fallback: Callable[..., None] | None = None
+        """Is told of each call of `apply` that falls back: its name, fallback and arguments."""
 
 
 class _Thread(threading.local):

@@ -2,35 +2,41 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from kernelgauge.runtime.adapters.operators import Operator
-from kernelgauge.runtime.applying import torch_compile
-from kernelgauge.runtime.applying.dispatch_table import DispatchTable
+from kernelgauge.runtime.applying import captured_calls, torch_compile
+from kernelgauge.runtime.applying.dispatch_table import DispatchEntry, DispatchTable
 from kernelgauge.runtime.applying.fast_path import (
     FastPath,
     cacheable_miss_reason,
     transient_miss_reason,
 )
+from kernelgauge.runtime.applying.rivals import Rivals, why_not_training
 from kernelgauge.runtime.applying.winners import Winners
 from kernelgauge.runtime.arguments import arg_specs_of, is_plain, normalized
 from kernelgauge.runtime.choosing.rows import modes_on
 from kernelgauge.runtime.routers import Router
 from kernelgauge.runtime.sizes_and_scalars import scalars_of
 from kernelgauge.runtime.switch import MISS, Args, Route
-from kernelgauge.torch_internals import is_capturing
+from kernelgauge.torch_internals import has_tangents, is_capturing
 
 
 class Applier(Router):
     rank = 1  # applying suppresses tracing
 
-    def __init__(self, winners: Winners) -> None:
+    def __init__(self, root: Path, winners: Winners) -> None:
         super().__init__(winners.definitions)
         self.winners = winners
         self.table = DispatchTable(winners, on_clear=self._clear_fast_paths)
-        self._planner = torch_compile.Planner(self.table, self.warn_once)
+        self._rivals = Rivals(root)
+        self._planner = torch_compile.Planner(self.table, self._rivals, self.warn_once)
+        self._for_training: dict[Hashable, str | None] = {}
+        routes = captured_calls.routes_of(root, self.table, self.warn_once)
+        self.targets, self.offer = [*routes], captured_calls.offering(routes)
         self._fast_paths: list[FastPath] = []
 
     def prepare(self, device: str | torch.device) -> None:
@@ -77,7 +83,10 @@ class Applier(Router):
         if not all(map(is_plain, args)):
             return self.table.count_miss(name, "not a plain tensor or scalar")
         tensors = [value for value in args if isinstance(value, torch.Tensor)]
-        if reason := transient_miss_reason(tensors):
+        trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        with torch.set_grad_enabled(trains and (caller is not None or has_tangents())):
+            reason = transient_miss_reason(tensors)
+        if reason:
             return self.table.count_miss(name, reason)
         capturing = bool(tensors) and tensors[0].is_cuda and is_capturing()
         if reason := cacheable_miss_reason(tensors):
@@ -94,9 +103,27 @@ class Applier(Router):
             for fast_path in fast_paths:
                 fast_path.add(args, eager, graph)
         entry = graph if capturing else eager
+        if trains and (reason := self._why_not_training(entry, args)):
+            return self.table.count_miss(name, reason)
         entry.calls += 1
         return entry.run(*args)
 
+    def _why_not_training(self, entry: DispatchEntry, args: Args) -> str | None:
+        """A kernel that passed with its backward is differentiable, so it is simply called."""
+        definition = self.definitions[entry.definition]
+        if not entry.is_hit or len(args) > len(definition.inputs):
+            return "needs gradients"
+        pairs = zip(definition.inputs, args, strict=True)
+        gradients = tuple(name for name, value in pairs if getattr(value, "requires_grad", False))
+        device = next(value.device for value in args if isinstance(value, torch.Tensor))
+        sizes = tuple(getattr(value, "shape", None) for value in args)
+        if (key := (entry.outcome, gradients, device, sizes)) not in self._for_training:
+            axes = definition.get_axes_values(sizes)
+            passes = self._rivals.passes(definition, entry.outcome, axes, device)
+            self._for_training[key] = why_not_training(passes, gradients)
+        return self._for_training[key]
+
     def _clear_fast_paths(self) -> None:
+        self._for_training.clear()
         for fast_path in self._fast_paths:
             fast_path.clear()

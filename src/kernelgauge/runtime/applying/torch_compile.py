@@ -2,6 +2,7 @@
 graph as one opaque operator. A call that gets none is compiled as if `apply` were not there.
 """
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,9 +16,21 @@ from kernelgauge.formats.definition import definition_hash
 from kernelgauge.runtime.applying.call_wrappers import Run, output_makers, overlaps, written_indices
 from kernelgauge.runtime.applying.dispatch_table import DispatchEntry, DispatchTable
 from kernelgauge.runtime.applying.fast_path import ALIGNMENT, is_autocast
+from kernelgauge.runtime.applying.rivals import (
+    NO_COMPILED_TIME,
+    NO_TF32_TIME,
+    Rivals,
+    why_not_compiled,
+)
 from kernelgauge.runtime.arguments import ArgSpec, is_plain, read_call
-from kernelgauge.runtime.switch import MISS, Args, switch
-from kernelgauge.torch_internals import constant_when_compiled, has_tangents, is_in_functorch
+from kernelgauge.runtime.capturing.matching import is_plain_or_buffer
+from kernelgauge.runtime.switch import MISS, Args, switch, without_adapters
+from kernelgauge.torch_internals import (
+    constant_when_compiled,
+    gradients_of,
+    has_tangents,
+    is_in_functorch,
+)
 from kernelgauge.warn_once import WarnOnce
 
 
@@ -27,6 +40,8 @@ class Plan:
     arg_specs: tuple[ArgSpec, ...]
     written: list[int]
     makers: list[Run]
+    trained: tuple[bool, ...]
+    """For each tensor argument, whether it needs a gradient."""
 
 
 @dataclass
@@ -34,6 +49,7 @@ class Planner:
     """One runtime's plans. The graph's operators are global, and find a plan by its handle."""
 
     table: DispatchTable
+    rivals: Rivals
     warn_once: WarnOnce
     plans: dict[str, Plan] = field(default_factory=dict)
 
@@ -57,8 +73,9 @@ def call(key: Hashable, args: Args) -> Any:
         (v.dtype, tuple(int(size) for size in v.shape)) if isinstance(v, torch.Tensor) else v
         for v in args
     )
-    device, requires_grad = tensors[0].device, any(tensor.requires_grad for tensor in tensors)
-    planned = _plan(switch.name, key, arg_specs, device, requires_grad)
+    device, wants_gradients = tensors[0].device, torch.is_grad_enabled()
+    trained = tuple(wants_gradients and tensor.requires_grad for tensor in tensors)
+    planned = _plan(switch.name, key, arg_specs, device, trained)
     if planned is None:
         return MISS
     handle, written, to_allocate = planned
@@ -66,6 +83,8 @@ def call(key: Hashable, args: Args) -> Any:
     if written:  # an operator that writes to its arguments can't also return tensors
         outputs = [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in to_allocate]
         torch.ops.kernelgauge.run_(handle, read, [(*args, *outputs)[at] for at in written])
+    elif any(trained):
+        outputs = torch.ops.kernelgauge.run_forward(handle, read)
     else:
         outputs = torch.ops.kernelgauge.run(handle, read)
     return outputs[0] if len(outputs) == 1 else tuple(outputs) if outputs else None
@@ -75,7 +94,7 @@ def _can_be_matched(key: Hashable, args: Args, tensors: list[torch.Tensor]) -> b
     """Asks nothing of a symbolic size, since a guard on one would compile again for each value."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # sympy is slow to import
 
-    if not all(is_plain(value) for value in args):
+    if not all(is_plain(value) or is_plain_or_buffer(value) for value in args):
         return False
     parts = [*args, *(key if isinstance(key, tuple) else ())]
     numbers = [part for part in parts if isinstance(part, (int, float))]
@@ -97,7 +116,11 @@ def _warn_of_symbols() -> None:
 
 @constant_when_compiled
 def _plan(
-    router: str, key: Any, arg_specs: tuple[ArgSpec, ...], device: torch.device, requires_grad: bool
+    router: str,
+    key: Any,
+    arg_specs: tuple[ArgSpec, ...],
+    device: torch.device,
+    trained: tuple[bool, ...],
 ) -> tuple[str, tuple[int, ...], tuple[Any, ...]] | None:
     """The plan's handle, the indices of the written arguments, and the outputs to allocate.
 
@@ -106,15 +129,14 @@ def _plan(
     """
     table = _planner.table
     name, caller, reason = table.resolve(key)
-    read = (
-        _miss_reason(device, requires_grad)
-        or reason
-        or read_call(table.definitions[name], arg_specs)
-    )
+    read = _miss_reason(device) or reason or read_call(table.definitions[name], arg_specs)
     if isinstance(read, str):
         table.count_miss(name, read)
         return None
     definition = table.definitions[name]
+    if any(trained) and (caller or written_indices(definition, read)):
+        table.count_miss(name, "needs gradients")
+        return None
     shapes = [tuple(shape or ()) for shape in definition.get_output_shapes(read.axes)]
     outputs = tuple(zip(definition.torch_output_dtypes, shapes, strict=True))
     to_allocate = (
@@ -128,21 +150,30 @@ def _plan(
     if not (entry.is_hit and entry.is_certain):
         table.count_miss(name, "may have to fall back" if entry.is_hit else entry.outcome)
         return None
+    tensors = [name for name, spec in definition.inputs.items() if spec.shape is not None]
+    gradients = [*itertools.compress(tensors, trained)]
+    passes = _planner.rivals.passes(definition, entry.outcome, read.axes, device)
+    if reason := why_not_compiled(definition, passes, device, gradients):
+        if reason in (NO_COMPILED_TIME, NO_TF32_TIME):
+            _planner.warn_once(name, f'"{name}" gets no kernel within torch.compile: {reason}')
+        table.count_miss(name, reason)
+        return None
     # Inductor's cache on the disk knows the operator by this text alone.
-    handle = digest([definition_hash(definition), entry.outcome, repr((arg_specs, device))])
+    handle = digest(
+        [definition_hash(definition), entry.outcome, repr((arg_specs, device, trained))]
+    )
     written = written_indices(definition, read)
     makers = output_makers(definition, read, device)
-    plans[handle] = _planner.plans[handle] = Plan(entry, arg_specs, written, makers)
+    plans[handle] = _planner.plans[handle] = Plan(entry, arg_specs, written, makers, trained)
     return handle, tuple(written), to_allocate
 
 
-def _miss_reason(device: torch.device, requires_grad: bool) -> str | None:
+def _miss_reason(device: torch.device) -> str | None:
     if torch.compiler.is_exporting():  # the operator would mean nothing in another process
         return "being exported"
     if is_autocast(device) or is_in_functorch():
         return "under autocast or a transform"
-    needs_gradients = (requires_grad and torch.is_grad_enabled()) or has_tangents()
-    return "needs gradients" if needs_gradients else None
+    return "needs gradients" if has_tangents() else None
 
 
 def _call(plan: Plan, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> Any:
@@ -155,7 +186,7 @@ def _call(plan: Plan, read: Sequence[torch.Tensor], written: Sequence[torch.Tens
     is_aliased = bool(written) and overlaps(tuple(given), plan.written)
     args: list[Any] = [_suitable(v, is_aliased) if torch.is_tensor(v) else v for v in given]
     plan.entry.calls += 1
-    result = plan.entry.run(*args)
+    result = without_adapters(plan.entry.run, *args)
     if result is MISS:
         raise UncheckedConfig(
             f'no configuration of "{plan.entry.outcome}" that was checked suits these values, and '
@@ -186,14 +217,68 @@ def _writing(handle: str, read: Sequence[torch.Tensor], written: Sequence[torch.
     _call(plans[handle], read, written)
 
 
+def _backward(
+    handle: str, read: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """No graph can carry what the kernel saves for its backward pass, so it runs forward again."""
+    plan = plans[handle]
+    with torch.inference_mode(False), torch.enable_grad():  # an operator runs with autograd off
+        pairs = zip(read, plan.trained, strict=True)
+        inputs = [tensor.detach().requires_grad_(is_trained) for tensor, is_trained in pairs]
+        ends = zip(_returning(handle, inputs), incoming, strict=True)
+        outputs, given = zip(
+            *((end, _suitable(g)) for end, g in ends if end.requires_grad), strict=True
+        )
+        leaves = [*itertools.compress(inputs, plan.trained)]
+        found = without_adapters(gradients_of, outputs, given, leaves)
+    plan.entry.calls -= 1
+    # An operator's results may share memory with nothing else.
+    seen, gradients = {t.untyped_storage().data_ptr() for t in (*read, *incoming)}, []
+    for leaf, gradient in zip(leaves, found, strict=True):
+        gradient = torch.zeros_like(leaf) if gradient is None else gradient
+        gradients.append(_suitable(gradient, gradient.untyped_storage().data_ptr() in seen))
+        seen.add(gradient.untyped_storage().data_ptr())
+    return gradients
+
+
+def _backward_shapes(
+    handle: str, read: Sequence[torch.Tensor], incoming: Any
+) -> list[torch.Tensor]:
+    return [t.new_empty(t.shape) for t in itertools.compress(read, plans[handle].trained)]
+
+
+def _save_inputs(ctx: Any, inputs: tuple[str, list[torch.Tensor]], output: Any) -> None:
+    ctx.handle = inputs[0]
+    ctx.save_for_backward(*inputs[1])
+
+
+def _differentiate(ctx: Any, incoming: list[torch.Tensor]) -> tuple[None, list[Any]]:
+    found = iter(torch.ops.kernelgauge.run_backward(ctx.handle, [*ctx.saved_tensors], incoming))
+    return None, [next(found) if is_trained else None for is_trained in plans[ctx.handle].trained]
+
+
+def _forward(handle: str, read: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    with torch.no_grad():
+        return _returning(handle, [tensor.detach() for tensor in read])
+
+
+def _output_shapes(handle: str, read: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [make() for make in plans[handle].makers]
+
+
 _library = torch.library.Library("kernelgauge", "DEF")
 _library.define("run(str handle, Tensor[] read) -> Tensor[]")
 _library.define("run_(str handle, Tensor[] read, Tensor(a!)[] written) -> ()")
 _library.impl("run", _returning, "CompositeExplicitAutograd")
 _library.impl("run_", _writing, "CompositeExplicitAutograd")
 torch.library.register_fake("kernelgauge::run_", lambda handle, read, written: None, lib=_library)
-torch.library.register_fake(
-    "kernelgauge::run",
-    lambda handle, read: [make() for make in plans[handle].makers],
-    lib=_library,
+torch.library.register_fake("kernelgauge::run", _output_shapes, lib=_library)
+_library.define("run_forward(str handle, Tensor[] read) -> Tensor[]")
+_library.define("run_backward(str handle, Tensor[] read, Tensor[] incoming) -> Tensor[]")
+_library.impl("run_forward", _forward, "CompositeExplicitAutograd")
+_library.impl("run_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("kernelgauge::run_forward", _output_shapes, lib=_library)
+torch.library.register_fake("kernelgauge::run_backward", _backward_shapes, lib=_library)
+torch.library.register_autograd(
+    "kernelgauge::run_forward", _differentiate, setup_context=_save_inputs, lib=_library
 )

@@ -11,13 +11,20 @@ from pathlib import Path
 def _patch(torch: object) -> None:
     # The program may be half way through importing kernelgauge, so the rest waits for a call.
     from kernelgauge.runtime.adapters.patching import set_adapters
+    from kernelgauge.runtime.capturing.targets import set_targets
+    from kernelgauge.runtime.capturing.uncompiled import run_eagerly
     from kernelgauge.runtime.dispatch import read_environment
     from kernelgauge.runtime.switch import switch
     from kernelgauge.runtime.tracing import sigterm
 
     switch.read_environment = read_environment
-    set_adapters(lambda family: True)
-    if os.environ.get("FIB_ENABLE_TRACING") == "1":
+    targets = os.environ.get("_KERNELGAUGE_TARGETS", "").split()
+    is_tracing = os.environ.get("FIB_ENABLE_TRACING") == "1"
+    set_adapters(lambda family: not (targets and is_tracing))
+    set_targets(targets)
+    if is_tracing and targets:
+        run_eagerly()
+    if is_tracing:
         sigterm.set_handler()
 
 
@@ -26,6 +33,8 @@ def _report_no_calls() -> None:
     is_program = os.environ.get("_KERNELGAUGE_REPORTER") == str(os.getpid())
     if is_program and "kernelgauge.runtime.autostart" not in sys.modules:  # a call imports it
         seen = "linear without a bias, rms_norm, Llama-family modules, FlashInfer or apply"
+        if targets := os.environ.get("_KERNELGAUGE_TARGETS", "").split():
+            seen = f"{', '.join(targets)}; a target is MODULE:NAME, where that is defined"
         print(f"kernelgauge: the main process made no call of {seen}", file=sys.stderr)
 
 

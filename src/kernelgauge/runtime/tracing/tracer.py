@@ -8,7 +8,7 @@ import multiprocessing.util
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,20 @@ import torch
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.dataset.loading import open_dataset
 from kernelgauge.errors import InputError, KernelgaugeError
+from kernelgauge.formats import Definition, RandomInput
+from kernelgauge.formats.expressions import value_of
 from kernelgauge.runtime import routers
 from kernelgauge.runtime.adapters.operators import Operator, caller_of, name_among
 from kernelgauge.runtime.arguments import arg_specs_of, is_plain, normalized, read_call
-from kernelgauge.runtime.config import TracingConfig, TracingConfigRegistry
-from kernelgauge.runtime.policies import WorkloadEntry
+from kernelgauge.runtime.capturing import uncompiled
+from kernelgauge.runtime.capturing.capture import TAG, parameter_names
+from kernelgauge.runtime.capturing.session import Calls, Target
+from kernelgauge.runtime.capturing.targets import is_wrapped, normal_name
+from kernelgauge.runtime.config import TracingConfig, TracingConfigRegistry, one_call_per_size
+from kernelgauge.runtime.policies import WorkloadEntry, dump_policy
 from kernelgauge.runtime.routers import Router
-from kernelgauge.runtime.switch import MISS, Args, Route
-from kernelgauge.runtime.tracing import sigterm
+from kernelgauge.runtime.switch import MISS, Args, Route, switch, thread
+from kernelgauge.runtime.tracing import captured, sigterm
 from kernelgauge.runtime.tracing.folder import DIRECT_CALLER, make_folder, store_operator
 from kernelgauge.runtime.tracing.workload_writer import WorkloadWriter
 from kernelgauge.torch_internals import constant_when_compiled, is_capturing, is_transformed
@@ -35,12 +41,16 @@ _WRITE_EVERY_S = 1.0
 
 
 class Tracer(Router):
-    def __init__(self, root: Path, configs: TracingConfigRegistry) -> None:
+    def __init__(
+        self, root: Path, configs: TracingConfigRegistry, targets: Sequence[str] = ()
+    ) -> None:
         root, self._contents = open_dataset(make_folder(root), results=False)
         super().__init__(self._contents.definitions)
         for problem in self._contents.problems:
             self.warn_once(problem, problem)
         self._root, self._configs = root, configs
+        self.targets = [*map(normal_name, targets)]
+        self.offer, self.on_fallback = self._on_target, self._on_fallback
         self._thread = threading.local()
         self._is_on = False
         self._reset_for_process()
@@ -50,6 +60,7 @@ class Tracer(Router):
         self.calls = self.workloads = self._held_bytes = 0
         self._order = itertools.count()
         self._writers: dict[str, WorkloadWriter] = {}
+        self._captured: dict[str, Target] = {}
         self._recording, self._writing = threading.RLock(), threading.RLock()
         self._stopping: threading.Event | None = None
 
@@ -68,6 +79,9 @@ class Tracer(Router):
     def in_compiled_code(self) -> Callable[[Hashable, Args], Any]:
         return _in_compiled_code
 
+    def wants_adapters(self, family: str) -> bool:
+        return not self.targets
+
     def route_for(self, key: str | Operator) -> Route:
         subject = key[0] if isinstance(key, tuple) else key
         caller = caller_of(key) or DIRECT_CALLER
@@ -76,10 +90,78 @@ class Tracer(Router):
             if config := self._configs.get(name):
                 if isinstance(key, tuple):
                     name = store_operator(self._root, self._contents, key)
-                if name not in self.definitions:
-                    raise InputError("the dataset has no such definition; add it to definitions/")
-                return functools.partial(self._route, name, caller, config)
+                if name in self.definitions:  # else its fallback is captured
+                    return functools.partial(self._route, name, caller, config)
         return lambda args: MISS
+
+    def _on_target(self, target: str, original: Callable[..., Any], args: Args, kwargs: Any) -> Any:
+        if switch.is_compiling():
+            _warn_of_compiling()
+        elif not thread.busy:
+            self._capture(target, original, args, kwargs, is_named=False)
+        return MISS
+
+    def _on_fallback(self, resolver: Any, fallback: Any, args: Args, kwargs: Any) -> None:
+        """A function that `apply` names gets a definition if the dataset has none of that name."""
+        if switch.is_compiling() or thread.busy:
+            return
+        name = resolver if isinstance(resolver, str) else resolver(*args, **kwargs)
+        if name in self.definitions or not self._configs.get(name):
+            return
+        given = {key: value for key, value in kwargs.items() if value is not None}
+        following = [
+            *itertools.takewhile(given.__contains__, parameter_names(fallback)[len(args) :])
+        ]
+        rest = {key: value for key, value in kwargs.items() if key not in following}
+        args = normalized((*args, *map(given.get, following)))
+        reason = fallback and self._capture(name, fallback, args, rest, is_named=True)
+        if reason or not fallback:
+            why = f"its fallback {reason}" if reason else "the call has no fallback to capture"
+            words = f"the dataset has no such definition, and {why}; add one to definitions/"
+            self.warn_once((name, "undefined"), f'"{name}" is not fully traced: {words}')
+
+    def _capture(
+        self, name: str, function: Callable[..., Any], args: Args, kwargs: Any, is_named: bool
+    ) -> str | None:
+        """Returns why the call can't be captured, if so."""
+        with sigterm.uninterrupted(), self._warning_on_error(name), self._recording:
+            if name not in self._captured:
+                config = self._configs.get(name) or self._configs.get("*") or one_call_per_size()
+                dump = dump_policy(config.input_dump_policy, config.input_dump_policy_kwargs)
+                self._captured[name] = Target(name, dump.dump, is_named)
+                sigterm.set_handler()
+            self._start_writing()
+            outcome = self._captured[name].observe(function, args, kwargs)
+            return outcome if isinstance(outcome, str) else None
+        return None
+
+    def _record_captured(self, definition: Definition, axes: dict[str, int], calls: Calls) -> None:
+        count, name = calls.take(), definition.name
+        if config := self._configs.get(name):
+            draws = {key: v for key, v in calls.values.items() if isinstance(v, RandomInput)}
+            values = {key: v for key, v in calls.values.items() if key not in draws}
+            scalars = {key: v for key, v in values.items() if not torch.is_tensor(v)}
+            writer = self._writer(definition, config)
+            writer.draws.setdefault(frozenset(axes.items()), draws)
+            self.calls += count
+            if writer.count(DIRECT_CALLER, axes, scalars, count):
+                writer.policy.submit(WorkloadEntry(name, axes, values, next(self._order)))
+
+    def summary(self) -> Iterator[str]:
+        """What became of each target's calls, once they have been written."""
+        for target in self._captured.values():
+            yield from captured.summary(target)
+        for name in (name for name in self.targets if name not in self._captured):
+            unknown = "no module class, function or custom operator of this name was loaded"
+            yield f"{name}: {'was not called' if is_wrapped(name) else unknown}"
+        if uncompiled.compiled and self._captured:
+            yield 'the program compiles, so time kernels with "kernelgauge run --baseline compile"'
+
+    def _writer(self, definition: Definition, config: TracingConfig) -> WorkloadWriter:
+        if (name := definition.name) not in self._writers:
+            known = self._contents.workloads.get(name, ())
+            self._writers[name] = WorkloadWriter(self._root, definition, config, known)
+        return self._writers[name]
 
     def _route(self, name: str, caller: str, config: TracingConfig, args: Args) -> Any:
         with sigterm.uninterrupted(), self._warning_on_error(name):
@@ -110,11 +192,11 @@ class Tracer(Router):
         if self._is_duplicate(name, caller, inputs):
             return
         scalars = {key: value for key, value in inputs.items() if not torch.is_tensor(value)}
+        for constraint in definition.constraints if TAG in definition.tags else ():
+            if not value_of(constraint, call.axes | scalars):
+                raise InputError(f"its reference holds only where {constraint}; use another name")
         with self._recording:
-            if name not in self._writers:
-                known = self._contents.workloads.get(name, ())
-                self._writers[name] = WorkloadWriter(self._root, definition, config, known)
-            writer = self._writers[name]
+            writer = self._writer(definition, config)
             self.calls += 1
             self._start_writing()
             if writer.count(caller, call.axes, scalars):
@@ -165,6 +247,10 @@ class Tracer(Router):
 
     def _write(self, everything: bool) -> None:
         with self._writing:
+            # Only at the end is it known which captured definition is the most general.
+            for name, target in list(self._captured.items()) if everything else ():
+                with self._warning_on_error(name), self._recording:
+                    captured.store(self._root, target, self._record_captured)
             for name, writer in list(self._writers.items()):
                 with self._warning_on_error(name):
                     with self._recording:

@@ -12,7 +12,7 @@ import torch
 from kernelgauge.dataset.layout import workloads_file
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError
-from kernelgauge.formats import Definition, Trace, Workload
+from kernelgauge.formats import Definition, RandomInput, Trace, Workload
 from kernelgauge.formats.reading import parse
 from kernelgauge.runtime.config import TracingConfig
 from kernelgauge.runtime.policies import (
@@ -62,10 +62,14 @@ class WorkloadWriter:
         self._unwritten: list[_Unwritten] = []
         self._uncounted = Counter[tuple[str, Hashable]]()
         self._is_due = False
+        self.draws: dict[frozenset[tuple[str, int]], dict[str, RandomInput]] = {}
+        """By size: how to draw the inputs that are not stored, if not as usual."""
 
-    def count(self, caller: str, axes: dict[str, int], scalars: dict[str, Any]) -> bool:
-        """Count a call. Returns whether the filter may keep it, so that its tensors are needed."""
-        self._counts[caller, self._bucket(axes, scalars)] += 1
+    def count(
+        self, caller: str, axes: dict[str, int], scalars: dict[str, Any], calls: int = 1
+    ) -> bool:
+        """Count calls. Returns whether the filter may keep one, so that its tensors are needed."""
+        self._counts[caller, self._bucket(axes, scalars)] += calls
         return not isinstance(self.policy, Quota) or self.policy.admits(axes, scalars)
 
     def to_dump(self, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -151,6 +155,7 @@ class WorkloadWriter:
     def _trace_of(self, entry: WorkloadEntry) -> Trace:
         name, new_uuid = self._definition.name, str(uuid.uuid4())
         inputs: dict[str, Any] = {key: {"type": "random"} for key in self._definition.inputs}
+        inputs |= self.draws.get(frozenset(entry.axes.items()), {})
         tensors = {key: v for key, v in entry.inputs_to_dump.items() if torch.is_tensor(v)}
         path = tensors and self._dataset.add_workload_blob_tensor(name, new_uuid, tensors)
         for key, value in entry.inputs_to_dump.items():

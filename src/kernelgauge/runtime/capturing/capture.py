@@ -1,0 +1,356 @@
+"""One call of a module or function, as a definition and a binding."""
+
+import contextlib
+import inspect
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from kernelgauge.building.tracebacks import describe
+from kernelgauge.formats import Definition, DType, TensorSpec
+from kernelgauge.formats.definition import definition_hash
+from kernelgauge.runtime.adapters.base import is_plain_tensor
+from kernelgauge.runtime.capturing.axes import Axes, ShapeChecks, variable_sizes
+from kernelgauge.runtime.capturing.bindings import Binding
+from kernelgauge.runtime.capturing.code_guards import CodeLog
+from kernelgauge.runtime.capturing.guards import Guards, Reached
+from kernelgauge.runtime.capturing.objects import (
+    Change,
+    Path,
+    Shadow,
+    Uncapturable,
+    call_with,
+    literal,
+    tensors_in,
+)
+from kernelgauge.runtime.capturing.printing import Names, Printer, needed
+from kernelgauge.runtime.capturing.recording import Recorder
+from kernelgauge.runtime.capturing.replay import Replay, isolated
+from kernelgauge.runtime.capturing.results import Rebuilder
+from kernelgauge.torch_internals import Symbols, is_intercepted, version_of
+
+TAG = "captured"
+
+
+@dataclass(frozen=True)
+class Capture:
+    definition: Definition
+    binding: Binding
+    replay: Replay
+    obstacle: str | None
+    """Why no kernel can take such a call's place, in words that follow "it"."""
+
+
+def capture(
+    target: str, function: Callable[..., Any], arguments: dict[Any, Any], name: str | None = None
+) -> Capture:
+    """Raises Uncapturable. With `name`, the definition has the function's own parameters."""
+    try:
+        return _capture(target, function, arguments, name, symbolic=True)
+    except Uncapturable:  # much code needs its sizes as numbers
+        return _capture(target, function, arguments, name, symbolic=False)
+
+
+def _capture(
+    target: str,
+    function: Callable[..., Any],
+    arguments: dict[Any, Any],
+    name: str | None,
+    symbolic: bool,
+) -> Capture:
+    with isolated(), _quietly():
+        call = _Call(function, arguments, symbolic, is_named=name is not None)
+        definition, replay = call.definition(target), call.replay()
+        seen = replay.check(definition, arguments)
+    for key in seen.written:  # such as batch_norm's statistics, which torch does not declare
+        definition.inputs[key].in_place = True
+    for spec in definition.inputs.values():
+        spec.requires_grad &= not spec.in_place
+    for place, (key, spec) in enumerate(definition.inputs.items()):
+        if spec.shape is None and not _is_parameter(call, target, definition, place):
+            definition.constraints.append(f"{key} == {literal(arguments[place])}")
+    definition.name = name or f"{definition.op_type}_{definition_hash(definition)[:8]}"
+    binding = call.binding(target, definition, seen.orders)
+    return Capture(definition, binding, replay, next(iter(call.obstacles), None))
+
+
+def _is_parameter(call: "_Call", target: str, definition: Definition, place: int) -> bool:
+    """Whether the reference is the same for another value of this scalar input."""
+    value = call.arguments[place]
+    other = not value if isinstance(value, bool) else 2 * value + 1
+    try:
+        with isolated(), _quietly():
+            again = _Call(call.function, call.arguments | {place: other}, call.symbolic, True)
+            return again.definition(target).reference == definition.reference
+    except Uncapturable:
+        return False
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """torch logs each operator that fails without memory, and the model would warn twice."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+class _Integer(int):
+    """Has an identity, by which a scalar input is known where it is used."""
+
+
+class _Float(float):
+    pass
+
+
+class _Call:
+    """The call, made on tensors without memory."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: dict[Any, Any],
+        symbolic: bool,
+        is_named: bool,
+    ) -> None:
+        self.function, self.arguments, self._is_named = function, arguments, is_named
+        self.symbolic, self._symbols, self._code = symbolic, Symbols(), CodeLog()
+        self.obstacles: list[str] = []
+        self._result = self._record(symbolic)
+        changes = [*self._shadow.changes()]
+        counters = {(change.owner, change.key) for change in changes if change.is_count}
+        self._guards = Guards(arguments, self._shadow, unread=counters)
+        self._reached = {id(self._shadow.copies[k]): r for k, r in self._guards.reached.items()}
+        """By the id of the copy."""
+        self.obstacles += self._guards.obstacles
+        for reached in self._reached.values():
+            is_inner = isinstance(reached.value, torch.nn.Module) and reached.path != (0,)
+            if is_inner and is_intercepted(reached.value):
+                raise Uncapturable(f"calls {self._label(reached.path)}, which has hooks")
+        self._outputs = self._find_outputs(changes)
+        self._changes = changes
+        self._statements = needed(self._recorder.statements, self._outputs.values())
+        if not self._statements:
+            raise Uncapturable("computes nothing")
+        self._names = Names()
+        self._inputs = self._find_inputs()
+
+    def _record(self, symbolic: bool) -> Any:
+        self._shadow, fakes = self._without_memory(symbolic)
+        if self._is_named:
+            for key, value in self.arguments.items():
+                if isinstance(key, int) and type(value) in (int, float):
+                    self._shadow.arguments[key] = (_Integer if type(value) is int else _Float)(
+                        value
+                    )
+        self._recorder = Recorder(fakes, self._device)
+        try:
+            with (
+                self._symbols.mode,
+                self._recorder,
+                self._shadow.noting_reads(),
+                self._code.watching(),
+            ):
+                return call_with(self.function, self._shadow.arguments)
+        except Uncapturable:
+            raise
+        except self._symbols.needs_values:
+            raise Uncapturable("has sizes or branches that depend on a tensor's values") from None
+        except Exception as error:  # noqa: BLE001 - raised by the model's code
+            raise Uncapturable(f"can't run on tensors without memory: {describe(error)}") from None
+        finally:
+            self.obstacles += [f"changes the global {key}" for key in self._code.undo_changes()]
+
+    def _without_memory(self, symbolic: bool) -> tuple[Shadow, list[torch.Tensor]]:
+        modules = [value for value in self.arguments.values() if isinstance(value, torch.nn.Module)]
+        self._weights = {id(tensor): tensor for _, tensor in tensors_in(modules)}
+        tensors = [tensor for _, tensor in tensors_in(self.arguments)]
+        self._weights |= {id(t): t for t in tensors if isinstance(t, torch.nn.Parameter)}
+        if not tensors:
+            raise Uncapturable("takes no tensor")
+        if odd := next((type(t) for t in tensors if not is_plain_tensor(t)), None):
+            raise Uncapturable(f"has a tensor of the subclass {odd.__name__}")
+        if any(t.layout is not torch.strided or t.is_nested or t.is_meta for t in tensors):
+            raise Uncapturable("has a tensor that is not dense")
+        self._device = max(tensors, key=torch.Tensor.numel).device
+        activations = [tensor for tensor in tensors if id(tensor) not in self._weights]
+        variable = variable_sizes(activations, [*self._weights.values()]) if symbolic else ()
+        symbols, fakes = {size: self._symbols.size(size) for size in sorted(variable)}, []
+
+        def fake(tensor: torch.Tensor) -> torch.Tensor:
+            sizes = {} if id(tensor) in self._weights else symbols
+            shape = [sizes.get(size, size) for size in tensor.shape]
+            with self._symbols.mode:
+                made = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
+                if _needs_gradient(tensor):  # a leaf could not be updated in place
+                    made = made.requires_grad_().clone()
+            fakes.append(made)
+            return made
+
+        return Shadow(self.arguments, fake), fakes
+
+    def _find_outputs(self, changes: list[Change]) -> dict[Path, torch.Tensor]:
+        """The new tensors, by their paths from the result (0) or from the arguments (1)."""
+        if self._is_named:
+            values = self._result if isinstance(self._result, tuple | list) else [self._result]
+            if self._result is not None and not all(map(torch.is_tensor, values)):
+                raise Uncapturable("returns something else than tensors")
+            return {(0, *path): tensor for path, tensor in tensors_in(self._result)}
+        old = {*map(id, self._shadow.copies.values())}
+        places: list[tuple[Path, Any]] = [((0,), self._result)]
+        for owner, key, _, new in changes:
+            if reached := self._guards.reached.get(owner):
+                places.append(((1, *reached.path, key), new))
+        found: dict[int, tuple[Path, torch.Tensor]] = {}
+        for start, value in places:
+            for path, tensor in tensors_in(value, skipped=old):
+                found.setdefault(id(tensor), ((*start, *path), tensor))
+        return dict(found.values())
+
+    def _find_inputs(self) -> dict[str, Reached]:
+        """Activations come first, and then weights."""
+        if self._is_named:
+            given = [(k, v) for k, v in self.arguments.items() if isinstance(k, int)]
+            if not all(torch.is_tensor(v) or isinstance(v, int | float) for _, v in given):
+                raise Uncapturable("has an argument that is neither a tensor nor a number")
+            found = [Reached("", (key,), value) for key, value in given]
+        else:
+            used = {id(tensor) for statement in self._statements for tensor in statement.operands}
+            found = [reached for key, reached in self._reached.items() if key in used]
+            found.sort(key=lambda reached: id(reached.value) in self._weights)
+        devices = {reached.value.device for reached in found if torch.is_tensor(reached.value)}
+        if devices != {self._device}:
+            raise Uncapturable("has tensors on several devices" if devices else "reads no tensor")
+        return {self._names(self._label(reached.path)): reached for reached in found}
+
+    def _label(self, path: Path) -> str:
+        """Such as `q_proj.weight`. A cache's has no layer's index, so that all layers agree."""
+        first, *rest = path
+        if isinstance(self.arguments[first], torch.nn.Module) and rest:
+            return ".".join(map(str, rest))
+        if isinstance(first, int):
+            first = [*parameter_names(self.function), *["input"] * (first + 1)][first]
+        if any(isinstance(key, str) for key in rest):
+            rest = [key for key in rest if isinstance(key, str)][-1:]
+        return ".".join(map(str, [first, *rest]))
+
+    def definition(self, target: str) -> Definition:
+        inputs = {name: self._stand_in(reached) for name, reached in self._inputs.items()}
+        axes, outputs = Axes(self._symbols, inputs, self._names), [*self._outputs.values()]
+
+        def spec(value: Any, **flags: bool) -> TensorSpec:
+            if not torch.is_tensor(value):
+                kind = DType.BOOL if isinstance(value, bool) else DType.INT64
+                return TensorSpec(
+                    shape=None, dtype=DType.FLOAT32 if isinstance(value, float) else kind
+                )
+            if (dtype := str(value.dtype).removeprefix("torch.")).upper() not in DType.__members__:
+                raise Uncapturable(f"has a tensor of {value.dtype}, which no definition can have")
+            used = {flag: True for flag, is_on in flags.items() if is_on}
+            return TensorSpec.model_validate({"shape": axes.shape(value), "dtype": dtype, **used})
+
+        specs = {
+            name: spec(
+                value,
+                in_place=torch.is_tensor(value) and version_of(value) > 0,
+                requires_grad=_needs_gradient(self._inputs[name].value),
+            )
+            for name, value in inputs.items()
+        }
+        printer = Printer(inputs, self._names, axes.number, self._device)
+        reference = printer.reference(self._statements, outputs, axes.sizes)
+        results = {self._names("output"): spec(tensor) for tensor in outputs}
+        words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z\d])(?=[A-Z][a-z]{2})", "_", target)
+        return Definition(
+            name=target,
+            op_type=re.split("[.:]", words)[-1].strip("_").lower(),
+            description=f"A call of {target}.",
+            tags=[TAG],
+            axes=axes.declared,
+            inputs=specs,
+            outputs=results,
+            constraints=axes.constraints(),
+            reference=reference,
+        )
+
+    def _stand_in(self, reached: Reached) -> Any:
+        if self._is_named:
+            return self._shadow.arguments[reached.path[0]]
+        return self._shadow.copies[id(reached.value)]
+
+    def replay(self) -> Replay:
+        paths = [reached.path for reached in self._inputs.values()]
+        return Replay(self.function, paths, [*self._outputs])
+
+    def binding(self, target: str, definition: Definition, orders: list[Any]) -> Binding:
+        tensors = {
+            reached.variable: (reached.value, self._shadow.copies[id(reached.value)])
+            for reached in self._reached.values()
+            if torch.is_tensor(reached.value)
+        }
+        checks = self._guards.checks + self._code.value_checks()
+        checks += [f"{name}.dtype is {real.dtype}" for name, (real, _) in tensors.items()]
+        shapes = ShapeChecks(self._symbols, tensors)
+        inputs, more = self._input_sources(definition) if not self._is_named else ([], [])
+        more += [f"has_functions{(name, *each)!r}" for name, each in self._code.digests().items()]
+        given = {StorageWeakRef(fake.untyped_storage()) for _, fake in tensors.values()}
+        if any(StorageWeakRef(t.untyped_storage()) in given for t in self._outputs.values()):
+            self.obstacles.append("returns a view of an input")
+        first = next(r for r in self._inputs.values() if torch.is_tensor(r.value))
+        known = {id(self._stand_in(first)): self._guards.reached[id(first.value)].variable}
+        known |= {key: reached.variable for key, reached in self._reached.items()}
+        for at, (tensor, order) in enumerate(zip(self._outputs.values(), orders, strict=True)):
+            output = f"outputs[{at}]" if len(orders) > 1 else "outputs"
+            known[id(tensor)] = f"in_order({output}, {order})" if order else output
+        copied = [*map(id, self._shadow.copies.values())]
+        rebuilder = Rebuilder(known, copied, shapes.number, self.obstacles)
+        return Binding(
+            target=target,
+            checks=(*checks, *shapes.checks, *more),
+            inputs=(*inputs,),
+            updates=(
+                *(rebuilder.update(c, self._guards.reached.get(c.owner)) for c in self._changes),
+            ),
+            result=rebuilder.source(self._result),
+        )
+
+    def _input_sources(self, definition: Definition) -> tuple[list[str], list[str]]:
+        """The expressions that give the inputs, and the checks that they need."""
+        sources, checks, trained = [], [], []
+        for name, (variable, _, tensor) in self._inputs.items():
+            is_dense = tensor.is_contiguous()
+            # The results' strides follow from those of the inputs.
+            checks.append(f"{'' if is_dense else 'not '}{variable}.is_contiguous()")
+            if tensor.is_floating_point():
+                trained.append(
+                    f"{'' if _needs_gradient(tensor) else 'not '}{variable}.requires_grad"
+                )
+            if not is_dense and (definition.inputs[name].in_place or id(tensor) in self._weights):
+                self.obstacles.append(f'has "{name}", which is not contiguous')
+            sources.append(variable if is_dense else f"{variable}.contiguous()")
+        if trained:  # only these gradients have been replayed
+            checks.append(f"not torch.is_grad_enabled() or ({' and '.join(trained)})")
+        return sources, [f"{variable}.device.type == {self._device.type!r}", *checks]
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """Of those that can be given by position."""
+    try:
+        listed = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # a builtin
+        return []
+    return [p.name for p in listed if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def _needs_gradient(value: Any) -> bool:
+    return torch.is_tensor(value) and value.requires_grad and torch.is_grad_enabled()

@@ -1,0 +1,73 @@
+"""Compiles bindings' checks into a function that finds the one that a call fits."""
+
+import itertools
+import linecache
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from kernelgauge.formats.base import digest
+from kernelgauge.runtime.adapters.base import is_plain_tensor
+from kernelgauge.runtime.capturing import names
+from kernelgauge.runtime.capturing.code_guards import has_functions
+from kernelgauge.runtime.switch import MISS
+from kernelgauge.torch_internals import child_count, is_intercepted
+
+
+def is_plain_or_buffer(value: Any) -> bool:
+    """What `nn.Buffer` makes is a plain tensor, but dynamo gives that class as its type."""
+    return is_plain_tensor(value) or type(value) is torch.nn.Buffer
+
+
+def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """With its axes in this order in memory. The caller may take a view that needs it."""
+    back = [order.index(axis) for axis in range(len(order))]
+    return tensor.permute(order).contiguous().permute(back)
+
+
+def new_object(kind: Any, attributes: dict[str, Any]) -> Any:
+    made = object.__new__(kind)
+    for name, value in attributes.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
+_SCOPE = {
+    "torch": torch,
+    "MISS": MISS,
+    "is_plain": is_plain_or_buffer,
+    **{f.__name__: f for f in (names.name_of, names.loaded, names.loaded_module, has_functions)},
+    **{f.__name__: f for f in (child_count, is_intercepted, in_order, new_object)},
+}
+Case = tuple[Sequence[str], Sequence[str]]
+"""Checks, and the statements to run if they all hold."""
+
+
+def compile_cases(cases: Sequence[Case], otherwise: str, **scope: Any) -> Callable[..., Any]:
+    """A function of `args` and `kwargs` that runs the first case that holds. Dynamo can trace it.
+
+    Checks that cases begin with alike are made once: a model has a case for each layer's cache.
+    """
+    body = "".join(f"    {line}\n" for line in [*_branches(cases), f"return {otherwise}"])
+    source = f"def route(args, kwargs):\n{body}"
+    file = f"<kernelgauge binding {digest(source)[:12]}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    scope |= _SCOPE
+    exec(compile(source, file, "exec"), scope)
+    return scope["route"]  # type: ignore[no-any-return]
+
+
+def _branches(cases: Sequence[Case]) -> Iterator[str]:
+    groups: dict[str | int, list[Case]] = {}
+    for place, case in enumerate(cases):
+        groups.setdefault(case[0][0] if case[0] else place, []).append(case)
+    for first, group in groups.items():
+        if isinstance(first, int):
+            yield from group[0][1]
+            continue
+        columns = zip(*(checks for checks, _ in group), strict=False)
+        shared = [c[0] for c in itertools.takewhile(lambda c: len({*c}) == 1, columns)]
+        yield f"if {' and '.join(f'({check})' for check in shared)}:"
+        rest = [(checks[len(shared) :], statements) for checks, statements in group]
+        yield from (f"    {line}" for line in _branches(rest))

@@ -1,0 +1,127 @@
+"""Notes each function of torch that a call uses, as it was written and with symbolic sizes."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, resolve_name
+
+from kernelgauge.runtime.capturing.objects import Uncapturable
+from kernelgauge.torch_internals import operator_body, operator_path, version_of
+
+_MOST_STATEMENTS = 5000
+_NAMESPACES = {
+    "torch.Tensor": torch.Tensor,
+    "torch.nn.functional": torch.nn.functional,
+    "torch": torch,
+}
+_READ_VALUES = {"item", "tolist", "numpy", "__array__", "data_ptr", "__bool__", "__dlpack__"}
+
+
+@dataclass
+class Statement:
+    function: str
+    """Its full name, such as `torch.Tensor.add`."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    mutates: bool
+
+    @property
+    def operands(self) -> list[torch.Tensor]:
+        return [*flat_tensors((self.args, [*self.kwargs.values()]))]
+
+
+def flat_tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from flat_tensors(item)
+    elif isinstance(value, slice):
+        yield from flat_tensors((value.start, value.stop, value.step))
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, inputs: list[torch.Tensor], device: torch.device) -> None:
+        super().__init__()
+        self.statements: list[Statement] = []
+        self._inputs, self._device = {*map(id, inputs)}, device
+        self._known = {*self._inputs}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (path := operator_path(func)) and not path.startswith("aten."):
+            if (body := operator_body(func, self._device.type)) is None:
+                raise Uncapturable(f"calls the operator {path}, which has no body in Python")
+            with self:
+                return body(*args, **kwargs)
+        if (name := getattr(func, "__name__", "")) in _READ_VALUES:
+            raise Uncapturable(f"reads a tensor's values in Python, by {name}")
+        statement = Statement(
+            "", _frozen(args), {k: _frozen(v) for k, v in kwargs.items()}, None, False
+        )
+        operands = statement.operands
+        if any(id(tensor) not in self._known for tensor in operands):
+            raise Uncapturable("uses a tensor that is neither an argument nor an attribute of one")
+        versions = [*map(version_of, operands)]
+        result = func(*args, **kwargs)
+        statement.result = _frozen(result)
+        statement.mutates = versions != [*map(version_of, operands)]
+        made = [*flat_tensors(result)]
+        # Whether `contiguous` copies depends on the device's kernels, so it always stays.
+        is_kept = name == "contiguous" and id(result) not in self._inputs
+        is_idle = bool(operands) and result is operands[0] and not is_kept
+        if statement.mutates or (made and not is_idle):
+            self._add(func, statement, made)
+        return result
+
+    def _add(self, func: Any, statement: Statement, made: list[torch.Tensor]) -> None:
+        if torch.is_autocast_enabled(self._device.type):
+            raise Uncapturable("runs under autocast")
+        if len(self.statements) >= _MOST_STATEMENTS:
+            raise Uncapturable(f"calls more than {_MOST_STATEMENTS:,} functions of torch")
+        statement.function = _full_name(func)
+        statement.kwargs = _without_defaults(func, statement.kwargs)
+        if not statement.operands and made[0].device == self._device:
+            statement.kwargs["device"] = self._device
+        self._known.update(map(id, made))
+        self.statements.append(statement)
+
+
+def _frozen(value: Any) -> Any:
+    """A list may change after the call that it was given to."""
+    if isinstance(value, list):
+        return [*map(_frozen, value)]
+    return tuple(map(_frozen, value)) if isinstance(value, tuple) else value
+
+
+def _full_name(func: Callable[..., Any]) -> str:
+    if path := operator_path(func):
+        return f"torch.ops.{path}"
+    name = getattr(func, "__name__", "")
+    if name == "__get__":
+        return f"torch.Tensor.{func.__self__.__name__}.__get__"  # type: ignore[attr-defined]
+    for prefix, namespace in _NAMESPACES.items():
+        # An adapter or a target may have wrapped it.
+        if inspect.unwrap(getattr(namespace, name, object)) is inspect.unwrap(func):
+            return f"{prefix}.{name}"
+    if found := resolve_name(func):
+        return str(found)
+    raise Uncapturable(f"calls {name or func}, which has no public name in torch")
+
+
+def _without_defaults(func: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """torch's Python functions pass on all of their parameters, given or not."""
+    if not inspect.isfunction(inspect.unwrap(func)):
+        return kwargs
+    defaults = {name: p.default for name, p in inspect.signature(func).parameters.items()}
+    return {
+        name: value
+        for name, value in kwargs.items()
+        if not (type(value) is type(defaults.get(name, ...)) and value == defaults[name])
+    }

@@ -1,0 +1,173 @@
+"""Wraps the modules, functions and custom operators that are named as `MODULE:NAME`.
+
+Each is wrapped as soon as it exists, without importing anything, and unwrapped when no runtime
+wants it. A wrapper offers each call to the active runtime, and else calls the original.
+"""
+
+import functools
+import inspect
+import re
+import sys
+import types
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from kernelgauge.import_watch import ImportWatch
+from kernelgauge.runtime.capturing.names import loaded_module, member, module_name
+from kernelgauge.runtime.switch import MISS, switch
+from kernelgauge.torch_internals import (
+    custom_op_function,
+    custom_operator,
+    operator_kernels,
+    operator_path,
+)
+
+_OPERATORS = "torch.ops."
+_TOP_LEVEL = re.compile(r"\.[^:]*$")
+_imports = ImportWatch()
+_wanted: set[str] = set()
+_undo: dict[str, Callable[[], None]] = {}
+"""For each target that has been wrapped."""
+
+
+def set_targets(targets: Collection[str]) -> None:
+    """Have just these wrapped, now or when they are defined."""
+    _imports.close()
+    _wanted.clear()
+    _wanted.update(map(normal_name, targets))
+    for target in _undo.keys() - _wanted:
+        _undo.pop(target)()
+    _watch_new_classes(bool(_wanted))
+    if not _wanted:
+        return
+    for kind in _subclasses(torch.nn.Module):
+        _on_class(kind)
+    for target in sorted(_wanted):
+        module = target.partition(":")[0]
+        if loaded_module(module) is sys.modules["__main__"] or module.startswith(_OPERATORS):
+            _look_for(target)
+        else:
+            _imports.on_import(module, functools.partial(_look_for, target))
+    _watch_main()
+
+
+def is_wrapped(target: str) -> bool:
+    return target in _undo
+
+
+def normal_name(target: str) -> str:
+    module, _, name = target.partition(":")
+    return f"{module_name(module)}:{name}"
+
+
+def _subclasses(kind: type) -> list[type]:
+    children: list[type] = type.__subclasses__(kind)
+    return [each for child in children for each in (child, *_subclasses(child))]
+
+
+def _watch_new_classes(is_on: bool) -> None:
+    """This also sees a class that is defined in the main script, or within a function."""
+    base: Any = torch.nn.Module
+
+    def on_subclass(kind: type, /, **options: Any) -> None:
+        super(base, kind).__init_subclass__(**options)
+        _on_class(kind)
+
+    if is_on:
+        base.__init_subclass__ = classmethod(on_subclass)
+    elif getattr(base.__init_subclass__, "__module__", None) == __name__:
+        del base.__init_subclass__
+
+
+def _on_class(kind: type) -> None:
+    if (target := f"{module_name(kind.__module__)}:{kind.__qualname__}") in _wanted:
+        _wrap_attribute(target, kind, "forward", kind)
+    for target in _wanted - _undo.keys():  # an operator is defined before the module that calls it
+        if target.startswith(_OPERATORS):
+            _look_for(target)
+
+
+def _watch_main() -> None:
+    """The main script is never imported, so its lines are followed until it has its targets."""
+    main, frame = vars(sys.modules["__main__"]), inspect.currentframe()
+    while frame and frame.f_locals is not main:
+        frame = frame.f_back
+    defined = {
+        f"{module_name('__main__')}:{name}" for name in (frame.f_code.co_names if frame else ())
+    }
+
+    def missing() -> list[str]:
+        left = (target for target in _wanted - _undo.keys() if "<" not in target)
+        return [t for t in left if t.startswith(_OPERATORS) or _TOP_LEVEL.sub("", t) in defined]
+
+    def on_line(frame: types.FrameType, event: str, argument: object) -> Any:
+        for target in missing():
+            _look_for(target)
+        if missing():
+            return on_line
+        sys.settrace(None)
+        return None
+
+    if frame and missing() and sys.gettrace() is None:
+        frame.f_trace = on_line
+        sys.settrace(lambda *call: None)
+
+
+def _look_for(target: str, module: object = None) -> None:
+    home, _, dotted = target.partition(":")
+    *path, name = dotted.split(".")
+    if home.startswith(_OPERATORS):
+        owner, value = None, custom_operator(f"{home.removeprefix(_OPERATORS)}::{name}")
+    else:
+        owner = member(loaded_module(home), ".".join(path)) if path else loaded_module(home)
+        value = getattr(owner, name, None)
+    if operator := operator_path(value):
+        value = custom_operator("::".join(operator.split(".")[:2])) or value
+    if target in _undo or value is None:
+        return
+    if isinstance(value, type):
+        if issubclass(value, torch.nn.Module):
+            _wrap_attribute(target, value, "forward", value)
+    elif kernels := operator_kernels(value):
+        _undo[target] = functools.partial(kernels.update, {**kernels})
+        for device, kernel in kernels.items():
+            vars(kernel)["__signature__"] = inspect.signature(custom_op_function(value))
+            kernels[device] = _wrapper(target, kernel, None)
+    elif callable(value) and not isinstance(value, torch.nn.Module):
+        _wrap_attribute(target, owner, name, None)
+
+
+def _wrap_attribute(target: str, owner: Any, name: str, kind: type | None) -> None:
+    if target in _undo:
+        return
+    defined, wrapper = vars(owner).get(name), _wrapper(target, getattr(owner, name), kind)
+    placed = staticmethod(wrapper) if isinstance(defined, staticmethod | classmethod) else wrapper
+
+    def undo() -> None:
+        if vars(owner).get(name) is not placed:  # restoring would drop someone else's patch
+            return
+        if defined is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, defined)
+
+    setattr(owner, name, placed)
+    _undo[target] = undo
+
+
+def _wrapper(target: str, original: Callable[..., Any], kind: type | None) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if switch.unread:
+            switch.read_environment()
+        # A subclass inherits the wrapper, and is not the target.
+        if not switch.off and (kind is None or type(args[0]) is kind):
+            result = switch.offer(target, original, args, kwargs)
+            if result is not MISS:
+                return result
+        return original(*args, **kwargs)
+
+    # Dynamo limits how often one code object is compiled, so each target has its own.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(original, "__name__", "wrapper"))
+    return functools.wraps(original)(wrapper)

@@ -1,0 +1,322 @@
+"""Any module or function as a definition, and a kernel back in its place."""
+
+import collections
+import dataclasses
+import importlib
+import json
+import sys
+
+import making
+import pytest
+import torch
+import torch.nn.functional as F
+from runtime.captured import definitions, plus, stand_in, totals, trace
+from runtime.staging import measurement
+from torch import nn
+
+import kernelgauge as kg
+from kernelgauge.errors import InputError
+from kernelgauge.runtime.applying.rivals import NO_COMPILED_TIME, NO_TF32_TIME, allows_tf32
+from kernelgauge.runtime.tracing.folder import read_counts
+
+UNLIKE = "its code, state or arguments are not those that were traced"
+SCALE, STEPS, TABLE = 2.0, 0, torch.ones(8)
+
+
+class Gated(nn.Module):
+    def __init__(self, width=8, act=F.silu):
+        super().__init__()
+        self.up, self.act, self.gain = nn.Linear(width, 2 * width), act, 0.5
+
+    def forward(self, x):
+        gate, up = self.up(x).chunk(2, dim=-1)
+        return self.act(gate) * up * self.gain * SCALE
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.count, self.weight = function, 0, nn.Parameter(torch.rand(8) + 1)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def compiled(model, device, **options):
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    return torch.compile(model, backend=backend, fullgraph=True, dynamic=False, **options)
+
+
+def test_layers_and_sizes_share_one_readable_definition(tmp_path):
+    model = nn.Sequential(Gated(), Gated())
+    lines = trace(tmp_path, lambda: [model(torch.randn(n, 8)) for n in (1, 5, 1, 7)], Gated)
+    [definition] = definitions(tmp_path)
+    assert lines == [f"{__name__}:Gated: 8 calls captured as {definition.name}"]
+    assert definition.reference.endswith(
+        "def run(x, up_weight, up_bias):\n"
+        "    up = F.linear(x, up_weight, up_bias)\n"
+        "    [chunk, chunk_1] = up.chunk(2, dim=-1)\n"
+        "    silu = F.silu(chunk)\n"
+        "    return ((silu * chunk_1) * 0.5) * 2.0\n"
+    )
+    trace(tmp_path, lambda: model(torch.randn(1, 8)), Gated)  # a later run adds to it
+    counts = read_counts(tmp_path, definition)
+    workloads = [each.workload for each in kg.TraceSet.from_path(tmp_path).workloads[definition.name]]  # fmt: skip
+    assert {w.axes["rows"]: counts["apply", w.uuid] for w in workloads} == {1: 6, 5: 2, 7: 2}
+    assert len(definitions(tmp_path)) == 1 and "forward" in vars(Gated)
+    assert not hasattr(Gated.forward, "__wrapped__")
+
+
+def counting(self, x):
+    self.count += 1
+    return x * 2
+
+
+def counting_globally(self, x):
+    global STEPS
+    STEPS += 1
+    return x * 2
+
+
+class Straight(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda self, x: x[x > 0], "depend on a tensor's values"),
+        (lambda self, x: x * 2 if x.sum() > 0 else x, "reads a tensor's values in Python"),
+        (lambda self, x: x * TABLE, "neither an argument nor an attribute"),
+        (lambda self, x: F.dropout(x, 0.5), "draws random numbers"),
+        (lambda self, x: torch.autocast("cpu")(torch.mm)(x, x.T), "runs under autocast"),
+        (lambda self, x: x, "computes nothing"),
+        (lambda self, x: Straight.apply(x * self.weight), "gives another gradient"),
+        (lambda self, x: x * (2 if type(x) is torch.Tensor else 3), "gives another result"),
+        (counting, "can't get a kernel: it counts in Python, in Calling.count"),
+        (counting_globally, "can't get a kernel: it changes the global STEPS"),
+        (lambda self, x: (x * 2, x[0]), "can't get a kernel: it returns a view of an input"),
+    ],
+)
+def test_what_no_kernel_can_replace_is_named_with_the_reason(tmp_path, function, words):
+    model, x, results = Calling(function), torch.randn(4, 8), []
+    torch.manual_seed(0)
+    expected, state = model(x), torch.get_rng_state()
+    torch.manual_seed(0)
+    lines = trace(tmp_path, lambda: results.append(model(x)), Calling, mode=torch.enable_grad)
+    assert words in lines[-1] and not (tmp_path / "bindings").exists()
+    torch.testing.assert_close(results[0], expected)
+    assert torch.equal(torch.get_rng_state(), state) and {model.count, STEPS} <= {0, 2}
+
+
+def test_a_kernel_gets_only_calls_like_the_captured_one(tmp_path, monkeypatch):
+    x, model = torch.randn(4, 8), Gated()
+    trace(tmp_path, lambda: model(x), Gated)
+
+    class Derived(Gated):
+        pass
+
+    others = [Gated(act=F.relu), Gated(), Gated(), Gated(), Gated(), Derived()]
+    others[1].gain, others[2].up = 0.25, nn.Linear(8, 16, bias=False)
+    others[3].up.register_forward_hook(lambda module, args, output: -output)
+    others[4].up.forward = lambda x: x.repeat(1, 2)
+    with torch.no_grad():
+        expected = [each(x) for each in (model, *others)]
+        with kg.enable_apply(stand_in(tmp_path, plus(100))) as runtime:
+            torch.testing.assert_close([each(x) for each in (model, *others)], [expected[0] + 100, *expected[1:]])  # fmt: skip
+            assert model(x[:3]).max() < 50
+            monkeypatch.setattr(sys.modules[__name__], "SCALE", 4.0)
+            torch.testing.assert_close(model(x), 2 * expected[0])
+    assert totals(runtime) == {"hits": 1, UNLIKE: 6, "untested size": 1}
+
+
+def test_edited_code_falls_back_and_a_new_comment_does_not(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def call(body):
+        (tmp_path / "edited.py").write_text(f"def helper(x):\n    {body}\ndef f(x):\n    return helper(x)\n")  # fmt: skip
+        importlib.invalidate_caches()
+        found = importlib.import_module("edited").f(torch.ones(4)).max().item()
+        del sys.modules["edited"]
+        return found
+
+    trace(tmp_path / "set", lambda: call("return x * 2"), "edited:f")
+    for body, expected in (("return x*2  # twice", 102), ("return x * 3", 3)):
+        with kg.enable_apply(stand_in(tmp_path / "set", plus(100))):
+            assert call(body) == expected
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass
+class Cache:
+    keys: torch.Tensor | None = None
+    total: torch.Tensor | None = None
+
+
+def caching(self, x, cache):
+    cache.keys = x * self.weight if cache.keys is None else torch.cat([cache.keys, x * self.weight])
+    cache.total.add_(x.sum(0))
+    return Pair({"turned": (x + 1).t()}, cache)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_state_and_structured_results_come_back(tmp_path, device, compiles):
+    model, rows = Calling(caching).to(device), torch.randn(3, 4, 8, device=device)
+
+    def run(model=model):
+        cache = Cache(total=torch.zeros(8, device=device))
+        results = [model(x, cache) for x in rows]
+        assert all(type(each) is Pair and each.right is cache for each in results)
+        return [each.left["turned"].t().view(-1) for each in results], cache.keys, cache.total
+
+    trace(tmp_path, run, Calling)
+    with torch.no_grad():
+        expected = run()
+        with kg.enable_apply(stand_in(tmp_path, on=device)) as runtime:
+            torch.testing.assert_close(run(compiled(model, device) if compiles else model), expected)  # fmt: skip
+    assert totals(runtime) == {"hits": 3}
+
+
+def test_hidden_writes_are_found_and_drawn_inputs_stay_valid(tmp_path):
+    training, evaluating = nn.BatchNorm1d(8), nn.BatchNorm1d(8).eval()
+    trace(tmp_path, lambda: [norm(torch.randn(6, 8)) for norm in (training, evaluating)], "torch.nn:BatchNorm1d")  # fmt: skip
+    written = [[n for n, s in d.inputs.items() if s.in_place] for d in definitions(tmp_path)]
+    assert sorted(written) == [[], ["running_mean", "running_var", "num_batches_tracked"]]
+    assert training.num_batches_tracked == 1
+    dataset = kg.TraceSet.from_path(stand_in(tmp_path))
+    assert [result.status for each in making.evaluate(dataset).values() for result in each[-1:]] == ["PASSED"] * 2  # fmt: skip
+
+
+@torch.library.custom_op("capturing::cubed", mutates_args=())
+def cubed(x: torch.Tensor, shift: float) -> torch.Tensor:
+    return x**3 + shift
+
+
+@pytest.mark.parametrize("target", [f"{__name__}:cubed", "torch.ops.capturing:cubed", Calling])
+def test_a_custom_operator_is_captured_by_its_body(tmp_path, target):
+    model, x = Calling(lambda self, x: torch.ops.capturing.cubed(x, 1.0)), torch.full((4, 8), 2.0)
+    trace(tmp_path, lambda: model(x), target)
+    assert definitions(tmp_path)[0].reference.endswith(f"({'input' if target is Calling else 'x'} ** 3) + 1.0\n")  # fmt: skip
+    with torch.no_grad(), kg.enable_apply(stand_in(tmp_path, plus(100))):
+        assert model(x).max() == 109
+    assert model(x).max() == 9
+
+
+def test_apply_gives_a_function_without_a_definition_one(tmp_path, caplog):
+    @kg.apply("shifted")
+    def shifted(x, unused, by):
+        return x + by
+
+    @kg.apply("inverse")
+    def inverse(x, of):
+        return x * (1 / of)
+
+    x = torch.ones(4, 8)
+    trace(tmp_path, lambda: [shifted(x[:1], x, 1.0), shifted(x[:3], x, by=2.0), inverse(x, 4)])
+    trace(tmp_path, lambda: inverse(x, 2))
+    dataset = kg.TraceSet.from_path(tmp_path)
+    assert dataset.definitions["shifted"].reference.endswith("run(x, unused, by):\n    return x + by\n")  # fmt: skip
+    assert [len(dataset.workloads[name]) for name in ("shifted", "inverse")] == [2, 1]
+    assert "holds only where of == 4" in caplog.text
+    with kg.enable_apply(stand_in(tmp_path, plus(100))):
+        assert [y.max() for y in (shifted(x[:3], x, 2.0), inverse(x, 4), inverse(x, 2))] == [103, 100.25, 0.5]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("compiled_us", "outcome"),
+    [(50, "hits"), (10, "does not beat the compiled reference"), (None, NO_COMPILED_TIME)],
+)
+def test_compiled_code_gets_a_kernel_only_if_it_beats_the_compiler(tmp_path, compiled_us, outcome):
+    model, x = Gated(), torch.randn(4, 8)
+    trace(tmp_path, lambda: model(x), Gated)
+    with torch.no_grad(), kg.enable_apply(stand_in(tmp_path, plus(100), compiled_us=compiled_us)) as runtime:  # fmt: skip
+        assert (compiled(model, "cpu")(x).min() > 50) == (outcome == "hits")
+        assert totals(runtime) == {outcome: 1} and model(x).min() > 50
+
+
+@pytest.fixture
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_a_model_with_tf32_needs_a_rival_with_it(tmp_path, device, tf32):
+    model, x = Gated().to(device), torch.randn(4, 8, device=device)
+    trace(tmp_path, lambda: model(x), Gated)
+    with torch.no_grad(), kg.enable_apply(stand_in(tmp_path, on=device)) as runtime:
+        torch.compiler.reset()
+        torch.compile(model, backend="eager", fullgraph=True)(x)
+    assert allows_tf32() and totals(runtime) == {NO_TF32_TIME if device == "cuda" else "hits": 1}
+
+
+TRIPLED_GRADIENT = """
+class Tripled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: 3 * grad)
+plain = run
+def run(*inputs): return Tripled.apply(plain(*inputs))
+"""
+OVERWRITES = measurement(10) | {"warnings": ['its training step writes over "x", which is right']}
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_kernel_whose_backward_passed_serves_training(tmp_path, device, compiles):
+    model, x = nn.Sequential(Gated(), Gated()).to(device), torch.randn(4, 8, device=device)
+    cases = [({"step_us": 20}, "hits"), ({}, "needs gradients")]
+    if device == "cpu":
+        slow = (
+            "does not beat the compiled reference" if compiles else "does not win a training step"
+        )
+        cases += [({"step_us": 300}, slow), ({"step_us": 20, "measurement": OVERWRITES}, "needs gradients")]  # fmt: skip
+
+    def gradients(run):
+        return torch.autograd.grad(run(x).sum(), [layer.up.weight for layer in model])
+
+    first, last = gradients(model)
+    for index, (options, outcome) in enumerate(cases):
+        trace(root := tmp_path / str(index), lambda: model(x), Gated, mode=torch.enable_grad)
+        with kg.enable_apply(stand_in(root, TRIPLED_GRADIENT, device, **options)) as runtime:
+            found = gradients(compiled(model, device) if compiles else model)
+        factor = 3 if outcome == "hits" else 1
+        torch.testing.assert_close(found, (factor**2 * first, factor * last))
+        assert totals(runtime) == {outcome: 2}
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_replay_a_captured_modules_kernel(tmp_path):
+    model, x = Gated().cuda(), torch.randn(4, 8, device="cuda")
+    trace(tmp_path, lambda: model(x), Gated)
+    with torch.no_grad():
+        expected = model(2 * x) + 100
+        with kg.enable_apply(stand_in(tmp_path, plus(100), "cuda")):
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                y = model(x)
+            x.mul_(2)
+            graph.replay()
+            torch.testing.assert_close(y, expected)
+            graphed = compiled(model, "cuda", mode="reduce-overhead")
+            for _ in range(4):
+                torch.testing.assert_close(graphed(x).clone(), expected)
+
+
+def test_bad_targets_and_bindings_name_the_remedy(tmp_path, caplog):
+    with pytest.raises(InputError, match="app:Block for a class in app"):
+        kg.enable_tracing(tmp_path, targets=["app.py:Block"])
+    assert trace(tmp_path, lambda: Gated()(torch.ones(2, 8)), Gated, "torch.nn:Lnear", nn.GELU)[1:] == [
+        "torch.nn:Lnear: no module class, function or custom operator of this name was loaded",
+        "torch.nn.modules.activation:GELU: was not called",
+    ]  # fmt: skip
+    [path] = stand_in(tmp_path).glob("bindings/*/*.json")
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps(stored | {"definition_hash": "other"}))
+    with kg.enable_apply(tmp_path) as runtime:
+        assert (runtime.targets, "was edited after its capture" in caplog.text) == ([], True)
+    path.write_text(json.dumps(stored | {"version": 2}))
+    with pytest.raises(InputError, match="upgrade kernelgauge"):
+        kg.enable_apply(tmp_path)
