@@ -24,7 +24,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 CALLS, REPEATS, ROUNDS = 100, 20, 40  # short samples, so that some escape a busy machine
 WIDTH = 64
 RETURNING = "def run(x, weight): return x.new_empty(0)"
-RETURNING_ROWS = "def run(x, weight): return x.new_empty(1, 1)"
+RETURNING_ROWS = "def run(x, weight): return x.new_empty(x.shape[0], 1)"
 FILLING = "def run(x, weight, y): pass"
 
 
@@ -98,12 +98,15 @@ def measure():
         "fallback": fallback,
         "routed": kg.apply("norm0")(fallback),
         "filled": kg.apply("filled")(fallback),
+        "of_range": kg.apply(narrow.name)(fallback),
         "F": torch.nn.functional,
     }
     shapes = {"x": (1, WIDTH), "y": (1, WIDTH), "tokens": (1, 1, WIDTH), "w": (WIDTH,)}
     shapes["matrix"] = (WIDTH, WIDTH)
     names |= {name: torch.ones(shape, device=DEVICE) for name, shape in shapes.items()}
     ours, off, direct = stopped(kg, others, 8), nullcontext(), "kernel(x, w)"
+    with kg.enable_apply(others, kg.ApplyConfig(on_miss_policy="use_nearest")) as nearest:
+        names["wide"] = torch.ones(9, WIDTH, device=DEVICE)  # served as a size within a range is
     flattened = "of_rows(tokens.view(-1, 64), y).view(1, 1, 1)"
     cases = {
         "hit": ("routed(x, w)", direct, stopped(kg, small, 8)),
@@ -113,6 +116,7 @@ def measure():
         "hit through rms_norm": ("F.rms_norm(x, (64,), w, 1e-5)", direct, ours),
         "linear, 3 axes, less 2 views": ("F.linear(tokens, y, None)", flattened, ours),
         "linear, 3 axes": ("F.linear(tokens, y, None)", "of_rows(x, y)", ours),
+        "hit between tested sizes": ("of_range(wide, y)", "of_rows(wide, y)", nearest),
         "disabled": ("routed(x, w)", "fallback(x, w)", off),
     }
     if importlib.util.find_spec("flashinfer_bench"):
@@ -127,7 +131,8 @@ def measure():
                 timers = [timeit.Timer(statement, globals=names) for statement in statements]
                 seconds = [min(timer.repeat(REPEATS, CALLS)) for timer in timers]
             best[name] = [*map(min, best[name], seconds)]
-    assert [s["misses"] for s in ours.stats().values()] == [0] * 5, "a call fell back"
+    misses = [stats["misses"] for each in (ours, nearest) for stats in each.stats().values()]
+    assert misses == [0] * 6, "a call fell back"
     return {name: (through - direct) / CALLS * 1e9 for name, (through, direct) in best.items()}
 
 

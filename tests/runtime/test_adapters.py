@@ -56,6 +56,8 @@ def test_a_datasets_own_definition_serves_only_its_dtype_and_epsilon(tmp_path):
     with kg.enable_apply(tmp_path):
         assert F.linear is LINEAR  # no product wins
         assert [F.rms_norm(x, [4096], weight, eps)[0, 0] for eps in (1e-5, 1e-6)] == [101, 1]
+        with pytest.raises(RuntimeError):
+            F.rms_norm(x, [4096], weight[:64], 1e-5)
 
 
 @pytest.fixture

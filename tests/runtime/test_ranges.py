@@ -183,6 +183,18 @@ def test_a_kernel_that_refuses_a_size_within_its_range_falls_back(tmp_path):
         assert [compiled(torch.zeros(rows, 64)).mean() for rows in (97, 401, 98)] == [1, 0, 0]
 
 
+def test_results_between_the_checked_sizes_are_dense_and_of_the_right_shape(tmp_path):
+    source = """
+    def run(x):
+        odd = {97: x[:96] + 1, 98: (x.t().contiguous() + 1).t(), 99: [x + 1]}
+        return odd.get(len(x), x + 1)
+    """
+    staged(tmp_path, planned(rows=(3, 400)), [(making.solution(source), lambda rows: 10)])
+    with kg.enable_apply(tmp_path):
+        found = [double(torch.zeros(rows, 64)) for rows in (97, 98, 99, 100)]
+    assert [(y.mean(), y.is_contiguous()) for y in found] == [(0, True), *[(1, True)] * 3]
+
+
 def test_a_later_releases_range_is_refused():
     stored = planned(rows=(1, 2))[0].workload.model_dump(mode="json")
     stored["range"]["version"] = 2

@@ -96,10 +96,11 @@ def try_dispatch_rmsnorm(caller: str, x: Any, weight: Any, eps: Any, width: Any 
         return leave("rmsnorm", caller, "no weight" if weight is None else why_not_plain(weight))
     if not isinstance(eps, float):
         return leave("rmsnorm", caller, "no eps")
-    size = weight.numel()
-    if weight.ndim != 1 or (width is not None and width != size):
-        return leave("rmsnorm", caller, "another shape")
-    return try_dispatch_rows(("rmsnorm", caller, weight.dtype, size, eps), size, x, weight)
+    if type(width) is not int:  # else the route holds the weight's shape against it
+        if weight.ndim != 1 or (width is not None and width != weight.shape[0]):
+            return leave("rmsnorm", caller, "another shape")
+        width = weight.shape[0]
+    return try_dispatch_rows(("rmsnorm", caller, weight.dtype, width, eps), width, x, weight)
 
 
 PATCHES = [

@@ -75,14 +75,19 @@ def checking_shapes(definition: Definition, kernel: Kernel, axes: Mapping[str, i
         return kernel
     shapes, names = definition.get_output_shapes(axes), [*definition.outputs]
 
-    def function(*inputs: Any) -> list[Any]:
-        values = returned_values(kernel.function(*inputs), names)
+    only = torch.Size(shapes[0]) if len(shapes) == 1 and shapes[0] else None
+
+    def function(*inputs: Any) -> Any:
+        result = kernel.function(*inputs)
+        if type(result) is torch.Tensor and result.shape == only and result.is_contiguous():
+            return result
+        values = returned_values(result, names)
         for value, shape in zip(values, shapes, strict=True):
             if shape and [*value.shape] != shape:
                 raise ReturnError(f"returned the shape {[*value.shape]} in place of {shape}")
-        return values
+        return _as_returned([_dense_and_unshared(value, False) for value in values])
 
-    return replace(kernel, function=function, returns_dense=False)
+    return replace(kernel, function=function, returns_dense=True)
 
 
 def written_indices(definition: Definition, call: Call) -> list[int]:
@@ -137,8 +142,7 @@ def _in_style(
 
     def making_dense(*args: Any) -> Any:
         returned = returned_values(function(*args), names)
-        values = [_dense_and_unshared(value, kernel.shares_results) for value in returned]
-        return values[0] if len(values) == 1 else tuple(values) or None
+        return _as_returned([_dense_and_unshared(v, kernel.shares_results) for v in returned])
 
     if call.with_destinations and kernel.takes_destinations:
         return zeroing if wants_zeros else function
@@ -147,6 +151,10 @@ def _in_style(
     if kernel.takes_destinations:
         return allocating_one if len(names) == 1 else allocating
     return function if kernel.returns_dense and not kernel.shares_results else making_dense
+
+
+def _as_returned(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values) or None
 
 
 def _dense_and_unshared(value: Any, is_shared: bool) -> Any:
