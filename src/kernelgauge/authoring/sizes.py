@@ -13,7 +13,7 @@ from typing import Any
 from kernelgauge.dataset.blobs import without_blobs
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.cases import case_uuid
-from kernelgauge.evaluating.stress import consistent_axes
+from kernelgauge.evaluating.constraints import consistent_axes
 from kernelgauge.formats import AxisConst, AxisExpr, Definition, SafetensorsInput, Workload
 from kernelgauge.formats.definition import functions_in
 

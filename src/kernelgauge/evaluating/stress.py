@@ -18,8 +18,6 @@ from kernelgauge.formats import Definition, DType, RandomInput, SafetensorsInput
 from kernelgauge.formats.definition import conventions
 from kernelgauge.formats.workload import check_fit, is_of_a_range
 
-__all__ = ["consistent_axes", "passing_solutions", "run_stress", "stressed", "variants_of"]
-
 _STRETCHES = {
     "times 32": (32.0, 0.0),  # overflows a narrow sum
     "over 1024": (1 / 1024, 0.0),  # shows a lost epsilon

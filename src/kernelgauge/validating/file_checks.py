@@ -38,6 +38,7 @@ from kernelgauge.formats.definition import (
 from kernelgauge.formats.dtypes import is_integer
 from kernelgauge.formats.expressions import NoValue, Operand, value_of
 from kernelgauge.formats.roles import role_of
+from kernelgauge.formats.workload import is_of_a_range
 from kernelgauge.validating.report import Message, error, info, warning
 
 _STORED_AS = {
@@ -104,7 +105,8 @@ def check_results(
         yield error(f'{count} results are of "{name}", which is no solution here; add or drop it')
     if count := sum(trace.evaluation is None for trace in results):
         yield error(f"{count} results name a solution and have no evaluation; drop them")
-    if count := sum(trace.workload.uuid not in uuids for trace in results):
+    unlisted = (trace.workload for trace in results if trace.workload.uuid not in uuids)
+    if count := sum(not is_of_a_range(workload) for workload in unlisted):
         yield warning(f"{count} results are of workloads that are not here; add or drop those")
 
 
