@@ -97,6 +97,20 @@ def test_a_modules_members_and_what_intercepts_it_are_seen():
     assert module(torch.ones(3, 2)).shape == (3, 2)
 
 
+def test_every_call_of_a_module_and_a_range_are_seen():
+    module, plain = torch.nn.ReLU(), internals.module_call()
+    assert internals.compiled_module(torch.compile(module)) is module
+    assert internals.compiled_module(module) is None
+    internals.set_module_call(lambda module, x: -plain(module, x))
+    try:
+        with torch.profiler.profile() as profiler, internals.profiler_range("around"):
+            assert module(torch.ones(())) == -1
+    finally:
+        internals.set_module_call(plain)
+    [event] = [event for event in profiler.events() if event.name == "around"]
+    assert "aten::relu" in [child.name for child in event.cpu_children]
+
+
 def test_tensors_without_memory_have_symbolic_sizes():
     symbols = internals.Symbols()
     with symbols.mode:

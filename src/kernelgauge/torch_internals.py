@@ -6,6 +6,7 @@ but all functions except the first need it to be loaded.
 
 import contextlib
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -250,16 +251,35 @@ def is_intercepted(module: Any) -> bool:
     )
 
 
+def module_call() -> Callable[..., Any]:
+    """What calling any module runs: its hooks and its `forward`. It takes the module first."""
+    return _torch().nn.Module._call_impl  # type: ignore[no-any-return]
+
+
+def set_module_call(function: Callable[..., Any]) -> None:
+    _torch().nn.Module._call_impl = function
+
+
+def profiler_range(name: str) -> Any:
+    """A context that the profiler sees as an operator, so kernels launched in it count for it."""
+    return _torch()._C._profiler._RecordFunctionFast(name)
+
+
+def compiled_module(module: Any) -> Any:
+    """For what `torch.compile` made of a module, that module. Else None."""
+    return module._modules.get("_orig_mod")
+
+
 def forget_compiled_call(module: Any) -> None:
     """Undo `module.compile()`, whose result is bound to the module that it was called on."""
     vars(module).pop("_compiled_call_impl", None)
 
 
 @contextlib.contextmanager
-def seeming_compiled() -> Iterator[None]:
-    """Within it `torch.compiler.is_compiling()` is true, though nothing is being compiled."""
+def seeming_compiled(value: bool = True) -> Iterator[None]:
+    """Within it `torch.compiler.is_compiling()` has this value, while nothing is being compiled."""
     compiler = _torch().compiler
-    before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+    before, compiler._is_compiling_flag = compiler._is_compiling_flag, value
     try:
         yield
     finally:
@@ -270,6 +290,7 @@ class Symbols:
     """Makes tensors that have no memory, and whose sizes may be symbols."""
 
     def __init__(self) -> None:
+        self._numbers = itertools.count()
         self._shapes = importlib.import_module("torch.fx.experimental.symbolic_shapes")
         self._environment = self._shapes.ShapeEnv(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
@@ -282,7 +303,8 @@ class Symbols:
 
     def size(self, value: int) -> Any:
         """A new symbol, for any size from 2. `value` decides the branches that are taken."""
-        source = importlib.import_module("torch._dynamo.source").ConstantSource(f"size{value}")
+        name = f"size{next(self._numbers)}"
+        source = importlib.import_module("torch._dynamo.source").ConstantSource(name)
         symbol = self._environment.create_symbol(value, source, self._shapes.DimDynamic.DYNAMIC)
         return self._environment.create_symintnode(symbol, hint=value)
 

@@ -6,12 +6,12 @@ from runtime.staging import measurement, result
 
 import kernelgauge as kg
 from kernelgauge.dataset.writing import write_solution
-from kernelgauge.runtime.capturing.names import name_of
+from kernelgauge.runtime.capturing.names import plain_name
 
 
 def trace(root, run, *targets, mode=torch.no_grad):
     """Returns the lines that `kernelgauge trace` would print."""
-    names = [target if isinstance(target, str) else name_of(target) for target in targets]
+    names = [target if isinstance(target, str) else plain_name(target) for target in targets]
     with kg.enable_tracing(root, targets=names) as tracer:
         with mode():
             run()

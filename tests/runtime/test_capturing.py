@@ -70,7 +70,7 @@ def test_layers_and_sizes_share_one_readable_definition(tmp_path):
 
 def counting(self, x):
     self.count += 1
-    return x * 2
+    return x * self.count
 
 
 def counting_globally(self, x):
@@ -95,7 +95,7 @@ class Straight(torch.autograd.Function):
         (lambda self, x: x, "computes nothing"),
         (lambda self, x: Straight.apply(x * self.weight), "gives another gradient"),
         (lambda self, x: x * (2 if type(x) is torch.Tensor else 3), "gives another result"),
-        (counting, "can't get a kernel: it counts in Python, in Calling.count"),
+        (counting, "can't get a kernel: it computes with a number that it changes, count"),
         (counting_globally, "can't get a kernel: it changes the global STEPS"),
         (lambda self, x: (x * 2, x[0]), "can't get a kernel: it returns a view of an input"),
     ],
@@ -103,12 +103,15 @@ class Straight(torch.autograd.Function):
 def test_what_no_kernel_can_replace_is_named_with_the_reason(tmp_path, function, words):
     model, x, results = Calling(function), torch.randn(4, 8), []
     torch.manual_seed(0)
+    model.count = 2
     expected, state = model(x), torch.get_rng_state()
     torch.manual_seed(0)
+    model.count = 2
     lines = trace(tmp_path, lambda: results.append(model(x)), Calling, mode=torch.enable_grad)
     assert words in lines[-1] and not (tmp_path / "bindings").exists()
     torch.testing.assert_close(results[0], expected)
-    assert torch.equal(torch.get_rng_state(), state) and {model.count, STEPS} <= {0, 2}
+    assert torch.equal(torch.get_rng_state(), state) and STEPS in (0, 2)
+    assert model.count == 2 + (function is counting)
 
 
 def test_a_kernel_gets_only_calls_like_the_captured_one(tmp_path, monkeypatch):
@@ -130,6 +133,21 @@ def test_a_kernel_gets_only_calls_like_the_captured_one(tmp_path, monkeypatch):
             monkeypatch.setattr(sys.modules[__name__], "SCALE", 4.0)
             torch.testing.assert_close(model(x), 2 * expected[0])
     assert totals(runtime) == {"hits": 1, UNLIKE: 6, "untested size": 1}
+
+
+def scaling(factor):
+    class Scaling(nn.Module):
+        def forward(self, x):
+            return x * factor
+
+    return Scaling()
+
+
+def test_local_classes_of_one_name_are_told_apart(tmp_path):
+    x, models = torch.ones(4, 8), [scaling(factor) for factor in (2, 3, 4)]
+    trace(tmp_path, lambda: [model(x) for model in models[:2]], type(models[0]))
+    with kg.enable_apply(stand_in(tmp_path, plus(100))):
+        assert [model(x).max() for model in models] == [102, 103, 4]
 
 
 def test_edited_code_falls_back_and_a_new_comment_does_not(tmp_path, monkeypatch):
@@ -156,10 +174,12 @@ Pair = collections.namedtuple("Pair", "left right")
 class Cache:
     keys: torch.Tensor | None = None
     total: torch.Tensor | None = None
+    length: int = 0
 
 
 def caching(self, x, cache):
     cache.keys = x * self.weight if cache.keys is None else torch.cat([cache.keys, x * self.weight])
+    cache.length += len(x)
     cache.total.add_(x.sum(0))
     return Pair({"turned": (x + 1).t()}, cache)
 
@@ -172,7 +192,12 @@ def test_state_and_structured_results_come_back(tmp_path, device, compiles):
         cache = Cache(total=torch.zeros(8, device=device))
         results = [model(x, cache) for x in rows]
         assert all(type(each) is Pair and each.right is cache for each in results)
-        return [each.left["turned"].t().view(-1) for each in results], cache.keys, cache.total
+        return (
+            [each.left["turned"].t().view(-1) for each in results],
+            cache.keys,
+            cache.total,
+            cache.length,
+        )
 
     trace(tmp_path, run, Calling)
     with torch.no_grad():

@@ -3,15 +3,17 @@
 import json
 import logging
 import os
-import shutil
 import signal
 import sys
 from argparse import Namespace
 from collections.abc import Collection
 from importlib import import_module
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from kernelgauge.cli.console import show, tell
+from kernelgauge.cli.hotspots import find
+from kernelgauge.cli.measured_program import require_program
 from kernelgauge.cli.settings import fields_given, naming_the_flag
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import save_file
@@ -36,9 +38,13 @@ T = TypeVar("T")
 
 
 def trace(arguments: Namespace) -> None:
-    _require_program(arguments)
+    require_program(arguments.program)
     targets = checked_targets(arguments.target or ())
     make_folder(arguments.dataset)
+    if arguments.top:
+        if not (best := find(arguments.program).ranking.top(arguments.top)):
+            raise InputError('no module of this program can be captured; "hotspots" says why')
+        targets = checked_targets([*targets, *best])
     config = one_call_per_size()
     config.filter_policy = arguments.keep or config.filter_policy
     config.input_dump_policy = arguments.dump or config.input_dump_policy
@@ -47,10 +53,13 @@ def trace(arguments: Namespace) -> None:
 
 
 def apply(arguments: Namespace) -> None:
-    _require_program(arguments)
-    launch = Launch(
-        applying=_apply_configs(arguments), lock=arguments.lock and arguments.lock.absolute()
-    )
+    _become_program(arguments, launch_with_winners(arguments, arguments.lock)[0])
+
+
+def launch_with_winners(arguments: Namespace, lock: Path | None) -> tuple[Launch, Any]:
+    """How to start the program with the dataset's winners, and those."""
+    require_program(arguments.program)
+    launch = Launch(applying=_apply_configs(arguments), lock=lock and lock.absolute())
     if not arguments.dataset.exists():  # fail before the slow import of torch
         raise InputError(f"{arguments.dataset}: is not a folder; name a dataset's top folder")
     # Compiling here fills the caches, so each of the program's processes only loads.
@@ -65,7 +74,7 @@ def apply(arguments: Namespace) -> None:
         _log.warning('there are no results to choose from; make them with "kernelgauge run"')
     elif not winners.won:
         _log.warning('no kernel wins in this dataset; "kernelgauge explain" says why')
-    _become_program(arguments, launch)
+    return launch, winners
 
 
 def explain(arguments: Namespace) -> None:
@@ -120,11 +129,6 @@ def _decide(arguments: Namespace) -> tuple[TraceSet, list[Decision]]:
                 f"or name one of {', '.join(measured)}"
             )
     return dataset, decide(dataset, sorted(set(arguments.hardware or measured)), configs)
-
-
-def _require_program(arguments: Namespace) -> None:
-    if not shutil.which(name := arguments.program[0]):
-        raise InputError(f'"{name}" is no program; write its command line, as in: -- python app.py')
 
 
 def _become_program(arguments: Namespace, launch: Launch) -> None:

@@ -148,12 +148,22 @@ def checked_targets(targets: Iterable[str]) -> tuple[str, ...]:
     return listed
 
 
+class Measuring(Model):
+    folder: Path
+    """Each process that makes a step writes its log into a folder there."""
+    step: str | None = None
+    profiles: bool = False
+    eagerly: bool = False
+    """Nothing is compiled."""
+
+
 class Launch(Model):
     applying: ApplyConfigRegistry | None = None
     tracing: TracingConfigRegistry | None = None
     lock: Path | None = None
     targets: tuple[str, ...] = ()
     """The modules and functions to wrap, as `MODULE:NAME`."""
+    measuring: Measuring | None = None
     reports: bool = False
     """Each process that saw a call says so when it ends."""
 
@@ -168,6 +178,5 @@ def environment_for(root: Path, launch: Launch) -> dict[str, str]:
         "FIB_ENABLE_APPLY": "1" if launch.applying else "0",
         "FIB_ENABLE_TRACING": "1" if launch.tracing else "0",
         "_KERNELGAUGE_REPORTER": str(os.getpid()) if launch.reports else "",
-        "_KERNELGAUGE_TARGETS": " ".join(launch.targets),
         LAUNCH_VARIABLE: launch.model_dump_json(),
     }

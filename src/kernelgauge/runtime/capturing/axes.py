@@ -92,21 +92,37 @@ def _substituted(source: str, names: Mapping[str, str]) -> str:
 class ShapeChecks:
     """That the sizes of a call's tensors are as the capture took them to be."""
 
-    def __init__(self, symbols: Symbols, tensors: Mapping[str, tuple[Any, Any]]) -> None:
-        """`tensors` has each variable's real tensor, and the one without memory."""
+    def __init__(
+        self,
+        symbols: Symbols,
+        tensors: Mapping[str, tuple[Any, Any]],
+        counts: Mapping[str, tuple[int, Any]],
+    ) -> None:
+        """Both have a real value and its stand-in, by an expression that reads it."""
         self._symbols, self._variables, self._sizes = symbols, dict[str, str](), dict[str, int]()
         self.checks: list[str] = []
         for variable, (real, fake) in tensors.items():
             for place, symbol in enumerate(map(symbols.expression, fake.shape)):
                 if symbol.is_Symbol and str(symbol) not in self._variables:
-                    name = self._variables[str(symbol)] = f"n{len(self._variables)}"
-                    self._sizes[name] = real.shape[place]
-                    size = f"({name} := {variable}.shape[{place}])"
+                    size = self._named(symbol, f"{variable}.shape[{place}]", real.shape[place])
                     self.checks.append(f"{variable}.dim() == {real.dim()} and {size} > 1")
+        for source, (count, symbolic) in counts.items():
+            symbol = symbols.expression(symbolic)
+            is_new = symbol.is_Symbol and str(symbol) not in self._variables
+            if not is_new:
+                raise Uncapturable("counts in Python, and needs the count's value")
+            self.checks.append(
+                f"type({source}) is int and {self._named(symbol, source, count)} > 1"
+            )
         for variable, (_, fake) in tensors.items():
             sizes = ", ".join(map(self.number, fake.shape)) + ("," if fake.dim() == 1 else "")
             self.checks.append(f"{variable}.shape == ({sizes})")
         self.checks += sorted({*map(self._python, symbols.assumptions())})
+
+    def _named(self, symbol: Any, source: str, value: int) -> str:
+        name = self._variables[str(symbol)] = f"n{len(self._variables)}"
+        self._sizes[name] = value
+        return f"({name} := {source})"
 
     def number(self, value: Any) -> str:
         """As Python, over the checks' variables."""

@@ -5,7 +5,7 @@ import inspect
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,8 +66,17 @@ def _capture(
 ) -> Capture:
     with isolated(), _quietly():
         call = _Call(function, arguments, symbolic, is_named=name is not None)
-        definition, replay = call.definition(target), call.replay()
-        seen = replay.check(definition, arguments)
+        if call.counts and all(type(change.old) is int for change in call.counts):
+            # A binding can keep a count, such as a cache's length, if no tensor depends on it.
+            with contextlib.suppress(Uncapturable):
+                counting = _Call(function, arguments, symbolic, name is not None, call.counts)
+                return _checked(counting, target, name)
+        return _checked(call, target, name)
+
+
+def _checked(call: "_Call", target: str, name: str | None) -> Capture:
+    arguments, definition, replay = call.arguments, call.definition(target), call.replay()
+    seen = replay.check(definition, arguments)
     for key in seen.written:  # such as batch_norm's statistics, which torch does not declare
         definition.inputs[key].in_place = True
     for spec in definition.inputs.values():
@@ -85,9 +94,8 @@ def _is_parameter(call: "_Call", target: str, definition: Definition, place: int
     value = call.arguments[place]
     other = not value if isinstance(value, bool) else 2 * value + 1
     try:
-        with isolated(), _quietly():
-            again = _Call(call.function, call.arguments | {place: other}, call.symbolic, True)
-            return again.definition(target).reference == definition.reference
+        again = _Call(call.function, call.arguments | {place: other}, call.symbolic, True)
+        return again.definition(target).reference == definition.reference
     except Uncapturable:
         return False
 
@@ -122,14 +130,21 @@ class _Call:
         arguments: dict[Any, Any],
         symbolic: bool,
         is_named: bool,
+        kept: Sequence[Change] = (),
     ) -> None:
+        """The counts that are `kept` become symbols too. One below 2 stays as it is."""
         self.function, self.arguments, self._is_named = function, arguments, is_named
         self.symbolic, self._symbols, self._code = symbolic, Symbols(), CodeLog()
         self.obstacles: list[str] = []
+        self._kept = {
+            (c.owner, c.key): (c.old, self._symbols.size(c.old)) for c in kept if c.old > 1
+        }
         self._result = self._record(symbolic)
         changes = [*self._shadow.changes()]
-        counters = {(change.owner, change.key) for change in changes if change.is_count}
-        self._guards = Guards(arguments, self._shadow, unread=counters)
+        self.counts = [] if kept else [change for change in changes if change.is_count]
+        self.obstacles += [f"computes with a number that it changes, {c.key}" for c in self.counts]
+        unread = {*self._kept, *((change.owner, change.key) for change in self.counts)}
+        self._guards = Guards(arguments, self._shadow, unread)
         self._reached = {id(self._shadow.copies[k]): r for k, r in self._guards.reached.items()}
         """By the id of the copy."""
         self.obstacles += self._guards.obstacles
@@ -138,7 +153,7 @@ class _Call:
             if is_inner and is_intercepted(reached.value):
                 raise Uncapturable(f"calls {self._label(reached.path)}, which has hooks")
         self._outputs = self._find_outputs(changes)
-        self._changes = changes
+        self._changes = [change for change in changes if not (self.counts and change.is_count)]
         self._statements = needed(self._recorder.statements, self._outputs.values())
         if not self._statements:
             raise Uncapturable("computes nothing")
@@ -147,6 +162,8 @@ class _Call:
 
     def _record(self, symbolic: bool) -> Any:
         self._shadow, fakes = self._without_memory(symbolic)
+        for (owner, key), (_, symbol) in self._kept.items():
+            self._shadow.replace(owner, key, symbol)
         if self._is_named:
             for key, value in self.arguments.items():
                 if isinstance(key, int) and type(value) in (int, float):
@@ -300,8 +317,15 @@ class _Call:
         }
         checks = self._guards.checks + self._code.value_checks()
         checks += [f"{name}.dtype is {real.dtype}" for name, (real, _) in tensors.items()]
-        shapes = ShapeChecks(self._symbols, tensors)
-        inputs, more = self._input_sources(definition) if not self._is_named else ([], [])
+        counts = {
+            source: self._kept[key]
+            for key, source in self._guards.skipped.items()
+            if key in self._kept
+        }
+        shapes = ShapeChecks(self._symbols, tensors, counts)
+        inputs, more = (
+            self._input_sources(definition, any(orders)) if not self._is_named else ([], [])
+        )
         more += [f"has_functions{(name, *each)!r}" for name, each in self._code.digests().items()]
         given = {StorageWeakRef(fake.untyped_storage()) for _, fake in tensors.values()}
         if any(StorageWeakRef(t.untyped_storage()) in given for t in self._outputs.values()):
@@ -324,13 +348,13 @@ class _Call:
             result=rebuilder.source(self._result),
         )
 
-    def _input_sources(self, definition: Definition) -> tuple[list[str], list[str]]:
+    def _input_sources(self, definition: Definition, permutes: bool) -> tuple[list[str], list[str]]:
         """The expressions that give the inputs, and the checks that they need."""
         sources, checks, trained = [], [], []
         for name, (variable, _, tensor) in self._inputs.items():
             is_dense = tensor.is_contiguous()
-            # The results' strides follow from those of the inputs.
-            checks.append(f"{'' if is_dense else 'not '}{variable}.is_contiguous()")
+            if is_dense or permutes:  # the results' strides follow from those of the inputs
+                checks.append(f"{'' if is_dense else 'not '}{variable}.is_contiguous()")
             if tensor.is_floating_point():
                 trained.append(
                     f"{'' if _needs_gradient(tensor) else 'not '}{variable}.requires_grad"

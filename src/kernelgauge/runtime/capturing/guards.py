@@ -8,6 +8,7 @@ import collections
 import enum
 import inspect
 import types
+import weakref
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -37,6 +38,8 @@ class Guards:
     def __init__(self, arguments: dict[Any, Any], shadow: Shadow, unread: Collection[Any]) -> None:
         """`unread` has the members that are left out, as their owner's id and their key."""
         self._shadow, self._unread = shadow, unread
+        self.skipped: dict[tuple[int, Any], str] = {}
+        """For each of those, an expression that reads it."""
         keywords = tuple(key for key in arguments if isinstance(key, str))
         self.checks = [f"len(args) == {len(arguments) - len(keywords)}"]
         self.checks += [f"len(kwargs) == {len(keywords)}", *(f"{k!r} in kwargs" for k in keywords)]
@@ -86,6 +89,8 @@ class Guards:
         elif isinstance(value, types.MethodType):
             self._queue.append((f"{variable}.__func__", path, value.__func__))
             self._queue.append((f"{variable}.__self__", (*path, "__self__"), value.__self__))
+        elif type(value) is weakref.ref:
+            self._queue.append((f"{variable}()", path, value()))
         elif isinstance(value, int | float):  # such as numpy's
             self.checks.append(f"{variable} == {literal(float(value))}")
         elif not (is_tensor or isinstance(value, torch.device | types.ModuleType)):
@@ -97,12 +102,10 @@ class Guards:
             is_object = members(item) is not None and not isinstance(item, CONTAINERS)
             if not is_atom(key):
                 self.obstacles.append(f"reads a dict with a key of the type {type(key).__name__}")
-            elif (id(value), key) not in self._unread and (
-                not is_object or self._shadow.reads(item)
-            ):
+            elif not is_object or self._shadow.reads(item):
                 if isinstance(value, dict):
                     self.checks.append(f"{key!r} in {variable}")
-                self._queue.append((f"{variable}[{key!r}]", (*path, key), item))
+                self._add(value, f"{variable}[{key!r}]", (*path, key), item)
 
     def _check_attributes(self, variable: str, path: Path, value: Any) -> None:
         held, names = members(value) or {}, self._shadow.reads(value)
@@ -118,11 +121,17 @@ class Guards:
                 or (isinstance(item, torch.nn.Module) and self._shadow.reads(item))
             }
         for name in [*(name for name in held if name in names), *sorted(names - held.keys())]:
-            if (id(value), name) in self._unread or (name not in held and _is_code(value, name)):
+            if name not in held and _is_code(value, name):
                 continue
             item = held[name] if name in held else getattr(value, name, ...)
             if name in held or is_atom(item) or item is ...:
-                self._queue.append((f"getattr({variable}, {name!r}, ...)", (*path, name), item))
+                self._add(value, f"getattr({variable}, {name!r}, ...)", (*path, name), item)
+
+    def _add(self, owner: Any, source: str, path: Path, item: Any) -> None:
+        if (id(owner), path[-1]) in self._unread:
+            self.skipped[id(owner), path[-1]] = source
+        else:
+            self._queue.append((source, path, item))
 
 
 def _is_code(value: Any, name: str) -> bool:

@@ -1,6 +1,8 @@
 """Names of classes and functions, as `MODULE:NAME`, that mean the same in another process."""
 
+import contextlib
 import functools
+import inspect
 import sys
 import types
 from pathlib import Path
@@ -44,9 +46,14 @@ def loaded(name: str) -> Any:
     return member(loaded_module(module), dotted)
 
 
+def plain_name(value: Any) -> str:
+    module = module_name(getattr(value, "__module__", None) or "")
+    return f"{module}:{getattr(value, '__qualname__', getattr(value, '__name__', ''))}"
+
+
 @constant_when_compiled
 def name_of(value: Any) -> str:
-    """It tells apart two lambdas of one place, and two closures of one function."""
+    """It tells apart the lambdas, closures and local modules that share a plain name."""
     try:
         return _name_of(value)
     except TypeError:  # it has no hash, so it is neither a class nor a function
@@ -57,19 +64,24 @@ def name_of(value: Any) -> str:
 def _name_of(value: Any) -> str:
     if isinstance(value, functools.partial):
         return f"{_name_of(value.func)}{_literals([*value.args, *value.keywords.items()])}"
-    module = module_name(getattr(value, "__module__", None) or "")
-    name = f"{module}:{getattr(value, '__qualname__', getattr(value, '__name__', ''))}"
-    if not (isinstance(value, types.FunctionType) and "<" in name):
+    name = plain_name(value)
+    function = inspect.unwrap(getattr(value, "forward", value)) if "<" in name else None
+    if not isinstance(function, types.FunctionType):
         return name
-    code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
-    return (
-        f"{name}{_literals([*cells, *(value.__defaults__ or ()), *code.co_consts, *code.co_names])}"
-    )
+    held = [
+        *(function.__defaults__ or ()),
+        *function.__code__.co_consts,
+        *function.__code__.co_names,
+    ]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            held.append(cell.cell_contents)
+    return f"{name}{_literals(held)}"
 
 
 def _literals(values: Any) -> list[Any]:
     return [
-        _literals(value) if isinstance(value, tuple) else value
-        for value in values
-        if isinstance(value, (*_LITERALS, tuple))
+        _literals(v) if isinstance(v, tuple) else v if isinstance(v, _LITERALS) else plain_name(v)
+        for v in values
+        if isinstance(v, (*_LITERALS, tuple)) or callable(v)
     ]

@@ -11,6 +11,7 @@ import enum
 import functools
 import math
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -100,7 +101,6 @@ class Change(NamedTuple):
 
     @property
     def is_count(self) -> bool:
-        """A number that changes would need a new capture for each call."""
         return {type(self.old), type(self.new)} <= {int, float, *_SYMBOLS}
 
 
@@ -124,6 +124,8 @@ class Shadow:
             return self.copies.setdefault(id(value), self._convert(value))
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self._copy(value.__self__))
+        if type(value) is weakref.ref and value() is not None:  # as nn.LSTM has of its weights
+            return weakref.ref(self._copy(value()))
         if (parts := members(value)) is None:
             return copy.copy(value) if type(value) in (set, collections.deque) else value
         if len(self.copies) > _MOST_OBJECTS:
@@ -139,6 +141,12 @@ class Shadow:
             home = made if isinstance(made, CONTAINERS) else vars(made)
             next((table for table in tables if key in table), home)[key] = item  # type: ignore[index]
         return made
+
+    def replace(self, owner: int, key: Any, value: Any) -> None:
+        """Give a copy another plain member, as if its original had that."""
+        made = self.copies[owner]
+        (made if isinstance(made, CONTAINERS) else vars(made))[key] = value  # type: ignore[index]
+        self._before[owner][key] = value
 
     @contextlib.contextmanager
     def noting_reads(self) -> Iterator[None]:

@@ -109,7 +109,9 @@ def _as_list(returned: Any) -> list[torch.Tensor]:
 def _order(tensor: torch.Tensor) -> list[int] | None:
     if tensor.is_contiguous() or 0 in tensor.stride():
         return None
-    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+    long = [axis for axis in order if tensor.shape[axis] > 1]
+    return None if long == sorted(long) else order
 
 
 def _gradients(outputs: Sequence[torch.Tensor], inputs: Sequence[Any]) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kernelgauge.runtime.capturing.guards import Reached
-from kernelgauge.runtime.capturing.names import loaded, name_of
+from kernelgauge.runtime.capturing.names import loaded, plain_name
 from kernelgauge.runtime.capturing.objects import Change, is_atom, literal, members
 
 
@@ -28,8 +28,6 @@ class Rebuilder:
     def update(self, change: Change, owner: Reached | None) -> str:
         if owner is None or change.new is ...:
             return self._refuse("changes a Python object in a way that can't be repeated")
-        if change.is_count:
-            return self._refuse(f"counts in Python, in {type(owner.value).__name__}.{change.key}")
         new = self.source(change.new)
         if isinstance(owner.value, list) and change.old is ...:
             return f"{owner.variable}.append({new})"
@@ -47,8 +45,8 @@ class Rebuilder:
             return self._number(value)
         if kind is torch.device:
             return "torch.device('cpu')" if value.type == "cpu" else f"{self._tensor}.device"
-        if isinstance(value, type) and loaded(name_of(value)) is value:
-            return f"loaded({name_of(value)!r})"
+        if isinstance(value, type) and loaded(plain_name(value)) is value:
+            return f"loaded({plain_name(value)!r})"
         if kind is tuple:
             return f"({''.join(f'{self.source(item)}, ' for item in value).strip()})"
         parts = members(value)

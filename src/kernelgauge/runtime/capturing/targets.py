@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from kernelgauge.import_watch import ImportWatch
-from kernelgauge.runtime.capturing.names import loaded_module, member, module_name
+from kernelgauge.runtime.capturing.names import loaded_module, member, module_name, plain_name
 from kernelgauge.runtime.switch import MISS, switch
 from kernelgauge.torch_internals import (
     custom_op_function,
@@ -28,17 +28,19 @@ _OPERATORS = "torch.ops."
 _TOP_LEVEL = re.compile(r"\.[^:]*$")
 _imports = ImportWatch()
 _wanted: set[str] = set()
-_undo: dict[str, Callable[[], None]] = {}
-"""For each target that has been wrapped."""
+_undo: dict[str, dict[int, Callable[[], None]]] = {}
+"""For each target that has been wrapped, by its owner's id. Local classes can share a name."""
+_outer: dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]] = {}
 
 
 def set_targets(targets: Collection[str]) -> None:
     """Have just these wrapped, now or when they are defined."""
     _imports.close()
     _wanted.clear()
-    _wanted.update(map(normal_name, targets))
+    _wanted.update(map(normal_name, targets), _outer)
     for target in _undo.keys() - _wanted:
-        _undo.pop(target)()
+        for undo in _undo.pop(target).values():
+            undo()
     _watch_new_classes(bool(_wanted))
     if not _wanted:
         return
@@ -51,6 +53,11 @@ def set_targets(targets: Collection[str]) -> None:
         else:
             _imports.on_import(module, functools.partial(_look_for, target))
     _watch_main()
+
+
+def wrap_target(target: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Have `wrap` go around this target from the next `set_targets` on, whichever runtime is on."""
+    _outer[normal_name(target)] = wrap
 
 
 def is_wrapped(target: str) -> bool:
@@ -82,7 +89,7 @@ def _watch_new_classes(is_on: bool) -> None:
 
 
 def _on_class(kind: type) -> None:
-    if (target := f"{module_name(kind.__module__)}:{kind.__qualname__}") in _wanted:
+    if (target := plain_name(kind)) in _wanted:
         _wrap_attribute(target, kind, "forward", kind)
     for target in _wanted - _undo.keys():  # an operator is defined before the module that calls it
         if target.startswith(_OPERATORS):
@@ -131,7 +138,7 @@ def _look_for(target: str, module: object = None) -> None:
         if issubclass(value, torch.nn.Module):
             _wrap_attribute(target, value, "forward", value)
     elif kernels := operator_kernels(value):
-        _undo[target] = functools.partial(kernels.update, {**kernels})
+        _undo[target] = {id(value): functools.partial(kernels.update, {**kernels})}
         for device, kernel in kernels.items():
             vars(kernel)["__signature__"] = inspect.signature(custom_op_function(value))
             kernels[device] = _wrapper(target, kernel, None)
@@ -140,7 +147,7 @@ def _look_for(target: str, module: object = None) -> None:
 
 
 def _wrap_attribute(target: str, owner: Any, name: str, kind: type | None) -> None:
-    if target in _undo:
+    if id(owner) in _undo.get(target, ()):
         return
     defined, wrapper = vars(owner).get(name), _wrapper(target, getattr(owner, name), kind)
     placed = staticmethod(wrapper) if isinstance(defined, staticmethod | classmethod) else wrapper
@@ -154,7 +161,7 @@ def _wrap_attribute(target: str, owner: Any, name: str, kind: type | None) -> No
             setattr(owner, name, defined)
 
     setattr(owner, name, placed)
-    _undo[target] = undo
+    _undo.setdefault(target, {})[id(owner)] = undo
 
 
 def _wrapper(target: str, original: Callable[..., Any], kind: type | None) -> Callable[..., Any]:
@@ -170,4 +177,5 @@ def _wrapper(target: str, original: Callable[..., Any], kind: type | None) -> Ca
 
     # Dynamo limits how often one code object is compiled, so each target has its own.
     wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(original, "__name__", "wrapper"))
-    return functools.wraps(original)(wrapper)
+    functools.update_wrapper(wrapper, original)
+    return _outer[target](wrapper) if target in _outer else wrapper

@@ -4,16 +4,18 @@ Libraries take other branches while they are compiled: transformers then passes 
 So within what would be compiled, `torch.compiler.is_compiling()` is true all the same.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from kernelgauge.torch_internals import seeming_compiled
+from kernelgauge.torch_internals import compile_every_shape, seeming_compiled
 
-compiled: list[str] = []
-"""The names of what the program has given to `torch.compile`."""
+backends: list[Any] = []
+"""That of each call of `torch.compile` in the program."""
+_plain_compile = torch.compile
 
 
 def after_compile(wrap: Callable[[Callable[..., Any], Any], Callable[..., Any]]) -> None:
@@ -25,7 +27,7 @@ def after_compile(wrap: Callable[[Callable[..., Any], Any], Callable[..., Any]])
         made = original(model, **options)  # without a model it calls `torch.compile` again
         if model is None or made is model:
             return made
-        compiled.append(getattr(model, "__qualname__", type(model).__qualname__))
+        backends.append(options.get("backend") or "inductor")
         if not isinstance(made, torch.nn.Module):
             return functools.wraps(made)(wrap(made, model))
         made.forward = functools.wraps(made.forward)(wrap(made.forward, model))
@@ -45,3 +47,11 @@ def run_eagerly() -> None:
         return call
 
     after_compile(wrap)
+
+
+@contextlib.contextmanager
+def compiled_anyway(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """The function as `torch.compile` makes it for fixed sizes, in a program that runs eagerly."""
+    compile_every_shape()
+    with torch.compiler.set_stance("default"), seeming_compiled(False):
+        yield _plain_compile(function, dynamic=False, backend=backends[-1])

@@ -1,11 +1,19 @@
 """Python runs this at start-up. It patches the libraries once the program imports torch."""
 
 import atexit
+import functools
 import importlib.machinery
 import importlib.util
+import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
+
+
+def _launch() -> dict[str, Any]:
+    """What the command has asked for. Its class would be slow to import in every process."""
+    return dict(json.loads(os.environ.get("_KERNELGAUGE_LAUNCH", "{}")))
 
 
 def _patch(torch: object) -> None:
@@ -17,15 +25,31 @@ def _patch(torch: object) -> None:
     from kernelgauge.runtime.switch import switch
     from kernelgauge.runtime.tracing import sigterm
 
-    switch.read_environment = read_environment
-    targets = os.environ.get("_KERNELGAUGE_TARGETS", "").split()
+    targets, measuring = _launch().get("targets", ()), _launch().get("measuring")
     is_tracing = os.environ.get("FIB_ENABLE_TRACING") == "1"
-    set_adapters(lambda family: not (targets and is_tracing))
-    set_targets(targets)
-    if is_tracing and targets:
+    is_applying = os.environ.get("FIB_ENABLE_APPLY") == "1"
+    switch.read_environment = read_environment
+    set_adapters(lambda family: is_applying or (is_tracing and not targets))
+    if (is_tracing and targets) or (measuring and measuring["eagerly"]):
         run_eagerly()
+    if measuring:
+        _measure(measuring)
+    set_targets(targets)
     if is_tracing:
         sigterm.set_handler()
+
+
+def _measure(settings: dict[str, Any]) -> None:
+    from kernelgauge.runtime.measuring.steps import StepWatch, seed
+
+    @functools.cache
+    def observer(process: int) -> Any:
+        from kernelgauge.runtime.measuring.observer import Observer
+
+        return Observer(Path(settings["folder"]), settings["profiles"])
+
+    seed()
+    StepWatch(lambda step: observer(os.getpid())(step), settings["step"], settings["eagerly"])
 
 
 def _report_no_calls() -> None:
@@ -33,7 +57,7 @@ def _report_no_calls() -> None:
     is_program = os.environ.get("_KERNELGAUGE_REPORTER") == str(os.getpid())
     if is_program and "kernelgauge.runtime.autostart" not in sys.modules:  # a call imports it
         seen = "linear without a bias, rms_norm, Llama-family modules, FlashInfer or apply"
-        if targets := os.environ.get("_KERNELGAUGE_TARGETS", "").split():
+        if targets := _launch().get("targets"):
             seen = f"{', '.join(targets)}; a target is MODULE:NAME, where that is defined"
         print(f"kernelgauge: the main process made no call of {seen}", file=sys.stderr)
 

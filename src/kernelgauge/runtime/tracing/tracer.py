@@ -154,7 +154,7 @@ class Tracer(Router):
         for name in (name for name in self.targets if name not in self._captured):
             unknown = "no module class, function or custom operator of this name was loaded"
             yield f"{name}: {'was not called' if is_wrapped(name) else unknown}"
-        if uncompiled.compiled and self._captured:
+        if uncompiled.backends and self._captured:
             yield 'the program compiles, so time kernels with "kernelgauge run --baseline compile"'
 
     def _writer(self, definition: Definition, config: TracingConfig) -> WorkloadWriter:

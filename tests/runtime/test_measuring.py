@@ -1,0 +1,253 @@
+"""`hotspots`, `trace --top` and `prove`."""
+
+import gc
+import json
+import multiprocessing
+import os
+import random
+import runpy
+import sys
+from pathlib import Path
+
+import making
+import pytest
+import torch
+from runtime.captured import definitions, plus, stand_in, totals, trace
+
+import kernelgauge as kg
+from kernelgauge.cli import measured_program
+from kernelgauge.cli.main import main
+from kernelgauge.runtime.choosing.rows import read_lock
+from kernelgauge.runtime.measuring import log, proof, ranking
+from kernelgauge.runtime.measuring.observer import kind_of
+from kernelgauge.runtime.measuring.profiling import Profiler
+from kernelgauge.runtime.measuring.steps import Step
+from kernelgauge.runtime.startup import sitecustomize
+
+LAYERS = """
+import time, torch
+
+class Wasteful(torch.nn.Module):
+    def forward(self, x):
+        for _ in range(40):
+            x = x.abs().sqrt().square()
+        return x
+
+class Waiting(torch.nn.Module):
+    def forward(self, x):
+        time.sleep(0.004)
+        return x.tanh()
+
+class Picky(torch.nn.Module):
+    def forward(self, x):
+        return x * 2 if x.isnan().any() else x.cos()
+
+def make(*kinds):
+    return torch.nn.Sequential(*(kind() for kind in kinds), torch.nn.Linear(64, 64))
+"""
+APP = """
+import sys, torch, layers
+
+device = "cuda" if "cuda" in sys.argv else "cpu"
+model = layers.make(*(getattr(layers, word) for word in sys.argv[1:] if word.istitle())).to(device)
+if "compile" in sys.argv:
+    model = torch.compile(model, backend="eager")
+x = torch.randn(256, 64, device=device)
+
+def step():
+    return model(x).sum().item()
+
+with torch.no_grad():
+    if "graph" in sys.argv:
+        model(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            model(x)
+    for _ in range(6):
+        graph.replay() if "graph" in sys.argv else step()
+"""
+SLOW = "\nimport time\nplain = run\ndef run(*inputs): return time.sleep(0.05) or plain(*inputs)\n"
+
+
+@pytest.fixture
+def app(tmp_path, monkeypatch):
+    """The folder of a program. Returns a function that runs a command on it, and gives its JSON."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(measured_program, "stop_as_on_ctrl_c", lambda *signals: None)
+    Path("layers.py").write_text(LAYERS)
+    Path("app.py").write_text(APP)
+    yield lambda command, words: main([*command.split(), "--", sys.executable, "app.py", *words.split()])  # fmt: skip
+    sys.modules.pop("layers", None)
+
+
+@pytest.fixture
+def forked(monkeypatch, unread):
+    """Each run of the program is a fork of this process, which has torch loaded already."""
+
+    def program(words, environment):
+        gc.freeze()  # or the search for the model's weights would copy this process's memory
+        unread()
+        os.environ.update(environment)
+        sys.argv = words[1:]
+        del sys.modules["layers"]
+        sitecustomize._patch(torch)
+        runpy.run_path(words[1])
+
+    def run(words, environment, printed):
+        printed.touch()
+        child = multiprocessing.get_context("fork").Process(target=program, args=(words, environment))  # fmt: skip
+        child.start()
+        child.join()
+        return child.exitcode
+
+    monkeypatch.setattr(measured_program, "_run", run)
+
+
+def planted(device="cpu", **additions):
+    """A dataset in which each of these layers has a winner: its reference, and this below it."""
+    layers = __import__("layers")
+    kinds = [getattr(layers, name) for name in additions]
+    model = layers.make(*kinds).to(device)
+    trace(root := Path("set").absolute(), lambda: model(torch.ones(256, 64, device=device)), *kinds)
+    for name, addition in additions.items():
+        if addition is not None:
+            stand_in(root, addition, device, only=name.lower())
+
+
+def printed(capsys):
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "vit", "whisper", "resnet"])
+def test_most_of_a_model_is_captured_and_works_with_stand_ins(tmp_path, family):
+    pytest.importorskip("transformers")
+    from runtime import families
+
+    torch.manual_seed(0)
+    run, profiler = getattr(families, family)(), Profiler(found := log.Log(rank=0))
+
+    def profiled(*args, **kwargs):
+        step = Step(family, None, (run.model, *args), kwargs)
+        profiler.note(kind_of(step), step)
+        return run.model(*args, **kwargs)
+
+    with torch.no_grad():
+        expected = run(profiled)
+        ranked = ranking.rank(found, lambda work: None)
+        assert sum(ranked.uncaptured_ms.values()) < 0.15 * ranked.device_ms, ranked.uncaptured_ms
+        assert [line for line in trace(tmp_path, run, *ranked.top(100)) if "can't" in line] == []
+        with kg.enable_apply(stand_in(tmp_path)) as runtime:
+            torch.testing.assert_close(run(), expected)
+    counts = totals(runtime)  # a slice of the token ids may be unaligned
+    assert counts.pop("hits") >= 10 and counts in ({}, {"not aligned": 1})
+
+
+def test_a_program_as_it_is_has_its_worst_module_traced_and_applied(app):
+    """With real commands, each in its own process."""
+    program = ["--", sys.executable, "app.py", "Wasteful", "Waiting"]
+    done = making.cli("trace", "set", "--top", "1", "--target", "app:step", *program, "compile")
+    assert "layers:Wasteful: 6 calls captured as wasteful_" in done.stderr
+    assert "app:step: 6 calls can't be captured: it takes no tensor" in done.stderr
+    assert "--baseline compile" in done.stderr and len(definitions("set")) == 1
+    stand_in(Path("set"))
+    assert "6 of 6 calls got a kernel" in making.cli("apply", "set", *program).stderr
+
+
+def test_hotspots_ranks_modules_and_names_what_is_left(app, forked, capsys):
+    __import__("layers")
+    assert app("hotspots --json", "Wasteful Picky") == 0
+    found = printed(capsys)
+    first, second = found["rows"]
+    assert (first["target"], first["calls"], first["size"]) == ("layers:Wasteful", 6, "[256, 64] float32")  # fmt: skip
+    assert 0.5 < first["most_saved"] < first["share"] and first["of_limit"] < 0.5
+    assert second["target"] == "torch.nn.modules.linear:Linear"
+    [(reason, share)] = found["uncaptured"].items()
+    assert reason.startswith("Picky reads a tensor's values")
+    assert share == found["uncaptured_share"] == pytest.approx(1 - first["share"] - second["share"])
+    assert app("hotspots", "Waiting") == 0
+    assert capsys.readouterr().out.startswith("The host is the limit")
+
+
+def test_a_compiled_program_is_ranked_by_its_regions_compiled_times():
+    calls = [log.Call(target="m:Model", size="", parent=None, own_ms=1)]
+    calls += [log.Call(target=f"m:{name}", size="", parent=0, own_ms=own_ms, compiled_ms=compiled_ms, is_captured=True) for name, own_ms, compiled_ms in (("Norm", 9, 1), ("Product", 5, 4))]  # fmt: skip
+    profile = log.Profile(count=10, calls=calls, is_compiled=True)
+    ranked = ranking.rank(log.Log(rank=0, profiles={"step": profile}), lambda work: None)
+    assert (ranked.top(2), ranked.device_ms) == (["m:Product", "m:Norm"], 60)
+
+
+def test_prove_calls_a_slow_kernel_slower(app, forked, capsys):
+    planted(Waiting=SLOW)
+    assert app("prove set --json --step layers:Waiting", "Waiting") == 1
+    found = printed(capsys)
+    assert (found["verdict"], found["outputs_agree"], found["steps"]) == ("slower", True, 6)
+    assert found["interval"][0] < found["speedup"] < found["interval"][1] < 1
+    assert found["at_fault"] == found["kernels"][0]["solutions"] and min(found["peak_bytes"].values()) > 1e6  # fmt: skip
+
+
+def test_prove_names_a_wrong_kernel_and_locks_the_one_that_helps(app, forked, capsys):
+    planted(Waiting="", Wasteful=plus(0.01))
+    assert app("prove set --json --lock lock.json", "Wasteful Waiting") == 1
+    found = printed(capsys)
+    assert (found["outputs_agree"], found["speedup"]) == (False, None)
+    assert [name.partition("_")[0] for name in found["at_fault"]] == ["wasteful"]
+    assert [row.definition.partition("_")[0] for row in read_lock(Path("lock.json"))] == ["waiting"]
+    Path("lock.json").rename("set/apply.lock.json")
+    assert app("prove set --rounds 3", "Wasteful Waiting") == 0
+    assert capsys.readouterr().out.startswith("the outputs agree")
+
+
+def test_prove_cannot_tell_without_kernels(app, forked, capsys):
+    planted(Wasteful=None)
+    assert app("prove set --json --rounds 3", "Wasteful") in (0, 1)
+    found = printed(capsys)
+    assert (found["outputs_agree"], found["difference"], found["kernels"]) == (True, 0, [])
+    # The rate is held on drawn times: real ones would fail this test once in a hundred runs.
+    draw = random.Random(0).lognormvariate
+    for rounds, noise in ((3, 0.2), (5, 0.2), (5, 0.002), (30, 0.1)):
+        runs = [[[draw(0, noise) for _ in range(rounds)] for _ in "ab"] for _ in range(2000)]
+        verdicts = [proof.verdict_of(proof.speedup_of(*run)) for run in runs]
+        assert verdicts.count("can't tell") > 0.98 * len(runs)
+    assert proof.verdict_of(proof.speedup_of([11, 22, 33.3], [10, 20, 30])) == "faster"
+
+
+def test_outputs_count_only_while_the_tokens_agree_and_runs_repeat(tmp_path):
+    def run(name, tokens, values):
+        (folder := tmp_path / name).mkdir()
+        for index, value in enumerate(values):
+            proof.numpy.savez(folder / f"{index}.npz", [value, -3e38])
+        steps = [log.Step(kind="a", time_ms=1, tokens=token, outputs=["y"]) for token in tokens]
+        return log.Log(rank=0, steps=steps, tolerance=0.01), folder
+
+    first = run("first", "abc", [1, 1, 1])
+    runs = {name: run(name, *rest) for name, rest in {"tie": ("axc", [1, 5, 5]), "off": ("abc", [1, 1, 2]), "nan": ("abc", [1, float("nan"), 1])}.items()}  # fmt: skip
+    found = {name: proof.Run(each[0], proof.difference(first, each)) for name, each in runs.items()}
+    assert found["off"].difference == (1, "y of step 3 (a)")
+    pairs = [("tie", "tie"), ("tie", "off"), ("tie", "nan"), ("off", "off")]
+    assert [proof.proof_of([found[a]], [found[b]], None).outputs_agree for a, b in pairs] == [True, False, False, None]  # fmt: skip
+
+
+def test_bad_programs_and_steps_name_the_remedy(app, forked, capsys):
+    planted(Waiting="\nplain, calls = run, []\ndef run(*x): return calls.append(0) or plain(*x)[: 256 - len(calls) // 4, : 64 - len(calls) // 4]\n")  # fmt: skip
+    for command, words, status, message in [
+        ("prove set --step layers:Absent", "Waiting", 2, "made no call of layers:Absent"),
+        ("prove set --step app.py", "Waiting", 2, "is not MODULE:NAME"),
+        ("hotspots", "Absent", 2, "the program ended with status 1"),
+        ("prove set", "Waiting", 1, "the outputs differ: the program failed"),
+    ]:
+        assert app(command, words) == status
+        assert message in "".join(capsys.readouterr())
+
+
+@pytest.mark.gpu
+def test_a_cuda_graphs_replays_are_profiled_and_compared(app, capsys):
+    assert app("hotspots --json", "Wasteful cuda graph") == 0
+    found = printed(capsys)
+    first = found["rows"][0]
+    assert (first["target"], first["calls"], found["uncaptured_share"]) == ("layers:Wasteful", 7, 0)
+    assert first["share"] > 0.5 and 0 < first["of_limit"] < 0.5
+    planted("cuda", Wasteful=plus(0.5))
+    assert app("prove set --json", "Wasteful cuda graph") == 1
+    found = printed(capsys)
+    assert (found["outputs_agree"], found["steps"], len(found["at_fault"])) == (False, 7, 1)
