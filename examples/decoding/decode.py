@@ -30,7 +30,6 @@ WARM_UP_TOKENS = 4
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", choices=FAMILIES, default="llama")
-    parser.add_argument("--backend", default="inductor", help="of torch.compile")
     arguments = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
@@ -46,7 +45,7 @@ def main():
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache = {name: StaticCache(config, max_cache_len=tokens.shape[1])}
     mode = "reduce-overhead" if on_gpu else None
-    step = torch.compile(model, backend=arguments.backend, mode=mode, fullgraph=True, dynamic=False)
+    step = torch.compile(model, mode=mode, fullgraph=True, dynamic=False)
 
     with torch.no_grad():
         model(tokens[:, :prompt_tokens], logits_to_keep=1, **cache)

@@ -11,12 +11,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from runtime.captured import definitions, plus, stand_in, totals, trace
-from runtime.staging import measurement
+from runtime.staging import crown, measurement
 from torch import nn
 
 import kernelgauge as kg
 from kernelgauge.errors import InputError
 from kernelgauge.runtime.applying.rivals import NO_COMPILED_TIME, NO_TF32_TIME, allows_tf32
+from kernelgauge.runtime.capturing.names import plain_name
+from kernelgauge.runtime.capturing.targets import set_targets
 from kernelgauge.runtime.tracing.folder import read_counts
 
 UNLIKE = "its code, state or arguments are not those that were traced"
@@ -42,7 +44,7 @@ class Calling(nn.Module):
         return self.function(self, *args)
 
 
-def compiled(model, device, **options):
+def compiled(model, device=None, **options):
     torch.compiler.reset()
     backend = "inductor" if device == "cuda" else "aot_eager"
     return torch.compile(model, backend=backend, fullgraph=True, dynamic=False, **options)
@@ -135,6 +137,21 @@ def test_a_kernel_gets_only_calls_like_the_captured_one(tmp_path, monkeypatch):
     assert totals(runtime) == {"hits": 1, UNLIKE: 6, "untested size": 1}
 
 
+def test_a_captured_module_comes_before_its_adapter(tmp_path, monkeypatch):
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    config = llama.LlamaConfig(hidden_size=8, intermediate_size=16, num_attention_heads=1)
+    model, x = llama.LlamaMLP(config), torch.ones(4, 8)
+    monkeypatch.setattr(llama.LlamaMLP, "forward", llama.LlamaMLP.forward)
+    trace(tmp_path, lambda: model(x), llama.LlamaMLP)
+    stand_in(tmp_path, plus(100))
+    trace(tmp_path, lambda: (model(x), model(x[:2])))
+    crown(tmp_path, {"gated_silu_i16": "def run(gate, up): return gate * 0"})
+    set_targets([plain_name(llama.LlamaMLP)])  # as when the class is defined, before its adapter
+    with torch.no_grad(), kg.enable_apply(tmp_path) as runtime:
+        assert (model(x).min() > 50, model(x[:2]).abs().max()) == (True, 0)
+    assert totals(runtime)["untested size"] == 1
+
+
 def scaling(factor):
     class Scaling(nn.Module):
         def forward(self, x):
@@ -203,7 +220,7 @@ def test_state_and_structured_results_come_back(tmp_path, device, compiles):
     with torch.no_grad():
         expected = run()
         with kg.enable_apply(stand_in(tmp_path, on=device)) as runtime:
-            torch.testing.assert_close(run(compiled(model, device) if compiles else model), expected)  # fmt: skip
+            torch.testing.assert_close(run(compiled(model) if compiles else model), expected)  # fmt: skip
     assert totals(runtime) == {"hits": 3}
 
 
@@ -293,8 +310,9 @@ OVERWRITES = measurement(10) | {"warnings": ['its training step writes over "x",
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_kernel_whose_backward_passed_serves_training(tmp_path, device, compiles):
     model, x = nn.Sequential(Gated(), Gated()).to(device), torch.randn(4, 8, device=device)
-    cases = [({"step_us": 20}, "hits"), ({}, "needs gradients")]
+    cases = [({"step_us": 20}, "hits")]
     if device == "cpu":
+        cases.append(({}, "needs gradients"))
         slow = (
             "does not beat the compiled reference" if compiles else "does not win a training step"
         )

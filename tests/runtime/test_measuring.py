@@ -6,10 +6,11 @@ import multiprocessing
 import os
 import random
 import runpy
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
-import making
 import pytest
 import torch
 from runtime.captured import definitions, plus, stand_in, totals, trace
@@ -143,15 +144,24 @@ def test_most_of_a_model_is_captured_and_works_with_stand_ins(tmp_path, family):
     assert counts.pop("hits") >= 10 and counts in ({}, {"not aligned": 1})
 
 
-def test_a_program_as_it_is_has_its_worst_module_traced_and_applied(app):
-    """With real commands, each in its own process."""
-    program = ["--", sys.executable, "app.py", "Wasteful", "Waiting"]
-    done = making.cli("trace", "set", "--top", "1", "--target", "app:step", *program, "compile")
-    assert "layers:Wasteful: 6 calls captured as wasteful_" in done.stderr
-    assert "app:step: 6 calls can't be captured: it takes no tensor" in done.stderr
-    assert "--baseline compile" in done.stderr and len(definitions("set")) == 1
+def test_a_compiled_program_has_its_worst_module_traced_and_applied(
+    app, forked, monkeypatch, caplog
+):
+    def execvpe(program, words, environment):
+        told.append(subprocess.run(words, env=environment, capture_output=True, text=True).stderr)
+
+    told = []
+    caplog.set_level("INFO", "kernelgauge")
+    __import__("layers"), __import__("torch._dynamo")
+    monkeypatch.setattr(os, "execvpe", execvpe)
+    monkeypatch.setattr(signal, "signal", lambda *handler: None)
+    assert app("trace set --top 1 --target app:step", "Wasteful Waiting compile") == 0
+    assert "layers:Wasteful: 6 calls captured as wasteful_" in told[0]
+    assert "app:step: 6 calls can't be captured: it takes no tensor" in told[0]
+    assert "--baseline compile" in told[0] and len(definitions("set")) == 1
     stand_in(Path("set"))
-    assert "6 of 6 calls got a kernel" in making.cli("apply", "set", *program).stderr
+    assert app("apply set", "Wasteful Waiting compile") == 0
+    assert "6 of 6 calls got a kernel" in told[1]
 
 
 def test_hotspots_ranks_modules_and_names_what_is_left(app, forked, capsys):
@@ -251,3 +261,19 @@ def test_a_cuda_graphs_replays_are_profiled_and_compared(app, capsys):
     assert app("prove set --json", "Wasteful cuda graph") == 1
     found = printed(capsys)
     assert (found["outputs_agree"], found["steps"], len(found["at_fault"])) == (False, 7, 1)
+
+
+ONE_TOKEN = """
+import torch, one_token
+for entry, shapes in [("linear", [(70, 112)]), ("linear_with_bias", [(70, 112), (70,)]), ("llama_mlp", [(112, 112)] * 3)]:
+    run, (x, *weights) = getattr(one_token, entry), (torch.randn(shape) / 8 for shape in [(1, 2, 112), *shapes])
+    torch.testing.assert_close(run(x[:, :1], *weights), run(x, *weights)[:, :1])
+"""
+
+
+def test_the_examples_kernels_for_one_token_agree_with_torch():
+    pytest.importorskip("triton")
+    variables = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    folder = Path(__file__).parents[2] / "examples/decoding"
+    done = subprocess.run([sys.executable, "-Bc", ONE_TOKEN], cwd=folder, env=variables, capture_output=True, text=True)  # fmt: skip
+    assert done.returncode == 0, done.stderr

@@ -117,5 +117,7 @@ def _connect() -> None:
         switch.offer = router.offer
     switch.on_fallback = router.on_fallback if router else None
     switch.off, switch.unread = router is None, False
+    targets = router.targets if router else ()
+    set_targets(targets)  # an adapter can't be removed from under a target's wrapper
     set_adapters(router.wants_adapters if router else lambda family: False)
-    set_targets(router.targets if router else ())
+    set_targets(targets)  # nor may it lie on top

@@ -16,6 +16,7 @@ from kernelgauge.runtime.switch import thread
 
 _ROUNDINGS = 4
 _LEAST_TOLERANCE = 1e-5
+_TF32_TOLERANCE = 2e-3
 
 
 @contextlib.contextmanager
@@ -82,10 +83,17 @@ class Replay:
                 expected = [at(after, path) for path in self.outputs]
                 ours = [copied(v).contiguous() if torch.is_tensor(v) else v for v in given]
                 found = _as_list(reference_of(definition.reference)(*ours))
-                _compare("result", found, expected)
-                _compare("updated input", ours, theirs)
+                # For another layout, a GPU's libraries may pick a kernel that uses TF32.
+                is_rearranged = any(torch.is_tensor(v) and not v.is_contiguous() for v in given)
+                least = (
+                    _TF32_TOLERANCE if is_rearranged and device.type == "cuda" else _LEAST_TOLERANCE
+                )
+                _compare("result", found, expected, least)
+                _compare("updated input", ours, theirs, least)
                 if any(tensor.requires_grad for tensor in (*found, *expected)):
-                    _compare("gradient", _gradients(found, ours), _gradients(expected, theirs))
+                    _compare(
+                        "gradient", _gradients(found, ours), _gradients(expected, theirs), least
+                    )
         except Uncapturable:
             raise
         except Exception as error:  # noqa: BLE001 - raised by the model's code, or the reference
@@ -135,7 +143,7 @@ def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
     )
 
 
-def _compare(what: str, found: Sequence[Any], expected: Sequence[Any]) -> None:
+def _compare(what: str, found: Sequence[Any], expected: Sequence[Any], least: float) -> None:
     """Within a few roundings: another layout of the inputs can change the order of a sum.
 
     Gradients are held against the largest of them, since one that is zero in theory is all noise.
@@ -147,7 +155,7 @@ def _compare(what: str, found: Sequence[Any], expected: Sequence[Any]) -> None:
             if _same(ours, theirs):
                 continue
             if theirs.is_floating_point() and torch.equal(ours.isfinite(), theirs.isfinite()):
-                tolerance = max(_ROUNDINGS * torch.finfo(theirs.dtype).eps / 2, _LEAST_TOLERANCE)
+                tolerance = max(_ROUNDINGS * torch.finfo(theirs.dtype).eps / 2, least)
                 scale = max(_finite(theirs).norm().item(), 0.01 * max(norms, default=0))
                 if (_finite(ours) - _finite(theirs)).norm().item() <= tolerance * scale:
                     continue

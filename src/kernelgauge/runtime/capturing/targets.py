@@ -132,27 +132,33 @@ def _look_for(target: str, module: object = None) -> None:
         value = getattr(owner, name, None)
     if operator := operator_path(value):
         value = custom_operator("::".join(operator.split(".")[:2])) or value
-    if target in _undo or value is None:
-        return
     if isinstance(value, type):
         if issubclass(value, torch.nn.Module):
             _wrap_attribute(target, value, "forward", value)
+    elif target in _undo:
+        return
     elif kernels := operator_kernels(value):
         _undo[target] = {id(value): functools.partial(kernels.update, {**kernels})}
         for device, kernel in kernels.items():
             vars(kernel)["__signature__"] = inspect.signature(custom_op_function(value))
-            kernels[device] = _wrapper(target, kernel, None)
+            kernels[device] = _wrapper(target, kernel, None, [True])
     elif callable(value) and not isinstance(value, torch.nn.Module):
         _wrap_attribute(target, owner, name, None)
 
 
 def _wrap_attribute(target: str, owner: Any, name: str, kind: type | None) -> None:
-    if id(owner) in _undo.get(target, ()):
-        return
-    defined, wrapper = vars(owner).get(name), _wrapper(target, getattr(owner, name), kind)
+    """An adapter that has gone on top since would keep calls from the wrapper, so it is redone."""
+    defined = vars(owner).get(name)
+    if earlier := _undo.get(target, {}).get(id(owner)):
+        if defined is vars(earlier)["placed"]:
+            return
+        earlier()
+    is_on = [True]
+    wrapper = _wrapper(target, getattr(owner, name), kind, is_on)
     placed = staticmethod(wrapper) if isinstance(defined, staticmethod | classmethod) else wrapper
 
     def undo() -> None:
+        is_on[0] = False
         if vars(owner).get(name) is not placed:  # restoring would drop someone else's patch
             return
         if defined is None:
@@ -160,16 +166,19 @@ def _wrap_attribute(target: str, owner: Any, name: str, kind: type | None) -> No
         else:
             setattr(owner, name, defined)
 
+    vars(undo)["placed"] = placed
     setattr(owner, name, placed)
     _undo.setdefault(target, {})[id(owner)] = undo
 
 
-def _wrapper(target: str, original: Callable[..., Any], kind: type | None) -> Callable[..., Any]:
+def _wrapper(
+    target: str, original: Callable[..., Any], kind: type | None, is_on: list[bool]
+) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if switch.unread:
             switch.read_environment()
         # A subclass inherits the wrapper, and is not the target.
-        if not switch.off and (kind is None or type(args[0]) is kind):
+        if is_on[0] and not switch.off and (kind is None or type(args[0]) is kind):
             result = switch.offer(target, original, args, kwargs)
             if result is not MISS:
                 return result

@@ -3,7 +3,7 @@
 import torch
 
 from kernelgauge.errors import UnavailableError
-from kernelgauge.formats import Cache
+from kernelgauge.formats import Cache, Clock
 from kernelgauge.limits import counting
 from kernelgauge.limits.peaks import peaks_of
 from kernelgauge.limits.speed_of_light import limit_of
@@ -16,9 +16,10 @@ def limit_on(gpu: int | None) -> Limit:
     """A model's weights don't stay in a GPU's cache from one step to the next."""
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     cache: Cache = "warm" if gpu is None else "cold"
+    clock: Clock = "host"
     if gpu is not None:
         torch.cuda.set_device(gpu)
-    clock = measure(torch.empty(1, device=device).zero_, max_seconds=0.01).clock
+        clock = measure(torch.empty(1, device=device).zero_, max_seconds=0.01).clock
 
     def limit(work: Work) -> tuple[float, str] | None:
         counted = counting.Work({}, {}, work.written_bytes, work.flops, work.read_bytes)
