@@ -137,7 +137,7 @@ def test_what_the_machine_lacks_is_a_skip(tmp_path, caplog):
         )
     )
     assert list(found) == ["sum"]
-    assert "pip install" in caplog.text and "triton needs a GPU" in caplog.text
+    assert "install it if you trust it" in caplog.text and "triton needs a GPU" in caplog.text
 
 
 def test_a_script_needs_no_main_guard(tmp_path):

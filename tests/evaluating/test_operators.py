@@ -114,7 +114,7 @@ OPERATORS = [
         "by_noise": (changed(SAMPLER, "torch.multinomial(kept, 1)", "(kept / torch.empty_like(kept).exponential_()).argmax(1, True)"), None),
         "greedy": ("def run(probs, k, p): return probs.argmax(1)", "draws fell in the"),
         "no_top_p": (changed(SAMPLER, "top_p[:, None]", "2"), "where the filters keep"),
-        "one_number_for_all_rows": (changed(SAMPLER, "torch.multinomial(kept, 1)", "(kept.cumsum(1) < torch.rand((), device=kept.device) * kept.sum(1, True)).sum(1, True)"), "two rows agreed|draws fell"),
+        "one_number_for_all_rows": (changed(SAMPLER, "torch.multinomial(kept, 1)", "(kept.cumsum(1) < torch.rand((), device=kept.device) * kept.sum(1, True)).sum(1, True)"), "two rows agreed|draws fell|drew one token"),
         "one_seed": (changed(SAMPLER, "    sums =", "    torch.manual_seed(1)\n    sums ="), "draw|drew"),
     }, op_type="sampling"),
     operator("top_k_sampling_from_probs", TOP_K_SAMPLER, {"probs": "float32 rows width", "top_k": "int32 rows"}, {"samples": "int64 rows"}, {"rows": 64}, {
