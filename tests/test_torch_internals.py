@@ -88,6 +88,8 @@ def test_a_custom_operators_function_is_found():
 def test_a_modules_members_and_what_intercepts_it_are_seen():
     module = torch.nn.Sequential(norm := torch.nn.BatchNorm1d(2))
     assert [[*table][:1] for table in internals.module_tables(norm)] == [["weight"], ["running_mean"], []]  # fmt: skip
+    assert [internals.module_member(*at) for at in ((module, "0"), (norm, "absent"))] == [norm, ...]
+    assert all(internals.module_member(norm, n) is getattr(norm, n) for n in ("bias", "running_var"))  # fmt: skip
     assert (internals.child_count(module), internals.is_intercepted(module)) == (1, False)
     for kind in ("forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"):  # fmt: skip
         with getattr(module, f"register_{kind}")(print):

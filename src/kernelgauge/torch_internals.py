@@ -236,6 +236,15 @@ def module_tables(module: Any) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, module._modules]
 
 
+def module_member(module: Any, name: str) -> Any:
+    """A parameter, child or buffer, or else `...`. `getattr` takes several times as long."""
+    parameters = module._parameters
+    if name in parameters:
+        return parameters[name]
+    children = module._modules
+    return children[name] if name in children else module._buffers.get(name, ...)
+
+
 def child_count(module: Any) -> int:
     return len(module._modules)
 

@@ -152,6 +152,19 @@ def test_a_captured_module_comes_before_its_adapter(tmp_path, monkeypatch):
     assert totals(runtime)["untested size"] == 1
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_weight_from_a_mapped_checkpoint_is_aligned_once(tmp_path, compiles):
+    model, x = Gated(), torch.randn(4, 8)
+    file = bytearray(b"." + model.up.bias.detach().numpy().tobytes())
+    model.up.bias = nn.Parameter(torch.frombuffer(file, dtype=torch.float32, offset=1))
+    trace(tmp_path, lambda: model(x), Gated)
+    with torch.inference_mode():
+        expected = model(x) + 100
+        with kg.enable_apply(stand_in(tmp_path, plus(100))):
+            torch.testing.assert_close((compiled(model) if compiles else model)(x), expected)
+    assert model.up.bias.data_ptr() % 16 == 0 and not model.up.bias.is_inference()
+
+
 def scaling(factor):
     class Scaling(nn.Module):
         def forward(self, x):

@@ -15,6 +15,7 @@ from kernelgauge.runtime.applying.fast_path import (
     cacheable_miss_reason,
     transient_miss_reason,
 )
+from kernelgauge.runtime.applying.mapped_weights import align_if_mapped
 from kernelgauge.runtime.applying.rivals import Rivals, why_not_training
 from kernelgauge.runtime.applying.winners import Winners
 from kernelgauge.runtime.arguments import arg_specs_of, is_plain, normalized
@@ -85,7 +86,10 @@ class Applier(Router):
         tensors = [value for value in args if isinstance(value, torch.Tensor)]
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         with torch.set_grad_enabled(trains and (caller is not None or has_tangents())):
-            reason = transient_miss_reason(tensors)
+            if (reason := transient_miss_reason(tensors)) == "not aligned":
+                for tensor in tensors:
+                    align_if_mapped(tensor)
+                reason = transient_miss_reason(tensors)
         if reason:
             return self.table.count_miss(name, reason)
         capturing = bool(tensors) and tensors[0].is_cuda and is_capturing()

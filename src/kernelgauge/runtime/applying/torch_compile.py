@@ -16,6 +16,7 @@ from kernelgauge.formats.definition import definition_hash
 from kernelgauge.runtime.applying.call_wrappers import Run, output_makers, overlaps, written_indices
 from kernelgauge.runtime.applying.dispatch_table import DispatchEntry, DispatchTable
 from kernelgauge.runtime.applying.fast_path import ALIGNMENT, is_autocast
+from kernelgauge.runtime.applying.mapped_weights import align_if_mapped
 from kernelgauge.runtime.applying.rivals import (
     NO_COMPILED_TIME,
     NO_TF32_TIME,
@@ -199,6 +200,8 @@ def _call(plan: Plan, read: Sequence[torch.Tensor], written: Sequence[torch.Tens
 
 
 def _suitable(tensor: torch.Tensor, must_copy: bool = False) -> torch.Tensor:
+    if tensor.data_ptr() % ALIGNMENT:
+        align_if_mapped(tensor)
     if must_copy or tensor.data_ptr() % ALIGNMENT or not tensor.is_contiguous():
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor

@@ -125,7 +125,9 @@ class Guards:
                 continue
             item = held[name] if name in held else getattr(value, name, ...)
             if name in held or is_atom(item) or item is ...:
-                self._add(value, f"getattr({variable}, {name!r}, ...)", (*path, name), item)
+                is_registered = name in held and name not in vars(value)
+                read = "module_member({}, {!r})" if is_registered else "getattr({}, {!r}, ...)"
+                self._add(value, read.format(variable, name), (*path, name), item)
 
     def _add(self, owner: Any, source: str, path: Path, item: Any) -> None:
         if (id(owner), path[-1]) in self._unread:

@@ -12,7 +12,7 @@ from kernelgauge.runtime.adapters.base import is_plain_tensor
 from kernelgauge.runtime.capturing import names
 from kernelgauge.runtime.capturing.code_guards import has_functions
 from kernelgauge.runtime.switch import MISS
-from kernelgauge.torch_internals import child_count, is_intercepted
+from kernelgauge.torch_internals import child_count, is_intercepted, module_member
 
 
 def is_plain_or_buffer(value: Any) -> bool:
@@ -38,7 +38,7 @@ _SCOPE = {
     "MISS": MISS,
     "is_plain": is_plain_or_buffer,
     **{f.__name__: f for f in (names.name_of, names.loaded, names.loaded_module, has_functions)},
-    **{f.__name__: f for f in (child_count, is_intercepted, in_order, new_object)},
+    **{f.__name__: f for f in (child_count, is_intercepted, module_member, in_order, new_object)},
 }
 Case = tuple[Sequence[str], Sequence[str]]
 """Checks, and the statements to run if they all hold."""

@@ -30,6 +30,8 @@ def _stem(file: str | None) -> str:
 
 def loaded_module(name: str) -> Any:
     """None if it has not been imported."""
+    if "." in name and name in sys.modules:  # the usual case, and much quicker
+        return sys.modules[name]
     return sys.modules.get("__main__" if module_name("__main__") == name else name)
 
 
