@@ -51,10 +51,11 @@ def test_a_mode_is_seen(query, enter):
 def test_dynamo_runs_a_constant_function_and_tells_of_its_frame_hook():
     @internals.constant_when_compiled
     def untraceable():
-        return len(Path(__file__).read_text()[:3])
+        return len(Path(__file__).read_text()[:3]) * internals.is_within_dynamo()
 
     assert torch.compile(lambda x: x + untraceable(), backend="eager", fullgraph=True)(torch.zeros(())) == 3  # fmt: skip
     frames = torch._C._dynamo.eval_frame
+    assert not internals.is_within_dynamo()
     assert not internals.is_dynamo_on() and frames.get_eval_frame_callback() is None
 
 
@@ -115,8 +116,8 @@ def test_every_call_of_a_module_and_a_range_are_seen():
 
 def test_tensors_without_memory_have_symbolic_sizes():
     symbols = internals.Symbols()
-    with symbols.mode:
-        x = torch.empty(size := symbols.size(1 << 40), 4)
+    with symbols.faking():
+        x = torch.nn.functional.linear(torch.empty(1, size := symbols.size(1 << 40), 8), torch.empty(4, 8))  # fmt: skip
         assert size % 8 == 0
         with pytest.raises(symbols.needs_values):
             x.nonzero()

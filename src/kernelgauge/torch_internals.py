@@ -1,7 +1,7 @@
 """The private names of torch that Kernelgauge uses.
 
 tests/test_torch_internals.py fails when one moves. Importing this module does not import torch,
-but all functions except the first need it to be loaded.
+but nearly all of its functions need it to be loaded.
 """
 
 import contextlib
@@ -59,6 +59,12 @@ def is_transformed() -> bool:
 def is_dynamo_on() -> bool:
     """Whether torch.compile would compile the next Python frame, as after a graph break."""
     return bool(getattr(_torch()._C._dynamo.eval_frame, "get_eval_frame_callback", bool)())
+
+
+def is_within_dynamo() -> bool:
+    """Whether torch.compile is tracing, as seen by a function that it runs and does not trace."""
+    guards = sys.modules.get("torch._guards")
+    return bool(guards and guards.TracingContext.try_get())
 
 
 def is_profiling() -> bool:
@@ -305,10 +311,19 @@ class Symbols:
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
         fakes = importlib.import_module("torch._subclasses.fake_tensor")
-        self.mode = fakes.FakeTensorMode(shape_env=self._environment, allow_fallback_kernels=False)
-        """Tensors that are made within it have no memory."""
+        self._mode = fakes.FakeTensorMode(shape_env=self._environment, allow_fallback_kernels=False)
         self.needs_values = (fakes.DataDependentOutputException, fakes.DynamicOutputShapeException)
         """What an operator raises whose result depends on a tensor's values."""
+
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        """Tensors that are made within it have no memory."""
+        # Some of torch's C++ can't take a symbolic size, and has a version in Python that can.
+        with (
+            self._mode,
+            importlib.import_module("torch._dispatch.python").enable_python_dispatcher(),
+        ):
+            yield
 
     def size(self, value: int) -> Any:
         """A new symbol, for any size from 2. `value` decides the branches that are taken."""

@@ -165,6 +165,12 @@ def test_a_weight_from_a_mapped_checkpoint_is_aligned_once(tmp_path, compiles):
     assert model.up.bias.data_ptr() % 16 == 0 and not model.up.bias.is_inference()
 
 
+def test_a_prompt_and_a_single_token_share_a_definition(tmp_path):
+    layer = nn.Linear(8, 16, bias=False)
+    trace(tmp_path, lambda: [layer(torch.ones(1, length, 8)) for length in (1, 5)], nn.Linear)
+    assert [definition.var_axes for definition in definitions(tmp_path)] == [["length"]]
+
+
 def scaling(factor):
     class Scaling(nn.Module):
         def forward(self, x):

@@ -56,6 +56,23 @@ def test_the_environment_is_read_within_compiled_code(
     kg.disable_apply()
 
 
+@pytest.mark.parametrize(("is_enabled", "expected"), [("0", 8), ("1", 202)])
+def test_a_graph_break_may_follow_the_first_call(
+    tmp_path, monkeypatch, unread, is_enabled, expected
+):
+    def model(x):
+        y = double(x + 1)
+        torch._dynamo.graph_break()
+        return double(y)
+
+    torch.compiler.reset()
+    unread()
+    monkeypatch.setenv("FIB_ENABLE_APPLY", is_enabled)
+    monkeypatch.setenv("FIB_DATASET_PATH", str(winning(tmp_path)))
+    assert values(torch.compile(model, backend="eager")(x := torch.ones(5, 64)), model(x)) == [expected] * 2  # fmt: skip
+    kg.disable_apply()
+
+
 def test_an_adapter_reads_the_environment_within_compiled_code(tmp_path, monkeypatch, unread):
     torch.compiler.reset()
     layer, x = torch.nn.Linear(8, 16, bias=False).requires_grad_(False), torch.ones(2, 8)
@@ -65,8 +82,9 @@ def test_an_adapter_reads_the_environment_within_compiled_code(tmp_path, monkeyp
     unread()
     monkeypatch.setenv("FIB_ENABLE_APPLY", "1")
     monkeypatch.setenv("FIB_DATASET_PATH", str(tmp_path))
+    monkeypatch.setattr(torch, "compile", compile_alone := torch.compile)
     sitecustomize._patch(torch)
-    model = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    model = compile_alone(layer, backend="aot_eager", fullgraph=True)
     assert values(model(x), model(x), layer(x)) == [100] * 3
     kg.disable_apply()
 

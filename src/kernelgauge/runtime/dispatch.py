@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from kernelgauge.errors import UnavailableError
 from kernelgauge.runtime.switch import MISS, Args, switch, switching, thread
-from kernelgauge.torch_internals import constant_when_compiled
+from kernelgauge.torch_internals import constant_when_compiled, is_within_dynamo
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,6 +17,8 @@ R = TypeVar("R")
 @constant_when_compiled
 def read_environment() -> None:
     """Start what FIB_ENABLE_APPLY or FIB_ENABLE_TRACING asks for, once."""
+    if switch.stays_unread:
+        return
     with switching:
         if not switch.unread or thread.busy:
             return
@@ -29,7 +31,9 @@ def read_environment() -> None:
                     start_for(variable)
         finally:
             thread.busy = False
-            if switch.unread:  # no runtime has started
+            if is_within_dynamo():
+                switch.unread = switch.stays_unread = True
+            elif switch.unread:  # no runtime has started
                 switch.unread, switch.off = False, True
 
 

@@ -116,7 +116,7 @@ def _connect() -> None:
         switch.keywords_in_order = router.keywords_in_order
         switch.offer = router.offer
     switch.on_fallback = router.on_fallback if router else None
-    switch.off, switch.unread = router is None, False
+    switch.off, switch.unread, switch.stays_unread = router is None, False, False
     targets = router.targets if router else ()
     set_targets(targets)  # an adapter can't be removed from under a target's wrapper
     set_adapters(router.wants_adapters if router else lambda family: False)

@@ -41,6 +41,10 @@ class Switch:
         self.off = False
         self.unread = True
         """The environment has not been looked at yet."""
+        self.stays_unread = False
+        """It was read within torch.compile, which traces a function again after a graph break and
+        fails if that takes another path. So `unread` and `off` are left as they were.
+        """
         self.read_environment: Callable[[], None] = lambda: None
         """Set by `sitecustomize`, which installs the adapters before any runtime has started."""
         self.routes = Routes(lambda key: lambda args: MISS)

@@ -31,6 +31,7 @@ from kernelgauge.torch_internals import (
     gradients_of,
     has_tangents,
     is_in_functorch,
+    seeming_compiled,
 )
 from kernelgauge.warn_once import WarnOnce
 
@@ -145,9 +146,10 @@ def _plan(
     )
     if to_allocate:
         arg_specs, read = (*arg_specs, *to_allocate), replace(read, with_destinations=True)
-    entry = table.entry_for(
-        name, caller, arg_specs, device, "graph" if device.type == "cuda" else "eager"
-    )
+    with seeming_compiled():  # the table asks, and torch 2.11 would deny it here
+        entry = table.entry_for(
+            name, caller, arg_specs, device, "graph" if device.type == "cuda" else "eager"
+        )
     if not (entry.is_hit and entry.is_certain):
         table.count_miss(name, "may have to fall back" if entry.is_hit else entry.outcome)
         return None

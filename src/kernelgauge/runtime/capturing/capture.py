@@ -173,7 +173,7 @@ class _Call:
         self._recorder = Recorder(fakes, self._device)
         try:
             with (
-                self._symbols.mode,
+                self._symbols.faking(),
                 self._recorder,
                 self._shadow.noting_reads(),
                 self._code.watching(),
@@ -207,7 +207,7 @@ class _Call:
         def fake(tensor: torch.Tensor) -> torch.Tensor:
             sizes = {} if id(tensor) in self._weights else symbols
             shape = [sizes.get(size, size) for size in tensor.shape]
-            with self._symbols.mode:
+            with self._symbols.faking():
                 made = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
                 if _needs_gradient(tensor):  # a leaf could not be updated in place
                     made = made.requires_grad_().clone()

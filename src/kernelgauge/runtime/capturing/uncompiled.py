@@ -36,6 +36,18 @@ def after_compile(wrap: Callable[[Callable[..., Any], Any], Callable[..., Any]])
     torch.compile = compile
 
 
+def before_compile(action: Callable[[], None]) -> None:
+    """From now on, each call of `torch.compile` begins with this."""
+    original = torch.compile
+
+    @functools.wraps(original)
+    def compile(*args: Any, **options: Any) -> Any:
+        action()
+        return original(*args, **options)
+
+    torch.compile = compile
+
+
 def run_eagerly() -> None:
     def wrap(function: Callable[..., Any], model: object) -> Callable[..., Any]:
         torch.compiler.set_stance("force_eager")

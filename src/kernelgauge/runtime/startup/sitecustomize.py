@@ -20,7 +20,7 @@ def _patch(torch: object) -> None:
     # The program may be half way through importing kernelgauge, so the rest waits for a call.
     from kernelgauge.runtime.adapters.patching import set_adapters
     from kernelgauge.runtime.capturing.targets import set_targets
-    from kernelgauge.runtime.capturing.uncompiled import run_eagerly
+    from kernelgauge.runtime.capturing.uncompiled import before_compile, run_eagerly
     from kernelgauge.runtime.dispatch import read_environment
     from kernelgauge.runtime.switch import switch
     from kernelgauge.runtime.tracing import sigterm
@@ -35,6 +35,8 @@ def _patch(torch: object) -> None:
     if measuring:
         _measure(measuring)
     set_targets(targets)
+    if is_applying:  # starting removes adapters, which must not change while they are traced
+        before_compile(read_environment)
     if is_tracing:
         sigterm.set_handler()
 
