@@ -9,7 +9,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from runtime.staging import DOUBLE, measurement, outcomes, result
+from runtime.ranged import adding, constrained, double, planned, staged
+from runtime.staging import DOUBLE, outcomes, result
 
 import kernelgauge as kg
 from kernelgauge.cli.main import main
@@ -22,36 +23,6 @@ GRID = making.definition(
     inputs={"x": "float32 rows columns"}, outputs={"y": "float32 rows columns"}
 )
 SIZES = st.integers(1, 5000)
-
-
-def constrained(definition, *constraints):
-    return definition.model_copy(update={"constraints": [*constraints]})
-
-
-def planned(of=DOUBLE, base=None, **bounds):
-    [workloads] = range_workloads(of, [(base or making.workload()).workload], bounds, 0)
-    return [kg.Trace(definition=of.name, workload=workload) for workload in workloads]
-
-
-def adding(number):
-    return making.solution(f"def run(x, *rest): return x + {number}", f"adds{number}")
-
-
-def staged(root, workloads, times, of=DOUBLE, **options):
-    """`times` has a function from a workload's rows to microseconds, for each solution."""
-    dataset = making.dataset(root, of, *(solution for solution, _ in times))
-    dataset.add_traces(
-        result(solution, measurement(time_us), each, of, **options)
-        for solution, time_at in times
-        for each in workloads
-        if (time_us := time_at(each.workload.axes["rows"]))
-    )
-    return dataset
-
-
-@kg.apply("double")
-def double(x, *rest):
-    return x * 2
 
 
 def added(*sizes, columns=64):

@@ -81,8 +81,12 @@ class DispatchTable:
         device: torch.device,
         mode: Mode,
         capturing: bool = False,
+        is_called_next: bool = False,
     ) -> DispatchEntry:
-        """The entry for plain, dense arguments like these. Nothing is built during a capture."""
+        """The entry for plain, dense arguments like these. Nothing is built during a capture.
+
+        `is_called_next` says that the entry runs outside any capture first, which warms it up.
+        """
         call = read_call(self.definitions[name], arg_specs)
         if isinstance(call, str):
             return self.miss(name, call)
@@ -108,7 +112,8 @@ class DispatchTable:
         key = (pick.solution, pick.constants, tuple(arg_specs), device, is_tested)
         with self.winners.building:
             # Only an eager call of an untested size shows that it has nothing left to compile.
-            is_cold = mode == "graph" and not is_tested and self._entries.get(key) is None
+            is_warm = is_tested or is_called_next or key in self._entries
+            is_cold = mode == "graph" and not is_warm
             if is_cold or (capturing and not self.winners.is_ready(row, pick, device)):
                 return self.miss(name, "not warmed up for capture")
             kernel = self.winners.kernel(row, pick, device)

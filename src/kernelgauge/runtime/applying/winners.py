@@ -5,11 +5,13 @@ import logging
 import math
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from kernelgauge.building.builder import build
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.dataset.loading import open_dataset
 from kernelgauge.dataset.traceset import TraceSet
@@ -17,12 +19,13 @@ from kernelgauge.errors import InputError
 from kernelgauge.evaluating.constraints import broken_constraint
 from kernelgauge.formats import Definition
 from kernelgauge.formats.workload import SizeRange
+from kernelgauge.runtime.adapters.operators import library_solution
 from kernelgauge.runtime.applying.warm_up import Kernel, UncheckedImport, warm_up
 from kernelgauge.runtime.arguments import Call
 from kernelgauge.runtime.choosing.decisions import decide, hardware_in
 from kernelgauge.runtime.choosing.rows import LOCK_NAME, Mode, Pick, Row, current_rows
 from kernelgauge.runtime.config import ApplyConfig, ApplyConfigRegistry, MissPolicy
-from kernelgauge.runtime.sizes_and_scalars import call_key, scalars_of, var_axes_of
+from kernelgauge.runtime.sizes_and_scalars import Scalar, call_key, scalars_of, var_axes_of
 from kernelgauge.timing.driver import hardware_name
 from kernelgauge.warn_once import WarnOnce
 
@@ -66,6 +69,13 @@ class RowIndex:
             and self._has_scalars(row, call)
         ]
         return _nearest(rows, call) if any(row.pick(mode) for row in rows) else None
+
+    def ranged(self, scalars: dict[str, Scalar], mode: Mode) -> Iterator[tuple[Row, Pick]]:
+        """The rows with these scalars whose pick has passed a range."""
+        for row in self._rows:
+            pick = row.pick(mode)
+            if pick and pick.ranges and self._has_scalars(row, Call({}, scalars, False)):
+                yield row, pick
 
     def substitute(self, call: Call, mode: Mode, policy: MissPolicy) -> Row | None:
         """The miss policy's row for an untested size. The scalars must still be tested ones."""
@@ -126,6 +136,11 @@ class Winners:
         hardware = hardware_of(device)
         common = self._indexes.get((name, hardware, None))
         return self._indexes.get((name, hardware, caller), common)
+
+    def library_call(self, name: str, caller: str | None) -> Callable[..., Any] | None:
+        """The call that an adapter patches, as tracing has stored it."""
+        solution = self._solutions.get(library_solution(name, caller)) if caller else None
+        return build(self.definitions[name], solution).call_value_returning if solution else None
 
     def prepare_current(self) -> None:
         """For the CPU and the current GPU. CUDA is started only if something wins on a GPU."""
