@@ -125,6 +125,14 @@ def tensor_guard(tensors: Sequence[Any]) -> Any:
     return guards.check
 
 
+def has_declared_bounds(fake: Any) -> bool:
+    """Whether `mark_dynamic` has given bounds to any input of the graph that this tensor is in."""
+    shape_env = getattr(getattr(fake, "fake_mode", None), "shape_env", None)
+    contexts = (each.symbolic_context for each in getattr(shape_env, "tracked_fakes", None) or ())
+    bounds = (each for context in contexts for each in getattr(context, "constraint_sizes", ()))
+    return any(type(each).__name__ == "StrictMinMaxConstraint" for each in bounds)
+
+
 def negated_view(tensor: Any) -> Any:
     return _torch()._neg_view(tensor)
 

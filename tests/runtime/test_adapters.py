@@ -126,7 +126,7 @@ def test_a_subclass_of_parameter_gets_the_kernel_unless_it_replaces_something(
     assert tracer.calls == 1
 
 
-def test_each_call_that_is_left_alone_is_counted_with_its_reason(linear_wins, caplog):
+def test_each_call_that_is_left_alone_is_counted_with_its_reason(linear_wins):
     x, weight = torch.zeros(6, 8), torch.ones(16, 8)
     calls = {
         "a bias": (x, weight, weight[:, 0]),
@@ -140,9 +140,9 @@ def test_each_call_that_is_left_alone_is_counted_with_its_reason(linear_wins, ca
         compiled = torch.compile(lambda *args: F.linear(*args), backend="eager", fullgraph=True)
         assert [compiled(*calls["a bias"]).mean() for _ in range(2)] == [1, 1]
     assert outcomes(runtime, "gemm_*") == dict.fromkeys(calls, 1) | {"a bias": 2}
-    with kg.enable_tracing(linear_wins):
-        F.linear(*calls["a bias"])
-    assert "a bias" in caplog.text
+    with kg.enable_tracing(linear_wins) as tracer:
+        F.linear(*calls["a bias"]), F.linear(*calls["a bias"])
+    assert [*tracer.summary()] == ["gemm_*: 2 calls were left to torch: a bias"]
 
 
 @pytest.mark.parametrize("variable", ["VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"])  # fmt: skip

@@ -8,7 +8,6 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
-from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition
 from kernelgauge.runtime.adapters.left_alone import LeftAlone
 from kernelgauge.runtime.adapters.templates import Template, templates_of
@@ -38,9 +37,6 @@ def names_of(operator: Operator) -> tuple[str, str]:
 def find_definition(
     definitions: Mapping[str, Definition], operator: Operator
 ) -> tuple[str, Template] | None:
-    """Raises InputError for a call that was left alone, which no definition can describe."""
-    if isinstance(operator, LeftAlone):
-        raise InputError(f"a call is left to {operator.caller}: {operator.reason}")
     for template in templates_of(operator):
         for name in names_of(operator):
             if name in definitions and _fits(definitions[name], template, dtype_of(operator)):

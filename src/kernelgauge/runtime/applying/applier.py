@@ -1,12 +1,13 @@
 """Routes eager calls: through the fast paths, and from there to the dispatch table."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kernelgauge.formats import Definition
 from kernelgauge.runtime.adapters.operators import Operator
 from kernelgauge.runtime.applying import captured_calls, torch_compile
 from kernelgauge.runtime.applying.dispatch_table import DispatchEntry, DispatchTable
@@ -16,7 +17,8 @@ from kernelgauge.runtime.applying.fast_path import (
     transient_miss_reason,
 )
 from kernelgauge.runtime.applying.mapped_weights import align_if_mapped
-from kernelgauge.runtime.applying.rivals import Rivals, why_not_training
+from kernelgauge.runtime.applying.rivals import Rivals, why_not_compiled, why_not_training
+from kernelgauge.runtime.applying.symbolic_sizes import SymbolicPlanner
 from kernelgauge.runtime.applying.winners import Winners
 from kernelgauge.runtime.arguments import arg_specs_of, is_plain, normalized
 from kernelgauge.runtime.choosing.rows import modes_on
@@ -35,6 +37,7 @@ class Applier(Router):
         self.table = DispatchTable(winners, on_clear=self._clear_fast_paths)
         self._rivals = Rivals(root)
         self._planner = torch_compile.Planner(self.table, self._rivals, self.warn_once)
+        self._symbolic = SymbolicPlanner(self.table, self._why_not_compiled, self.warn_once)
         self._for_training: dict[Hashable, str | None] = {}
         routes = captured_calls.routes_of(root, self.table, self.warn_once)
         self.targets, self.offer = [*routes], captured_calls.offering(routes)
@@ -53,7 +56,14 @@ class Applier(Router):
 
     def in_compiled_code(self) -> Callable[[Hashable, Args], Any]:
         self._planner.activate()
+        self._symbolic.activate()
         return torch_compile.call
+
+    def _why_not_compiled(
+        self, definition: Definition, solution: str, axes: Mapping[str, int], device: torch.device
+    ) -> str | None:
+        passes = self._rivals.passes(definition, solution, axes, device)
+        return why_not_compiled(definition, passes, device, ())
 
     def misses_on_unknown_keyword(self, name: str) -> bool:
         self.table.count_miss(name, "a keyword that the definition lacks")

@@ -13,6 +13,7 @@ from kernelgauge.building.returns import returned_values
 from kernelgauge.evaluating.autotuning import UncheckedConfig
 from kernelgauge.formats.base import digest
 from kernelgauge.formats.definition import definition_hash
+from kernelgauge.runtime.applying import symbolic_sizes
 from kernelgauge.runtime.applying.call_wrappers import Run, output_makers, overlaps, written_indices
 from kernelgauge.runtime.applying.dispatch_table import DispatchEntry, DispatchTable
 from kernelgauge.runtime.applying.fast_path import ALIGNMENT, is_autocast
@@ -69,7 +70,14 @@ plans: dict[str, Plan] = {}
 def call(key: Hashable, args: Args) -> Any:
     """Dynamo traces this."""
     tensors = [value for value in args if isinstance(value, torch.Tensor)]
-    if not (tensors and _can_be_matched(key, args, tensors)):
+    if not (tensors and all(is_plain(value) or is_plain_or_buffer(value) for value in args)):
+        return MISS
+    if not _is_static(key, args, tensors):
+        return symbolic_sizes.call(key, args)
+    if not all(
+        t.device == tensors[0].device and t.layout == torch.strided and t.is_contiguous()
+        for t in tensors
+    ):
         return MISS
     arg_specs = tuple(
         (v.dtype, tuple(int(size) for size in v.shape)) if isinstance(v, torch.Tensor) else v
@@ -92,28 +100,14 @@ def call(key: Hashable, args: Args) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs) if outputs else None
 
 
-def _can_be_matched(key: Hashable, args: Args, tensors: list[torch.Tensor]) -> bool:
+def _is_static(key: Hashable, args: Args, tensors: list[torch.Tensor]) -> bool:
     """Asks nothing of a symbolic size, since a guard on one would compile again for each value."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # sympy is slow to import
 
-    if not all(is_plain(value) or is_plain_or_buffer(value) for value in args):
-        return False
     parts = [*args, *(key if isinstance(key, tuple) else ())]
     numbers = [part for part in parts if isinstance(part, (int, float))]
     numbers += [size for tensor in tensors for size in tensor.shape]
-    if not all(has_static_value(number) for number in numbers):
-        _warn_of_symbols()
-        return False
-    return all(
-        t.device == tensors[0].device and t.layout == torch.strided and t.is_contiguous()
-        for t in tensors
-    )
-
-
-@constant_when_compiled
-def _warn_of_symbols() -> None:
-    words = "calls with symbolic sizes get no kernel; give torch.compile dynamic=False"
-    _planner.warn_once("symbols", words)
+    return all(has_static_value(number) for number in numbers)
 
 
 @constant_when_compiled

@@ -8,6 +8,7 @@ import multiprocessing.util
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from kernelgauge.errors import InputError, KernelgaugeError
 from kernelgauge.formats import Definition, RandomInput
 from kernelgauge.formats.expressions import value_of
 from kernelgauge.runtime import routers
+from kernelgauge.runtime.adapters.left_alone import LeftAlone
 from kernelgauge.runtime.adapters.operators import Operator, caller_of, name_among
 from kernelgauge.runtime.arguments import arg_specs_of, is_plain, normalized, read_call
 from kernelgauge.runtime.capturing import uncompiled
@@ -59,6 +61,7 @@ class Tracer(Router):
         """Also run after a fork, or the child would write the parent's buffered calls again."""
         self.calls = self.workloads = self._held_bytes = 0
         self._order = itertools.count()
+        self._left_alone = Counter[LeftAlone]()
         self._writers: dict[str, WorkloadWriter] = {}
         self._captured: dict[str, Target] = {}
         self._recording, self._writing = threading.RLock(), threading.RLock()
@@ -83,6 +86,9 @@ class Tracer(Router):
         return not self.targets
 
     def route_for(self, key: str | Operator) -> Route:
+        if isinstance(key, LeftAlone):
+            is_wanted = self._configs.get(key.name) is not None
+            return functools.partial(self._count_left_alone, key) if is_wanted else lambda _: MISS
         subject = key[0] if isinstance(key, tuple) else key
         caller = caller_of(key) or DIRECT_CALLER
         with sigterm.uninterrupted(), self._warning_on_error(str(subject)), self._recording:
@@ -93,6 +99,10 @@ class Tracer(Router):
                 if name in self.definitions:  # else its fallback is captured
                     return functools.partial(self._route, name, caller, config)
         return lambda args: MISS
+
+    def _count_left_alone(self, key: LeftAlone, args: Args) -> Any:
+        self._left_alone[key] += 1
+        return MISS
 
     def _on_target(self, target: str, original: Callable[..., Any], args: Args, kwargs: Any) -> Any:
         if switch.is_compiling():
@@ -154,6 +164,8 @@ class Tracer(Router):
         for name in (name for name in self.targets if name not in self._captured):
             unknown = "no module class, function or custom operator of this name was loaded"
             yield f"{name}: {'was not called' if is_wrapped(name) else unknown}"
+        for key, count in sorted(self._left_alone.items()):
+            yield f"{key.name}: {count} calls were left to {key.caller}: {key.reason}"
         if uncompiled.backends and self._captured:
             yield 'the program compiles, so time kernels with "kernelgauge run --baseline compile"'
 
