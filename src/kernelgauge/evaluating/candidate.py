@@ -45,8 +45,6 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     die_first_without_memory(900)  # but after a dry run, whose end costs nothing
     backend, share = claim_backend(), channel.receive(Share)
     candidate = _Candidate(backend, backend.open_shared(descriptors[0], share.arena))
-    entering.seal()
-    backend.load_compilers()  # from caches that a solution's dry run may have written
     if share.may_be_reused:
         candidate.note_state()
     channel.send(Ready(pid=os.getpid()))
@@ -64,6 +62,8 @@ class _Candidate:
         with watching, GuardedAllocations(backend.device, 8) as guards:  # loads what these need
             torch.empty(1, device=backend.device)
         guards.overrun()
+        entering.seal()
+        backend.load_compilers()  # from caches that a solution's dry run may have written
         self._autotuning = Autotuning(backend.device.index)
         self._provenance = ProvenanceWatch()
         self._usual_warnings = backend.sampler("auto", "cold").warnings
