@@ -1,6 +1,7 @@
 """Each private name of torch that we use is still there, and still means the same."""
 
 import importlib
+import warnings
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,10 @@ def test_every_call_of_a_module_and_a_range_are_seen():
     module, plain = torch.nn.ReLU(), internals.module_call()
     assert internals.compiled_module(torch.compile(module)) is module
     assert internals.compiled_module(module) is None
+    if hasattr(torch.jit, "script"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert internals.compiled_module(torch.jit.script(torch.nn.ReLU())) is None
     internals.set_module_call(lambda module, x: -plain(module, x))
     try:
         with torch.profiler.profile() as profiler, internals.profiler_range("around"):

@@ -290,7 +290,8 @@ def profiler_range(name: str) -> Any:
 
 def compiled_module(module: Any) -> Any:
     """For what `torch.compile` made of a module, that module. Else None."""
-    return module._modules.get("_orig_mod")
+    children = module._modules  # a scripted module's has no `get`
+    return children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401
 
 
 def forget_compiled_call(module: Any) -> None:
