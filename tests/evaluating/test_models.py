@@ -117,7 +117,7 @@ def test_loading_a_solution_imports_no_sympy(device):
 
 @pytest.mark.parametrize(("cast", "dtype"), [("fp16", "float16"), ("bf16", "bfloat16")])
 def test_a_cast_reaches_both_models_and_the_inputs_and_keeps_its_results_apart(
-    tmp_path, device, cast, dtype
+    tmp_path, device, cast, dtype, capsys
 ):
     needs_cast = f"""
 class ModelNew(Model):
@@ -129,6 +129,9 @@ class ModelNew(Model):
     write(tmp_path, files | {"1_Layers_wrong.py": MODEL_NEW.replace(".relu()", "")})
     flags = ["run", str(tmp_path), "--device", device]
     assert main([*flags, "--cast", cast]) == main([*flags, "--resume"]) == 0
+    main(["validate", str(tmp_path), "--disable-gpu", "--outputs", "stdout"])
+    printed = capsys.readouterr().out
+    assert f"get_inputs,{cast}" in printed and "not here" not in printed
     opened = kg.TraceSet.from_path(tmp_path)
     results = results_of(opened.traces["1_Layers"], opened.definitions["1_Layers"], (), opened.workloads["1_Layers"])  # fmt: skip
     assert {(r.solution, r.case.uuid): r.status for r in results} == {

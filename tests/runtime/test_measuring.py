@@ -238,6 +238,32 @@ def test_outputs_count_only_while_the_tokens_agree_and_runs_repeat(tmp_path):
     assert [proof.proof_of([found[a]], [found[b]], None).outputs_agree for a, b in pairs] == [True, False, False, None]  # fmt: skip
 
 
+def test_a_size_that_comes_once_counts_unless_it_is_a_warm_up():
+    def steps(prompt_ms, token_ms, **more):
+        times = [("first", 900), *((f"prompt {n}", prompt_ms) for n in range(4)), *[("token", token_ms)] * 32]  # fmt: skip
+        return log.Log(rank=0, steps=[log.Step(kind=k, time_ms=t, tokens="", **more) for k, t in times])  # fmt: skip
+
+    assert proof.step_times([steps(4, 4), steps(200, 2)]) == [4, 24]
+    assert proof.step_times([steps(4, 4, is_compiled=True), steps(200, 2, is_compiled=True)]) == [4, 2]  # fmt: skip
+
+
+def test_outputs_say_nothing_of_a_kernel_that_ran_in_no_step(app, forked, capsys):
+    planted(Wasteful=plus(100))
+    assert app("prove set --json --rounds 3 --step layers:Waiting", "Waiting Wasteful") in (0, 1)
+    found = printed(capsys)
+    assert found["outputs_agree"] is None and found["kernels"][0]["calls"] == 6
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["torch.jit.script(torch.nn.Linear(4, 4))(x)", "torch.nn.LazyLinear(4)(x)", "torch.vmap(torch.nn.Linear(4, 4))(x)"],
+)  # fmt: skip
+def test_unusual_modules_do_not_end_the_program(app, forked, call):
+    planted(Wasteful=None)
+    Path("app.py").write_text(f"import torch\nx = torch.ones(3, 4)\n{call}\ntorch.nn.Tanh()(x)")
+    assert app("hotspots", "") == 0 and app("prove set --rounds 3", "") in (0, 1)
+
+
 def test_bad_programs_and_steps_name_the_remedy(app, forked, capsys):
     planted(Waiting="\nplain, calls = run, []\ndef run(*x): return calls.append(0) or plain(*x)[: 256 - len(calls) // 4, : 64 - len(calls) // 4]\n")  # fmt: skip
     for command, words, status, message in [

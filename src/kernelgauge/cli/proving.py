@@ -143,6 +143,9 @@ def _outputs(proof: Proof) -> str:
     if proof.difference is None:
         return "no outputs to compare; give --step a function that returns tensors"
     size, where = proof.difference
+    if proof.outputs_agree is None and proof.outside_steps:
+        names = ", ".join(proof.outside_steps)
+        return f"the outputs say nothing of {names}, which ran in no step; name a wider --step"
     if proof.outputs_agree is None:
         return "the outputs can't be compared, as they differ from run to run without any kernel"
     amount = f"{size:.2g} of the norm, where {proof.tolerance:.2g} is allowed"

@@ -1,5 +1,6 @@
 """A run's results as text tables, one per definition."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -312,7 +313,8 @@ def _measurement(trace: Trace) -> Measurement | None:
 
 
 def label_of(workload: Workload) -> str:
-    return case_label(workload) or axes_label(workload.axes) or workload.uuid[:12]
+    short = workload.uuid[:12] if re.fullmatch("[0-9a-f-]+", workload.uuid) else workload.uuid
+    return case_label(workload) or axes_label(workload.axes) or short
 
 
 def render_stress(results: Sequence[Trace | Skip]) -> Iterator[RenderableType]:

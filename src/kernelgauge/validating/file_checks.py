@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from safetensors import SafetensorError, safe_open
 
@@ -37,6 +37,7 @@ from kernelgauge.formats.definition import (
 )
 from kernelgauge.formats.dtypes import is_integer
 from kernelgauge.formats.expressions import NoValue, Operand, value_of
+from kernelgauge.formats.record import Cast
 from kernelgauge.formats.roles import role_of
 from kernelgauge.formats.workload import is_of_a_range
 from kernelgauge.validating.report import Message, error, info, warning
@@ -105,6 +106,7 @@ def check_results(
         yield error(f'{count} results are of "{name}", which is no solution here; add or drop it')
     if count := sum(trace.evaluation is None for trace in results):
         yield error(f"{count} results name a solution and have no evaluation; drop them")
+    uuids |= {f"{uuid},{cast}" for uuid in uuids for cast in get_args(Cast)}
     unlisted = (trace.workload for trace in results if trace.workload.uuid not in uuids)
     if count := sum(not is_of_a_range(workload) for workload in unlisted):
         yield warning(f"{count} results are of workloads that are not here; add or drop those")

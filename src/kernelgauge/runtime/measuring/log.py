@@ -1,6 +1,7 @@
 """What a measured program leaves for the command that has started it, in a temporary folder."""
 
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -61,6 +62,8 @@ class Log(Model):
     peak_bytes: int = 0
     hits: dict[str, int] = {}
     """By definition."""
+    outside_steps: list[str] = []
+    """The definitions whose hits all lay in no step, so that no output need show their faults."""
     tolerance: float = 0
     """How far rounding alone may move this model's outputs."""
     profiles: dict[str, Profile] = {}
@@ -76,16 +79,14 @@ def read_log(folder: Path) -> tuple[Log, Path] | None:
 def typical_times(steps: Sequence[Step]) -> dict[str, tuple[int, float]]:
     """For each kind of step, how many there were and their usual time once they were warm.
 
-    A kind that came once may have spent its time compiling, and counts only if most are like that.
+    A kind that came once counts too, as a prompt of its own length must. It does not if it was
+    the first step or a compiled one, and so mostly a warm-up, unless all are like that.
     """
+    counts = Counter(step.kind for step in steps)
+    warm = [s for s in steps if counts[s.kind] > 1 or not (s is steps[0] or s.is_compiled)]
     kinds: dict[str, list[float]] = {}
-    for step in steps:
+    for step in warm or steps[1:] or steps:
         kinds.setdefault(step.kind, []).append(step.time_ms)
-    repeated = {kind: times for kind, times in kinds.items() if len(times) > 1}
-    if 2 * sum(map(len, repeated.values())) >= len(steps):
-        kinds = repeated
-    elif len(kinds) > 1 and steps[0].kind not in repeated:
-        del kinds[steps[0].kind]
     return {
         kind: (
             len(times),

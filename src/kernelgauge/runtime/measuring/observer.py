@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.nn.parameter import is_lazy
 
 from kernelgauge.runtime import routers
 from kernelgauge.runtime.applying.applier import Applier
@@ -45,7 +46,7 @@ class Observer:
         self._profiler = Profiler(self._log) if profiles else None
         self._seen, self._kept_bytes = Counter[str](), 0
         self._dtypes: set[torch.dtype] = set()
-        self._trains = False
+        self._trains, self._in_steps = False, set[str]()
         read_environment()
         active = routers.active()
         self._applier = active if isinstance(active, Applier) else None
@@ -56,7 +57,7 @@ class Observer:
         # A step may be any function, so the model is looked for among all objects.
         weights = [w for w in gc.get_objects() if issubclass(type(w), torch.nn.Parameter)]
         self._depth = len(weights)
-        self._has_convolutions = any(weight.dim() > 2 for weight in weights)
+        self._has_convolutions = any(not is_lazy(weight) and weight.dim() > 2 for weight in weights)
         write = functools.partial(self._write, os.getpid())
         atexit.register(write)
         multiprocessing.util.Finalize(None, write, exitpriority=100)  # such a child has no `atexit`
@@ -66,11 +67,15 @@ class Observer:
         if self._profiler:
             for each in step.replayed or (step,):
                 self._profiler.note(kind_of(each), each)
+        before = self._hits()
         _synchronize()
         started = time.perf_counter()
         result = step.run()
         _synchronize()
         time_ms = 1e3 * (time.perf_counter() - started)
+        # A graph's replay counts no hit, and may hold any kernel that has had one.
+        hits = self._hits().items()
+        self._in_steps |= {name for name, n in hits if step.replayed or n > before.get(name, 0)}
         names = None if self._profiler else self._keep(kind, result)
         self._log.steps.append(
             log.Step(
@@ -82,6 +87,10 @@ class Observer:
             )
         )
         return result
+
+    def _hits(self) -> dict[str, int]:
+        stats = self._applier.stats() if self._applier else {}
+        return {name: each["hits"] for name, each in stats.items() if each["hits"]}
 
     def _keep(self, kind: str, result: Any) -> list[str] | None:
         self._seen[kind] += 1
@@ -111,8 +120,8 @@ class Observer:
         else:
             self._log.peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         if self._applier:
-            stats = self._applier.stats()
-            self._log.hits = {name: each["hits"] for name, each in stats.items() if each["hits"]}
+            self._log.hits = self._hits()
+            self._log.outside_steps = sorted(self._log.hits.keys() - self._in_steps)
             for name in self._log.hits:
                 self._dtypes.update(self._applier.definitions[name].torch_input_dtypes)
         self._log.tolerance = self._tolerance()

@@ -96,12 +96,13 @@ class Proof:
     """Of one set of kernels."""
 
     outputs_agree: bool | None
-    """None if the program has no outputs that repeat."""
+    """None if the program has no outputs that repeat, or a kernel ran in no step."""
     difference: Difference | None
     tolerance: float
     speedup: Speedup | None = None
     times_ms: tuple[float, float] | None = None
     """Of a step, without the kernels and with them."""
+    outside_steps: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
@@ -114,13 +115,14 @@ def proof_of(plain: Sequence[Run], applied: Sequence[Run], tolerance: float | No
     noise = max((run.difference.size for run in plain if run.difference), default=0)
     worst = max((run.difference for run in applied if run.difference), default=None)
     agree: bool | None = None
+    outside = (*sorted({name for run in applied for name in run.log.outside_steps}),)
     if worst and worst.size <= limit:
-        agree = True
+        agree = None if outside else True
     elif worst and (noise <= limit / _ABOVE_NOISE or worst.size > _ABOVE_NOISE * noise):
         return Proof(False, worst, limit)
     times = step_times([run.log for run in (*plain[: len(applied)], *applied)])
     before, after = times[: len(applied)], times[len(applied) :]
     if len(after) < 2:
-        return Proof(agree, worst, limit)
+        return Proof(agree, worst, limit, outside_steps=outside)
     means = statistics.geometric_mean(before), statistics.geometric_mean(after)
-    return Proof(agree, worst, limit, speedup_of(before, after), means)
+    return Proof(agree, worst, limit, speedup_of(before, after), means, outside)

@@ -18,6 +18,7 @@ from kernelgauge.torch_internals import (
     compiled_module,
     is_capturing,
     is_in_backward,
+    is_in_functorch,
     module_call,
     set_module_call,
 )
@@ -92,7 +93,7 @@ class StepWatch:
         return step
 
     def _is_step(self) -> bool:
-        if self._is_within or thread.busy or is_in_backward():
+        if self._is_within or thread.busy or is_in_backward() or is_in_functorch():
             return False
         self._thread = self._thread or threading.get_ident()
         return self._thread == threading.get_ident()
