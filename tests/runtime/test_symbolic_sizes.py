@@ -26,8 +26,8 @@ def compiled():
     return compile
 
 
-def means(model, *sizes, columns=64, device="cpu"):
-    return [int(model(torch.ones(rows, columns, device=device)).mean()) for rows in sizes]
+def values(model, *sizes, columns=64, device="cpu"):
+    return [model(torch.ones(rows, columns, device=device)).unique().item() for rows in sizes]
 
 
 def test_one_graph_serves_the_range_and_others_the_rest(tmp_path, compiled, device):
@@ -36,10 +36,10 @@ def test_one_graph_serves_the_range_and_others_the_rest(tmp_path, compiled, devi
     staged(tmp_path, planned(rows=(4, 400)), times, on=device)
     with kg.enable_apply(tmp_path) as runtime:
         model = compiled(lambda x: double(x) + 0, "inductor" if device == "cuda" else "aot_eager")
-        assert means(model, 10, 4, 37, 97, 333, 400, device=device) == [11, 11, 11, 2, 21, 21]
+        assert values(model, 10, 4, 37, 97, 333, 400, device=device) == [11, 11, 11, 2, 21, 21]
         assert compiled.graphs == 1
-        assert means(model, 401, 900, 3, 2, 10, device=device) == [2, 2, 2, 2, 11]
-        assert means(model, 10, columns=32, device=device) == [2]
+        assert values(model, 401, 900, 3, 2, 10, device=device) == [2, 2, 2, 2, 11]
+        assert values(model, 10, columns=32, device=device) == [2]
     assert outcomes(runtime) == {
         "adds10": 4,
         "adds20": 2,
@@ -100,7 +100,7 @@ def test_updates_and_destinations_are_seen_also_where_a_kernel_refuses(tmp_path,
     staged(tmp_path / "filling", planned(rows=(4, 400)), [(picky, lambda rows: 10)])
     with kg.enable_apply(tmp_path / "filling"):
         model = compiled(lambda x: (double(x, y := torch.empty_like(x)), y)[1])
-        assert means(model, 10, 98, 99) == [11, 2, 11]
+        assert values(model, 10, 98, 99) == [11, 2, 11]
 
 
 def test_an_adapter_serves_each_length_of_a_prompt(tmp_path, compiled):
