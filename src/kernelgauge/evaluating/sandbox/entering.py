@@ -69,10 +69,9 @@ def enter(
     writable += [] if is_compiler else places.gpus()
     if _libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or _libc.capset(*_NO_CAPABILITIES):
         raise OSError(ctypes.get_errno(), "its privileges can't be dropped")
-    landlock.restrict(*opened, [*writable, *([] if is_compiler else [Path("/dev/shm")])])
+    landlock.restrict(*opened, writable)
 
     def last_step() -> None:
-        landlock.restrict(*opened, writable)
         data_bytes = psutil.Process().memory_info().data + limits.memory_bytes
         _lower(resource.RLIMIT_DATA, data_bytes)
         _lower(resource.RLIMIT_FSIZE, limits.disk_bytes)
