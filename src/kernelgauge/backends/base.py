@@ -1,8 +1,8 @@
 """What an evaluation needs from a device."""
 
-import fcntl
+import ctypes
 import importlib.metadata
-import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 
+from kernelgauge.backends.signals import OPEN, QUEUED, Signals, memory_file
 from kernelgauge.formats import Cache, Clock, Environment
 from kernelgauge.timing.driver import hardware_name
 from kernelgauge.timing.locking import device_lock
@@ -30,6 +31,10 @@ class Backend(ABC):
     """One device, as a judge and its candidates use it."""
 
     device: torch.device
+    call_gap_ns = 40_000
+    """What lies between two calls of a chain."""
+    shares_own_memory = True
+    """Otherwise kernels are slower on shared memory, and can't be timed there."""
 
     @classmethod
     @abstractmethod
@@ -75,6 +80,31 @@ class Backend(ABC):
     def avoid_ipc(self) -> bool:
         """After `open_shared` has raised NO_IPC. Returns whether `share` has another way."""
         return False
+
+    def bytes_at(self, address: int, size: int) -> torch.Tensor:
+        return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+
+    @contextmanager
+    def chain(self, signals: Signals) -> Iterator[None]:
+        """The work within begins only once the judge has set OPEN, and is over on exit."""
+        signals.words[QUEUED] = 1
+        while not signals.words[OPEN]:
+            time.sleep(1e-5)
+        yield
+
+    def ends_soon(self, signals: Signals) -> bool:
+        """Watches for the end of another process's chain, where its reply would come too late."""
+        return False
+
+    @contextmanager
+    def timing(self, gated: bool = False) -> Iterator[list[int]]:
+        """On exit, the list has the ns from the end of earlier work to the end of that within.
+
+        If `gated`, all of it is queued before it begins.
+        """
+        elapsed, started_ns = list[int](), time.perf_counter_ns()
+        yield elapsed
+        elapsed.append(time.perf_counter_ns() - started_ns)
 
     def usable_bytes(self) -> int:
         """The memory that a judge plans with."""
@@ -135,9 +165,7 @@ class Arena:
         self._backend, self._usual_bytes = backend, usual_bytes
         self._memory = torch.empty(0, dtype=torch.uint8, device=backend.device)
         self.handle = ""
-        self.descriptor = os.memfd_create("kernelgauge", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
-        # A candidate that shrank the file would crash the judge.
-        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        self.descriptor, self.signals = memory_file(), Signals()
 
     def suits(self, buffer_bytes: int) -> bool:
         """Whether it holds such a buffer, and is not still sized for a far larger one."""

@@ -11,6 +11,7 @@ import itertools
 import mmap
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from types import SimpleNamespace
@@ -20,24 +21,35 @@ import torch
 
 from kernelgauge.backends import is_triton_interpreted
 from kernelgauge.backends.base import NO_IPC, Backend, Block, Copy
+from kernelgauge.backends.signals import DONE, OPEN, QUEUED, WORD_BYTES, Signals
 from kernelgauge.errors import UnavailableError
 from kernelgauge.formats import Environment
-from kernelgauge.timing.driver import DriverError, Kernel, check, cuda, current_stream, on_gpu
+from kernelgauge.timing.driver import (
+    DriverError,
+    Kernel,
+    check,
+    cuda,
+    current_stream,
+    elapsed_ms,
+    on_gpu,
+)
 from kernelgauge.timing.instruments import instruments_of
 from kernelgauge.timing.sampling import Call, Gating
 
 _HANDLE_BYTES = 64
 _PINNED = "pinned "
 _THREADS = 256
+_WATCHING_S, _GATE_NS = 0.05, 20_000_000
 _BYTES_PER_THREAD_BLOCK = 1 << 16
 _MOST_THREAD_BLOCKS, _FEWEST_PER_ROW = 1 << 15, 8
 
 
 class CudaBackend(Backend):
     device = torch.device("cuda", 0)
+    call_gap_ns = 1500
 
     def __init__(self) -> None:
-        self._sharing, self._has_ipc = contextlib.ExitStack(), True
+        self._sharing = contextlib.ExitStack()
 
     @classmethod
     def find(cls, name: str) -> dict[str, str]:
@@ -68,7 +80,7 @@ class CudaBackend(Backend):
     def share(self, descriptor: int, size: int) -> tuple[torch.Tensor, str]:
         # Not from torch's allocator: a handle to its block would share what else the block holds.
         self._sharing.close()
-        if self._has_ipc:
+        if self.shares_own_memory:
             address = int(check(cuda().cuMemAlloc(size)))
             self._sharing.callback(lambda: check(cuda().cuMemFree(address)))
             status, shared = cuda().cuIpcGetMemHandle(address)
@@ -78,9 +90,11 @@ class CudaBackend(Backend):
         else:
             os.ftruncate(descriptor, max(size, os.fstat(descriptor).st_size))
             address, handle = self._pin(descriptor, size), f"{_PINNED}{size}"
+        return self.bytes_at(address, size), handle
+
+    def bytes_at(self, address: int, size: int) -> torch.Tensor:
         facts = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-        memory = SimpleNamespace(__cuda_array_interface__=facts)
-        return torch.as_tensor(memory, device=self.device), handle
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=facts), device=self.device)
 
     def open_shared(self, descriptor: int, handle: str) -> int:
         if handle.startswith(_PINNED):
@@ -94,7 +108,7 @@ class CudaBackend(Backend):
             raise UnavailableError(f"{NO_IPC}: {error}") from None
 
     def avoid_ipc(self) -> bool:
-        had_ipc, self._has_ipc = self._has_ipc, False
+        had_ipc, self.shares_own_memory = self.shares_own_memory, False
         return had_ipc
 
     def _pin(self, descriptor: int, size: int) -> int:
@@ -116,6 +130,44 @@ class CudaBackend(Backend):
     def verify(self, blocks: Sequence[Block]) -> list[bool]:
         table = self._launch(blocks, compares=True).tolist() if blocks else []
         return [bool(differs) for differs in table[3 * len(blocks) :]]
+
+    @contextlib.contextmanager
+    def chain(self, signals: Signals) -> Iterator[None]:
+        """A stream that waits for a word, unlike a kernel that does, leaves the GPU to others."""
+        api, stream = cuda(), cuda().CUstream(current_stream(0))
+        address = signals.device_address = signals.device_address or self._pin(
+            signals.descriptor, mmap.PAGESIZE
+        )
+        check(api.cuStreamWaitValue32(stream, address + OPEN * WORD_BYTES, 1, 0))
+        instruments_of(0).begin(stream)  # so that even an empty chain has the GPU change contexts
+        try:
+            yield
+            check(api.cuStreamWriteValue32(stream, address + DONE * WORD_BYTES, 1, 0))
+        finally:
+            signals.words[QUEUED] = 1
+            status = api.cuCtxSynchronize()
+        check(status)
+
+    def ends_soon(self, signals: Signals) -> bool:
+        deadline = time.perf_counter() + _WATCHING_S
+        while not signals.words[DONE]:
+            if time.perf_counter() > deadline:
+                return False
+        return True
+
+    @contextlib.contextmanager
+    def timing(self, gated: bool = False) -> Iterator[list[int]]:
+        tools, stream = instruments_of(0), cuda().CUstream(current_stream(0))
+        elapsed, (start, end) = list[int](), tools.events
+        if gated:
+            self.synchronize()
+            tools.close_gate(stream, _GATE_NS)
+        check(cuda().cuEventRecord(start, stream))
+        yield elapsed
+        check(cuda().cuEventRecord(end, stream))
+        tools.open_gate()
+        self.synchronize()
+        elapsed.append(round(1e6 * elapsed_ms(start, end)))
 
     @contextlib.contextmanager
     def watching_memory(self) -> Iterator[list[int]]:

@@ -1,5 +1,6 @@
 """Calls a solution or a reference: refill the same buffers, call, copy everything aside."""
 
+import copy as copying
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from kernelgauge.backends.base import Backend, Copy
+from kernelgauge.backends.signals import Signals
 from kernelgauge.building.returns import ReturnError, returned_values
 from kernelgauge.building.training import TrainingStep
 from kernelgauge.checking.inputs import Scalar
@@ -18,6 +20,7 @@ from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import conventions, optional_outputs
 from kernelgauge.formats.dtypes import torch_dtype
+from kernelgauge.gc_pause import collector_paused
 from kernelgauge.timing.sampling import Call, Gating, Sample, Sampler
 
 # Results are read through torch's C type and raw addresses. A solution can patch torch.Tensor,
@@ -55,6 +58,8 @@ class Caller:
         self._blocks: list[torch.Tensor] = []
         self._has_variable_size = any(span.variable_size for span in layout.outputs)
         self._shapes: list[Shapes] = []
+        self._orders: Shapes | None = None
+        """In a chain, where permuted outputs are copied as they lie, the order of their axes."""
         self.peak_bytes: int | None = None
         """What the calls that were measured took, with their outputs."""
         self.move()
@@ -68,9 +73,12 @@ class Caller:
         if not shift:
             size = layout.size + _SHIFT_BYTES
             self._blocks.append(torch.empty(size, dtype=torch.uint8, device=self._device))
-        buffer = self.buffer = self._blocks[-1][_SHIFT_BYTES * shift :][: layout.size]
-        self._address = buffer.data_ptr()
+        self._use(self._blocks[-1][_SHIFT_BYTES * shift :][: layout.size], {})
+
+    def _use(self, buffer: torch.Tensor, kept: Mapping[Span, torch.Tensor]) -> None:
+        layout, self.buffer, self._address = self._layout, buffer, buffer.data_ptr()
         self._tensors = {span: span.detached(buffer) for span in layout.inputs + layout.outputs}
+        self._tensors |= kept
         self._forms = [_form(tensor) for tensor in self._tensors.values()]
         self._refilled = [tensor for span, tensor in self._tensors.items() if not span.constant]
         values = {**self._scalars, **{span.name: t for span, t in self._tensors.items()}}
@@ -131,6 +139,32 @@ class Caller:
                 )
         return samples
 
+    def chain(
+        self,
+        function: Callable[..., Any],
+        takes_destinations: bool,
+        slots: Sequence[int],
+        seeds: Sequence[int],
+        signals: Signals,
+    ) -> tuple[list[Shapes], bool]:
+        """One call in each slot itself, so that only returned outputs are copied. Returns the
+        orders of their axes, and whether one had to be converted.
+        """
+        constants = {span: tensor for span, tensor in self._tensors.items() if span.constant}
+        copy, calls, orders = self._backend.copier(), list[Call](), list[Shapes]()
+        for slot, seed in itertools.zip_longest(slots, seeds):
+            caller = copying.copy(self)
+            caller._use(self._backend.bytes_at(slot, self._layout.size), constants)
+            caller._orders = {}
+            orders.append(caller._orders)
+            calls += caller._calls(function, takes_destinations, copy, slot, seed)
+        has_converted = False
+        with collector_paused(), self._backend.chain(signals):
+            for call in calls:
+                call.reset()
+                has_converted |= call.after(call.run()) is None
+        return orders, has_converted and not self._has_variable_size
+
     def _calls(
         self,
         function: Callable[..., Any],
@@ -169,6 +203,8 @@ class Caller:
 
     def _keep_destinations(self, copy: Copy, slot: int, result: object) -> int:
         input_bytes, size = self._layout.input_bytes, self._layout.size
+        if slot == self._address:
+            return 0
         if size > input_bytes:  # outputs first, before anything left running can finish them
             copy(slot + input_bytes, self._address + input_bytes, size - input_bytes)
         copy(slot, self._address, input_bytes)
@@ -238,9 +274,14 @@ class Caller:
                 "wrong_return",
                 f"{subject}: expected a dense tensor on {self._device}, found {layout} on {device}",
             )
-        is_ready = found is dtype and device == self._device and _Raw.is_contiguous(value)
-        if is_ready and not _Raw.is_neg(value):
-            return value
+        if found is dtype and device == self._device and not _Raw.is_neg(value):
+            if _Raw.is_contiguous(value):
+                return value
+            order = sorted(range(len(shape)), key=_Raw.stride(value).__getitem__, reverse=True)
+            orders = None if span.variable_size else self._orders
+            if orders is not None and _Raw.is_contiguous(_Raw.permute(value, order)):
+                orders[span.name] = order
+                return value
         with _without_dispatch():
             return _Raw.contiguous(_Raw.resolve_neg(_Raw.to(value, self._device, dtype)))
 

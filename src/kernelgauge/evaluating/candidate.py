@@ -11,6 +11,7 @@ import torch
 
 from kernelgauge.backends import claim_backend
 from kernelgauge.backends.base import Backend, is_out_of_memory
+from kernelgauge.backends.signals import Signals
 from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.builder import unload_all
 from kernelgauge.building.tracebacks import describe, users_traceback
@@ -44,7 +45,8 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     trust_callers_lock()
     die_first_without_memory(900)  # but after a dry run, whose end costs nothing
     backend, share = claim_backend(), channel.receive(Share)
-    candidate = _Candidate(backend, backend.open_shared(descriptors[0], share.arena))
+    arena_address = backend.open_shared(descriptors[0], share.arena)
+    candidate = _Candidate(backend, arena_address, Signals(descriptors[1]))
     if share.may_be_reused:
         candidate.note_state()
     channel.send(Ready(pid=os.getpid()))
@@ -54,8 +56,8 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
 
 
 class _Candidate:
-    def __init__(self, backend: Backend, arena_address: int) -> None:
-        self._backend, self._arena_address = backend, arena_address
+    def __init__(self, backend: Backend, arena_address: int, signals: Signals) -> None:
+        self._backend, self._arena_address, self._signals = backend, arena_address, signals
         self._folder = Path.cwd()
         backend.warm_up()
         watching = LaunchWatch().watching() if backend.device.type == "cuda" else nullcontext()
@@ -103,6 +105,9 @@ class _Candidate:
     def _carry_out(self, order: Order, run: Run | None) -> Reply:
         if order.unload:
             return Reply(leftover=self._unload())
+        if run and run.is_chain and not run.calls:
+            with self._backend.chain(self._signals):
+                return Reply()
         if order.build:
             if (
                 self._solution
@@ -124,6 +129,8 @@ class _Candidate:
                 return solution.try_backward(order.try_backward)
         if run is None:
             return Reply()
+        if run.is_chain:
+            return solution.chain(run, self._signals)
         # Watching slows launches, so the last calls get it only if the timed ones had new kernels.
         has_new = run.guards_allocations and not self._timed_kernels <= self._watch.owners.keys()
         with (

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernelgauge.backends.base import Backend, is_out_of_memory, mixes_devices
+from kernelgauge.backends.signals import Signals
 from kernelgauge.building.builder import build_on
 from kernelgauge.building.cache import extensions_folder
 from kernelgauge.building.extensions import building_extensions, builds_extension
@@ -112,16 +113,7 @@ class LoadedSolution:
                 caller.move(shift=order.low_memory)
         slots = caller.slots(self._arena_address, order)
         inputs = caller.inputs[: len(self._order.definition.inputs)]
-        destinations = caller.destinations[: len(self._order.definition.outputs)]
-        function, takes_destinations = entry_function(
-            self._runnable, inputs, destinations, lambda: caller.refill(slots[0])
-        )
-        weights = getattr(function, "kernelgauge_weights", None)
-        if self._is_placed and weights:
-            weights.moves_attributes = True
-            weights.place(weights.model, self._device)
-        elif self._is_placed:
-            function = functools.partial(_call_within, self._device, function)
+        function, takes_destinations, weights = self._entry(caller, slots[0])
         model = None
         if order.is_live and self._live is not None and weights:
             model, self._live = weights.place(self._live, self._device), None
@@ -154,6 +146,37 @@ class LoadedSolution:
         if order.guards_allocations and (guards.ran_out_of_room or not guarded):
             reply.unguarded = "large" if guarded else "compiled"
         return reply
+
+    def chain(self, order: Run, signals: Signals) -> Reply:
+        caller = self._caller
+        assert caller is not None, "the judge opens a workload first"
+        slots = caller.slots(self._arena_address, order)
+        function, takes_destinations, _ = self._entry(caller, slots[0])
+        caller.take_shapes()
+        orders, has_converted = caller.chain(
+            function, takes_destinations, slots, order.seeds, signals
+        )
+        return Reply(
+            shapes=caller.take_shapes(),
+            has_copied=not takes_destinations,
+            has_converted=has_converted,
+            orders=orders,
+        )
+
+    def _entry(self, caller: Caller, slot: int) -> tuple[Callable[..., Any], bool, Any]:
+        """What to call, whether it takes destinations, and a model's weights if it has any."""
+        inputs = caller.inputs[: len(self._order.definition.inputs)]
+        destinations = caller.destinations[: len(self._order.definition.outputs)]
+        function, takes_destinations = entry_function(
+            self._runnable, inputs, destinations, lambda: caller.refill(slot)
+        )
+        weights = getattr(function, "kernelgauge_weights", None)
+        if self._is_placed and weights:
+            weights.moves_attributes = True
+            weights.place(weights.model, self._device)
+        elif self._is_placed:
+            function = functools.partial(_call_within, self._device, function)
+        return function, takes_destinations, weights
 
     def vary_parameters(self, order: VaryParameters) -> Reply:
         caller, reply = self._caller, Reply()

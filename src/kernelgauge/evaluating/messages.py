@@ -242,6 +242,8 @@ class Run(Message):
     """Torch's, before each call, where the reference draws random numbers."""
     is_live: bool = False
     """Call the model that `VaryParameters` built."""
+    is_chain: bool = False
+    """Queue the calls on the arena's own buffers, for the judge to start and time."""
 
 
 class VaryParameters(Message):
@@ -300,3 +302,8 @@ class Reply(Message):
     """After `try_backward`, the outputs that have a backward, and the parameters that it holds."""
     no_backward: str | None = None
     """Why none has."""
+    has_copied: bool = False
+    has_converted: bool = False
+    """After a chain, whether its outputs were returned, and whether any needed more than a copy."""
+    orders: list[Shapes] = []
+    """For each of its calls, how the axes of a permuted output lie in memory, outermost first."""

@@ -40,7 +40,10 @@ class CandidateHandle:
         may_be_reused: bool,
         sandbox: Sandbox | None = None,
     ) -> None:
-        self.process = Child(requests, "candidate", selection(), [arena.descriptor], sandbox)
+        shared = arena.descriptor, arena.signals.descriptor
+        self.process = Child(requests, "candidate", selection(), shared, sandbox)
+        self.handover_ns = 0
+        """What it costs to start one of its chains and to see it end."""
         self._is_confined = sandbox is not None
         self.process.send(Share(arena=arena.handle, may_be_reused=may_be_reused))
         self.solutions = 0

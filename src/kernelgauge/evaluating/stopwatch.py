@@ -14,6 +14,7 @@ Stage = Literal[
     "first call",
     "calls",
     "checking",
+    "confirming",
     "hard inputs",
     "speed of light",
     "other",

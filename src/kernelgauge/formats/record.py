@@ -129,6 +129,8 @@ class Record(Model):
     ownership: Ownership | None = unwritten(None)
     """Only the CUPTI clock sees it."""
     limit: Limit | None = None
+    judged_ms: float | None = unwritten(None)
+    """In the sandbox, a call's time by the judge's own clock."""
     peak_bytes: int | None = unwritten(None)
     """The most memory that a call takes from torch, its outputs included."""
     reference_peak_bytes: int | None = unwritten(None)

@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from statistics import median
 from typing import Any
 
 from kernelgauge.backends.base import Arena
 from kernelgauge.checking.variants import listed
 from kernelgauge.errors import InputError, UnavailableError
 from kernelgauge.evaluating.batch import BatchLoop, Outcome
+from kernelgauge.evaluating.judging import confirming
 from kernelgauge.evaluating.judging.hard_phase import HardPhase
 from kernelgauge.evaluating.judging.inspection import Inspector
 from kernelgauge.evaluating.judging.reference_call import Outputs, ReferenceCall
@@ -52,6 +54,8 @@ _OVERWRITES = "{} writes over {}, which is right only if nothing else needs them
 _TOO_LITTLE = "its own kernels take {}, and {:g}% is required; do the work in kernels of its own"
 _UNWATCHED = "its launches could not be watched, so none counts as its own; leave CUPTI alone"
 _NEEDS_CUPTI = "--require-own-kernels needs a GPU and the CUPTI clock; use those, or drop it"
+_UNCONFIRMED = "its time was not confirmed, since the GPU's memory can't be shared here"
+_RETIMED_CALLS = 8
 _UNGUARDED = {
     "compiled": "the tensors that it allocates had no guard band, since it uses torch.compile",
     "large": "some tensors that it allocates were too large for a guard band",
@@ -68,7 +72,10 @@ class TrialRunner:
         self._batches_ahead = 0 if data.low_memory or job.sandbox else assignment.batches_ahead
         capacity = 1 if data.low_memory else arena.capacity(size)
         self._trial = Trial(job.settings, job.seed, data.sets, size, capacity, data.has_one_answer)
-        self._loop = BatchLoop(data, arena.buffers(capacity, size))
+        self._buffers = arena.buffers(capacity, size)
+        self._loop, self._host_ms = BatchLoop(data, self._buffers), 0.0
+        self._is_confined = job.sandbox is not None
+        self.confirmation = confirming.Confirmation(data, arena, self._candidate, capacity)
         training = (job.definition, job.gradients) if job.gradients else None
         self._open: Open | None = Open(
             axes=job.workload.axes, scalars=data.inputs.scalars, training=training
@@ -101,8 +108,10 @@ class TrialRunner:
         """Raises a Rejection, with its phase, unless every call was right."""
         try:
             timing, timer = self._given_inputs(), self._reply
+            measurement = summarise(timing.samples, timer.cache, (), timing.untimed)
             if not self.data.gradients:
                 self._find_ownership(usable(timing.samples))
+                measurement = self._confirmed(measurement) if self._is_confined else measurement
             if self.data.is_sampler:
                 self._test_sampler()
             else:
@@ -124,7 +133,24 @@ class TrialRunner:
         if self.data.gradients:
             passes = summarise_parts(timing.samples, timer.cache, timing.untimed)
             self.backward = self._backward(self.data.gradients, passes)
-        return summarise(timing.samples, timer.cache, warnings, timing.untimed)
+        return measurement.model_copy(update={"warnings": (*warnings, *measurement.warnings)})
+
+    def chain(self, calls: Sequence[ReferenceCall], gate: confirming.Gate) -> None:
+        data, step = self.data, Step[CallInputs](calls)
+        buffers, places = self._buffers[: len(calls)], confirming.sampled_places(data, len(calls))
+        run = self._loop.run_of(step, 0).model_copy(update={"is_chain": True})
+        gate.queue(Order(runs=[run]), confirming.queuing_s(len(calls), self._host_ms))
+        (outcome,) = self._loop.run([step], lambda _: [gate.open(buffers.view(-1), places)])
+        confirming.put_in_order(data, buffers, gate.reply.orders)
+        for row, (call, damage) in enumerate(zip(calls, outcome.damage(), strict=True)):
+            shapes = gate.reply.shapes[row : row + 1]
+            found = self.inspector.inspect_other(buffers[row], call, damage, shapes)
+            self._refuse_wrong(call, found)
+
+    def time_again(self) -> float:
+        sets = [call % self.data.sets for call in range(_RETIMED_CALLS)]
+        (samples,) = self._make([Step(sets, timed=True)])
+        return median(sample.latency_ns for sample in samples)
 
     def try_backward(self, wanted: Gradients) -> Reply:
         self._make([Step([0], "backward")])  # or its buffer would still hold hard inputs
@@ -178,6 +204,17 @@ class TrialRunner:
                 return timing
             self._pool.settle()
 
+    @stopwatch.stage("confirming")
+    def _confirmed(self, claimed: Measurement) -> Measurement:
+        if not self.data.backend.shares_own_memory:
+            self._untested.append(_UNCONFIRMED)
+            return claimed
+        self._phase, self._host_ms, last = "timing", claimed.host_ms, (self._reply, self.peak_bytes)
+        confirmed = self.confirmation.of(claimed, self)
+        self._reply, self.peak_bytes = last
+        self._candidate.allow(self.data.settings.timeout_seconds)
+        return confirmed
+
     def _find_ownership(self, samples: Sequence[Sample]) -> None:
         data, least = self.data, self.data.settings.require_own_kernels
         if self._owners is not None and samples and samples[-1].clock == "cupti":
@@ -227,14 +264,16 @@ class TrialRunner:
     def _check(self, outcome: Outcome) -> None:
         calls = outcome.step.calls
         if isinstance(calls[0], ReferenceCall):
-            found = self._outputs_of(calls[0], outcome)
-            if not self.data.is_sampler and (fault := self.inspector.judge(calls[0], found).fault):
-                raise Rejection("wrong_values", f"right until its inputs were new: {fault}")
+            self._refuse_wrong(calls[0], self._outputs_of(calls[0], outcome))
             return
         sets = [index for index in calls if isinstance(index, int)]
         self._sets_used.update(sets)
         shapes = self._reply_in(outcome).shapes
         self.inspector.inspect(outcome.buffers, sets, outcome.damage(), shapes)
+
+    def _refuse_wrong(self, call: ReferenceCall, found: Outputs) -> None:
+        if not self.data.is_sampler and (fault := self.inspector.judge(call, found).fault):
+            raise Rejection("wrong_values", f"right until its inputs were new: {fault}")
 
     def _explained(
         self, rejection: Rejection, steps: Sequence[Step[object]], failed: Step[object]
@@ -336,6 +375,7 @@ def evaluation_of(
         record.speedup = Speedup.over(reference, outcome) if reference else None
         if trial:
             record.peak_bytes, record.backward = trial.peak_bytes, trial.backward
+            record.judged_ms = trial.confirmation.judged_ms
             record.reference_peak_bytes = trial.data.peak_bytes
         if trial and not record.omitted_outputs:  # else it does less than the reference
             with stopwatch.stage("speed of light"):
