@@ -4,6 +4,9 @@ Every draw must be a token that the filters keep. Each is then turned into its p
 tokens' cumulative distribution, spread at random over its own probability. For a right sampler
 those places are uniform and independent, whatever the probabilities, so all draws can be pooled.
 Chernoff's bound on each count, and a union bound over the counts, give the false-alarm rate.
+
+The draws below each of 17 places are counted, with the tokens in order of likelihood and of number:
+over all rows, for each row, and by how many tokens are kept.
 """
 
 import math

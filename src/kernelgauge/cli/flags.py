@@ -228,7 +228,7 @@ def _add_run(command: ArgumentParser) -> None:
         "--use-isolated-runner",
         action="store_true",
         default=None,
-        help="a new process for each workload, not only for each solution",
+        help="a new process for each evaluation",
     )
     _add_checking(command)
     _add_timing(command)

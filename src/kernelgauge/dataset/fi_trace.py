@@ -2,6 +2,18 @@
 
 Such a file describes one of FlashInfer's functions, with every optional argument, and its reference
 has a signature of its own. It becomes a plain definition of the call that was traced.
+
+- A file is known by its `fi_api:` tag and a reference without `run`.
+- An optional tensor of `unknown` dtype is left out, since the call had none. An index table is
+  `int32`, since it went to `plan`. One that the reference needs has the dtype of the output of that
+  name, else `float32` with a warning.
+- An optional input is left out if it is a string, a dtype or `out`, or the reference ignores it.
+- A scalar with a default in the reference, or named like a constant axis, has that `default`.
+- An output named like an input, or whose `param` is one, is that input, `in_place`. A solution may
+  also return it among the outputs, in the file's order.
+- A constant axis without a value, or an undeclared one, is variable. `K_div_16` is `K // 16`.
+- The reference is its last function, called with the inputs by name or place, constant axes by
+  name, and else None. If it returns only a fused addition's norm, the sum is added.
 """
 
 import ast

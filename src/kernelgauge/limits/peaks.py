@@ -1,4 +1,10 @@
-"""What a device can do at best. Each figure is measured when first needed, and then cached."""
+"""What a device can do at best. Each figure is measured when first needed, and then cached.
+
+Bandwidth is that of a copy of 16 times the L2 cache's size. With a warm cache, as many bytes as L2
+holds move at the rate of a copy within it. Arithmetic is the best of ever larger products on random
+values. A figure is kept for its device, clock and version of torch, unless the cores were crowded.
+If a result beats its limit by a quarter, they are measured again, and the better stay.
+"""
 
 import contextlib
 import functools

@@ -2,6 +2,10 @@
 
 A count can be too high, as for an input that is multiplied by zero. So before a time is called
 impossible, random sectors of the inputs are changed, one at a time, to see the result change.
+
+The floor below which a time is implausible takes these bytes, for the least work among up to eight
+calls. It takes the memory bus's rate, and leaves out one L2 of writes and, with a warm cache, one
+of reads. A time that is too short only for the counted bytes makes the limit unknown instead.
 """
 
 import math

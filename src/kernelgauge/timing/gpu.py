@@ -1,4 +1,9 @@
-"""The GPU's sampler: gate, prepare, evict, call, open, and read one of three clocks."""
+"""The GPU's sampler: gate, prepare, evict, call, open, and read one of three clocks.
+
+L2 is emptied by reading, since writing would leave dirty lines for the kernel to pay for. Recording
+slows launches, so under CUPTI host time comes from other calls. It leaves out the first four of a
+batch, which find the host's caches cold.
+"""
 
 import functools
 import time

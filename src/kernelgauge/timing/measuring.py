@@ -1,4 +1,9 @@
-"""`measure`, and the loop that it shares with `compare`, the pytest plugin and the magics."""
+"""`measure`, and the loop that it shares with `compare`, the pytest plugin and the magics.
+
+A short call is sampled for about 11 ms, unless its median is known within 0.2% sooner, and no
+median need be known better than one step of the GPU's timer. A first call is never gated, since
+compiling would wait behind the gate.
+"""
 
 import dataclasses
 import functools

@@ -3,6 +3,10 @@
 A kernel or graph launched from the device leaves no record, and its parent's ends without it. But
 the end marker can't start, nor a sync return, until it is done. So a stretch of such a wait in
 which nothing recorded ran is work, once it is longer than the GPU's or the host's usual delay.
+
+A stretch that does not run from a kernel's end to the wait's end must show in three quarters of a
+batch's calls. While another process holds the GPU, work that follows a final copy, or whose parent
+ended before anything waited, can't be told from that process's turn.
 """
 
 import sys
