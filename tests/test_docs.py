@@ -22,9 +22,12 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 # What a page says that its commands do, beyond succeeding.
 PRINTED = {
-    "first-steps.md": ["rejected wrong", "2 passed, 0 rejected", "rmsnorm_h256_library_torch"],
-    "running.md": ["2 passed, 2 rejected"],
+    "check-a-kernel.md": ["a kernel passed on", "rejected wrong", "2 passed, 0 rejected"],
+    "evaluate-many.md": ["2 passed, 2 rejected"],
+    "speed-up-a-model.md": ["RMSNorm", "2 passed, 0 rejected", "rmsnorm_h256_library_torch"],
 }
+# A page that uses the files of an earlier one.
+CONTINUES = {"speed-up-a-model.md": [ROOT / "docs/check-a-kernel.md"]}
 
 
 def blocks(page, language):
@@ -63,9 +66,10 @@ def shell_in(folder):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "bash")], ids=lambda p: p.name)
 def test_shell_examples_run(page, tmp_path):
     write_starter(tmp_path / "starter", large=False)
-    for block in blocks(page, "py") + blocks(page, "cpp"):
-        if name := re.match(r"(?:#|//) (\w+\.\w+)\n", block):
-            write(tmp_path, {name[1]: block})
+    for source in (*CONTINUES.get(page.name, ()), page):
+        for block in blocks(source, "py") + blocks(source, "cpp"):
+            if name := re.match(r"(?:#|//) (\w+\.\w+)\n", block):
+                write(tmp_path, {name[1]: block})
     shell, printed = shell_in(tmp_path), ""
     for line in lines_of(page, "bash"):
         done, status = shell(line), re.search(r"# exits with (\d)$", line)
@@ -89,7 +93,7 @@ def test_every_command_in_the_manual_parses():
 
 def test_every_flag_in_the_manual_exists():
     known = {flag for action in actions_of(parser()) for flag in action.option_strings}
-    pages = [page for page in PAGES if page.name not in ("notebooks.md", "figures.md")]
+    pages = [page for page in PAGES if page.name != "figures.md"]
     named = [flag for page in pages for flag in re.findall(r"`(--\w[\w-]*)", page.read_text())]
     assert [flag for flag in named if flag not in known and not flag.startswith("--gauge")] == []
 
@@ -114,7 +118,7 @@ def test_the_example_dataset_passes(tmp_path):
 
 
 def test_the_example_settings_load(tmp_path):
-    (tmp_path / "c.yaml").write_text(blocks(ROOT / "docs/running.md", "yaml")[0])
+    (tmp_path / "c.yaml").write_text(blocks(ROOT / "docs/evaluate-many.md", "yaml")[0])
     assert kg.BenchmarkConfig.from_yaml(tmp_path / "c.yaml").timeout_seconds == 60
 
 
@@ -129,9 +133,9 @@ def actions_of(command):
             yield from actions_of(inner)
 
 
-def test_every_flag_is_documented():
-    actions = [action for action in actions_of(parser()) if action.dest != "version"]
-    spellings = [a.option_strings for a in actions if a.option_strings and a.dest != "help"]
+def test_every_flag_is_explained_by_its_help_or_the_manual():
+    actions = [action for action in actions_of(parser()) if not (action.help or action.choices)]
+    spellings = [action.option_strings for action in actions if action.option_strings]
     assert [flags for flags in spellings if not any(flag in MANUAL for flag in flags)] == []
 
 

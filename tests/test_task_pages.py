@@ -1,4 +1,4 @@
-"""The commands on the pages about reports, validating and dialects, run as they are written.
+"""The commands in the sections about reports, validating and dialects, run as they are written.
 
 tests/serving runs the examples of the server and of MCP.
 """
@@ -47,19 +47,25 @@ def with_problems():
 
 
 @pytest.mark.parametrize(
-    ("page", "prepare", "commands", "written"),
+    ("page", "heading", "prepare", "commands", "written"),
     [
-        ("reports.md", with_results, 8, ["report.html", "BOTH/traces"]),
-        ("limits.md", with_results, 1, []),
-        ("validating.md", with_results, 4, ["DATASET/reports", "report.txt"]),
-        ("dialects.md", with_problems, 4, ["PROBLEMS/traces", "FOLDER/definitions"]),
+        ("evaluate-many.md", "Read the results", with_results, 4, ["report.html"]),
+        ("evaluate-many.md", "Compare and merge", with_results, 4, ["BOTH/traces"]),
+        ("evaluate-many.md", "Validate", with_results, 3, ["DATASET/reports", "report.txt"]),
+        (
+            "datasets.md",
+            "Other projects",
+            with_problems,
+            4,
+            ["PROBLEMS/traces", "FOLDER/definitions"],
+        ),
     ],
 )
-def test_the_commands_run(tmp_path, monkeypatch, capsys, page, prepare, commands, written):
+def test_the_commands_run(tmp_path, monkeypatch, capsys, page, heading, prepare, commands, written):
     monkeypatch.chdir(tmp_path)
     prepare()
-    found = []
-    for block in re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
+    section, found = (DOCS / page).read_text().split(f"\n## {heading}")[1].split("\n## ")[0], []
+    for block in re.findall(r"```sh\n(.*?)```", section, re.DOTALL):
         for line in filter(None, block.splitlines()):
             command, _, target = line.partition("#")[0].partition(">")
             found.append(main(shlex.split(command)[1:]))

@@ -131,10 +131,17 @@ def test_jax_is_waited_for(run, code):
 
 def test_the_manuals_cells_run(run):
     """This and the next tests come last, since they import torch."""
-    page = (Path(__file__).parents[2] / "docs/notebooks.md").read_text()
-    cells = [run(code) for code in re.findall(r"```py\n(.*?)```", page, re.DOTALL)]
-    assert [(cell.error, "limited by" in cell.html) for cell in cells[:3]] == [("", True)] * 3
-    assert [(cell.error, "PASSED" in cell.html) for cell in cells[3:]] == [("", False), ("", True)]
+    page = (Path(__file__).parents[2] / "docs/check-a-kernel.md").read_text()
+    section = page.split("## In a notebook")[1]
+    cells = [run(code) for code in re.findall(r"```py\n(.*?)```", section, re.DOTALL)]
+    assert [(cell.error, "limited by" in cell.html) for cell in cells[:2]] == [("", True)] * 2
+    assert [(cell.error, "PASSED" in cell.html) for cell in cells[2:]] == [("", True)]
+
+
+def test_gpu_check_takes_the_notebooks_inputs(run):
+    run("def get_inputs(): return [torch.randn(64, 512)]")
+    cell = run("%%gpu_check torch.neg, timeout=60\ndef minus(x): return -x")
+    assert (cell.error, "PASSED" in cell.html) == ("", True)
 
 
 def test_gpu_check_takes_the_cells_function(run, tmp_path):

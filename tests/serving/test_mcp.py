@@ -54,7 +54,7 @@ CALLS = {
 def session(tmp_path_factory):
     root = tmp_path_factory.mktemp("mcp")
     dataset(root, solution(), workload(), workload(rows=2))
-    page = (Path(__file__).parents[2] / "docs/agents.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/serve-a-trainer.md").read_text()
     (example,) = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
     listed = json.loads(example)["mcpServers"]["kernelgauge"]["args"]
     arguments = [

@@ -96,7 +96,7 @@ def test_another_dialects_solution_is_taken_and_needs_no_content_type(server):
 
 
 def test_the_manuals_client_gets_its_verdicts(server, tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/serve-a-trainer.md").read_text()
     (example,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     Path("solution.json").write_text(solution("def run(x): return x * 2.0").model_dump_json())
