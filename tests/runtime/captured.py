@@ -8,6 +8,8 @@ import kernelgauge as kg
 from kernelgauge.dataset.writing import write_solution
 from kernelgauge.runtime.capturing.names import plain_name
 
+UNLIKE = "its code, state or arguments are not those that were traced"
+
 
 def trace(root, run, *targets, mode=torch.no_grad):
     """Returns the lines that `kernelgauge trace` would print."""
@@ -17,6 +19,12 @@ def trace(root, run, *targets, mode=torch.no_grad):
             run()
         tracer.flush()
         return [*tracer.summary()]
+
+
+def compiled(model, device=None, **options):
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    return torch.compile(model, backend=backend, fullgraph=True, dynamic=False, **options)
 
 
 def definitions(root):

@@ -10,7 +10,7 @@ import making
 import pytest
 import torch
 import torch.nn.functional as F
-from runtime.captured import definitions, plus, stand_in, totals, trace
+from runtime.captured import UNLIKE, compiled, definitions, plus, stand_in, totals, trace
 from runtime.staging import crown, measurement
 from torch import nn
 
@@ -21,7 +21,6 @@ from kernelgauge.runtime.capturing.names import plain_name
 from kernelgauge.runtime.capturing.targets import set_targets
 from kernelgauge.runtime.tracing.folder import read_counts
 
-UNLIKE = "its code, state or arguments are not those that were traced"
 SCALE, STEPS, TABLE = 2.0, 0, torch.ones(8)
 
 
@@ -42,12 +41,6 @@ class Calling(nn.Module):
 
     def forward(self, *args):
         return self.function(self, *args)
-
-
-def compiled(model, device=None, **options):
-    torch.compiler.reset()
-    backend = "inductor" if device == "cuda" else "aot_eager"
-    return torch.compile(model, backend=backend, fullgraph=True, dynamic=False, **options)
 
 
 def test_layers_and_sizes_share_one_readable_definition(tmp_path):

@@ -18,8 +18,11 @@ from kernelgauge.formats.definition import definition_hash
 from kernelgauge.runtime.adapters.base import is_plain_tensor
 from kernelgauge.runtime.capturing.axes import Axes, ShapeChecks, variable_sizes
 from kernelgauge.runtime.capturing.bindings import Binding
-from kernelgauge.runtime.capturing.code_guards import CodeLog
+from kernelgauge.runtime.capturing.code_guards import unwrapped
+from kernelgauge.runtime.capturing.code_log import CodeLog
 from kernelgauge.runtime.capturing.guards import Guards, Reached
+from kernelgauge.runtime.capturing.hooks import has_global_hooks
+from kernelgauge.runtime.capturing.names import loaded
 from kernelgauge.runtime.capturing.objects import (
     Change,
     Path,
@@ -29,10 +32,12 @@ from kernelgauge.runtime.capturing.objects import (
     literal,
     tensors_in,
 )
+from kernelgauge.runtime.capturing.outside_guards import OutsideGuards
 from kernelgauge.runtime.capturing.printing import Names, Printer, needed
 from kernelgauge.runtime.capturing.recording import Recorder
 from kernelgauge.runtime.capturing.replay import Replay, isolated
 from kernelgauge.runtime.capturing.results import Rebuilder
+from kernelgauge.runtime.capturing.tensor_attributes import TensorAttributes
 from kernelgauge.torch_internals import Symbols, is_intercepted, version_of
 
 TAG = "captured"
@@ -134,17 +139,21 @@ class _Call:
     ) -> None:
         """The counts that are `kept` become symbols too. One below 2 stays as it is."""
         self.function, self.arguments, self._is_named = function, arguments, is_named
-        self.symbolic, self._symbols, self._code = symbolic, Symbols(), CodeLog()
+        self.symbolic, self._symbols, self._code = symbolic, Symbols(), CodeLog(has_values=False)
+        self._attributes = TensorAttributes()
         self.obstacles: list[str] = []
         self._kept = {
             (c.owner, c.key): (c.old, self._symbols.size(c.old)) for c in kept if c.old > 1
         }
         self._result = self._record(symbolic)
+        self.obstacles += [f"changes {label}" for label in self._code.changed]
+        self.obstacles += [f"sets {name} on a tensor" for name in self._attributes.written]
         changes = [*self._shadow.changes()]
         self.counts = [] if kept else [change for change in changes if change.is_count]
         self.obstacles += [f"computes with a number that it changes, {c.key}" for c in self.counts]
         unread = {*self._kept, *((change.owner, change.key) for change in self.counts)}
-        self._guards = Guards(arguments, self._shadow, unread)
+        self._outside = OutsideGuards(self._code)
+        self._guards = Guards(arguments, self._shadow, unread, self._outside)
         self._reached = {id(self._shadow.copies[k]): r for k, r in self._guards.reached.items()}
         """By the id of the copy."""
         self.obstacles += self._guards.obstacles
@@ -152,6 +161,8 @@ class _Call:
             is_inner = isinstance(reached.value, torch.nn.Module) and reached.path != (0,)
             if is_inner and is_intercepted(reached.value):
                 raise Uncapturable(f"calls {self._label(reached.path)}, which has hooks")
+        if self._guards.calls_modules and has_global_hooks():
+            raise Uncapturable("calls a module while all modules have hooks")
         self._outputs = self._find_outputs(changes)
         self._changes = [change for change in changes if not (self.counts and change.is_count)]
         self._statements = needed(self._recorder.statements, self._outputs.values())
@@ -171,12 +182,14 @@ class _Call:
                         value
                     )
         self._recorder = Recorder(fakes, self._device)
+        real = {id(self._shadow.copies[id(t)]): t for _, t in tensors_in(self.arguments)}
         try:
             with (
                 self._symbols.faking(),
                 self._recorder,
                 self._shadow.noting_reads(),
-                self._code.watching(),
+                self._attributes.lending(type(fakes[0]), real),
+                self._code.watching(self.function, self.arguments),
             ):
                 return call_with(self.function, self._shadow.arguments)
         except Uncapturable:
@@ -185,8 +198,6 @@ class _Call:
             raise Uncapturable("has sizes or branches that depend on a tensor's values") from None
         except Exception as error:  # noqa: BLE001 - raised by the model's code
             raise Uncapturable(f"can't run on tensors without memory: {describe(error)}") from None
-        finally:
-            self.obstacles += [f"changes the global {key}" for key in self._code.undo_changes()]
 
     def _without_memory(self, symbolic: bool) -> tuple[Shadow, list[torch.Tensor]]:
         modules = [value for value in self.arguments.values() if isinstance(value, torch.nn.Module)]
@@ -315,7 +326,7 @@ class _Call:
             for reached in self._reached.values()
             if torch.is_tensor(reached.value)
         }
-        checks = self._guards.checks + self._code.value_checks()
+        checks = [*self._guards.checks]
         checks += [f"{name}.dtype is {real.dtype}" for name, (real, _) in tensors.items()]
         counts = {
             source: self._kept[key]
@@ -326,7 +337,7 @@ class _Call:
         inputs, more = (
             self._input_sources(definition, any(orders)) if not self._is_named else ([], [])
         )
-        more += [f"has_functions{(name, *each)!r}" for name, each in self._code.digests().items()]
+        more += self._outside_checks(target)
         given = {StorageWeakRef(fake.untyped_storage()) for _, fake in tensors.values()}
         if any(StorageWeakRef(t.untyped_storage()) in given for t in self._outputs.values()):
             self.obstacles.append("returns a view of an input")
@@ -347,6 +358,25 @@ class _Call:
             ),
             result=rebuilder.source(self._result),
         )
+
+    def _outside_checks(self, target: str) -> list[str]:
+        """A call that changes what is outside of it gets no kernel, and no two would be alike."""
+        if self._code.changed:
+            return []
+        if unwrapped(loaded(target)) is unwrapped(self.function):
+            self._outside.add(f"loaded({target!r})", self.function)
+        tensors = {k: r for k, r in self._guards.reached.items() if torch.is_tensor(r.value)}
+        for key, reached in tensors.items():
+            for name, value in self._attributes.read.get(key, {}).items():
+                self._outside.add(f"getattr({reached.variable}, {name!r}, ...)", value)
+        checks = [f"torch.get_default_dtype() is {torch.get_default_dtype()}"]
+        if self._code.names("requires_grad"):
+            checks += [
+                f"{r.variable}.requires_grad == {r.value.requires_grad}" for r in tensors.values()
+            ]
+        checks += self._outside.checks()
+        self.obstacles += self._outside.obstacles
+        return checks
 
     def _input_sources(self, definition: Definition, permutes: bool) -> tuple[list[str], list[str]]:
         """The expressions that give the inputs, and the checks that they need."""

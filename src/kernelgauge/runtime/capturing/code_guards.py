@@ -1,104 +1,141 @@
-"""Checks that the Python code behind a captured call is what it was, and its global values too."""
+"""Tells classes and functions apart by their code, in a way that holds in another process."""
 
 import ast
-import contextlib
 import functools
-import inspect
 import linecache
-import sys
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 from kernelgauge.formats.base import digest
-from kernelgauge.runtime.capturing.names import loaded_module, module_name
-from kernelgauge.runtime.capturing.objects import is_atom, literal
-from kernelgauge.torch_internals import constant_when_compiled
+from kernelgauge.runtime.capturing.names import (
+    is_framework,
+    loaded_module,
+    module_name,
+    plain_name,
+)
+from kernelgauge.torch_internals import constant_when_compiled, operator_path
 
-_NOT_THE_MODELS = {"torch", "kernelgauge", "sympy", "mpmath", "numpy", *sys.stdlib_module_names}
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
+_TRANSPARENT = ("kernelgauge.", "torch._dynamo.")
 
 
-class CodeLog:
-    """The functions that ran, and the values that the program's own ones name in their module."""
-
-    def __init__(self) -> None:
-        self._seen: set[types.CodeType] = set()
-        self._functions: set[tuple[str, int]] = set()
-        self._globals: dict[str, tuple[dict[str, Any], str, Any]] = {}
-        """By an expression that reads it: its dict, its key there, and its first value."""
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        previous = sys.gettrace()
-        sys.settrace(self._on_call)
-        try:
-            yield
-        finally:
-            sys.settrace(previous)
-
-    def _on_call(self, frame: types.FrameType, event: str, argument: object) -> None:
-        if (code := frame.f_code) in self._seen:
-            return
-        self._seen.add(code)
-        module = frame.f_globals.get("__name__") or "torch"
-        if module.partition(".")[0] in _NOT_THE_MODELS or not _is_function(code):
-            return
-        module = module_name(module)
-        self._functions.add((module, code.co_firstlineno))
-        if "-packages" not in code.co_filename and loaded_module(module):
-            self._note(f"loaded_module({module!r})", frame.f_globals, code)
-
-    def _note(self, module: str, scope: dict[str, Any], code: types.CodeType) -> None:
-        """Both `SCALE` and `settings.scale` or `SETTINGS["scale"]`."""
-        for name in scope.keys() & code.co_names:
-            value = scope[name]
-            if is_atom(value):
-                self._globals.setdefault(f"{module}.{name}", (scope, name, value))
-            is_dict = isinstance(value, dict)
-            inner = value if is_dict else getattr(value, "__dict__", {})
-            for key in code.co_consts if is_dict else code.co_names:
-                if isinstance(key, str) and is_atom(inner.get(key, ...)):
-                    read = f"{module}.{name}{f'[{key!r}]' if is_dict else f'.{key}'}"
-                    self._globals.setdefault(read, (inner, key, inner[key]))
-
-    def undo_changes(self) -> list[str]:
-        """Put back the global values that have changed, drop their checks, and name them."""
-        changed = []
-        for read, (scope, key, value) in [*self._globals.items()]:
-            if repr(scope.get(key)) != repr(value):
-                changed.append(self._globals.pop(read)[1])
-                if isinstance(scope, dict):  # and not a class's
-                    scope[key] = value
-        return changed
-
-    def value_checks(self) -> list[str]:
-        return [f"{read} == {literal(v)}" for read, (_, _, v) in sorted(self._globals.items())]
-
-    def digests(self) -> dict[str, list[str]]:
-        """By module. Code that has no source file is left out."""
-        found: dict[str, set[str]] = {}
-        for module, line in self._functions:
-            found.setdefault(module, set()).update(
-                _functions_in(loaded_module(module)).get(line, ())
-            )
-        return {module: sorted(each) for module, each in sorted(found.items()) if each}
+class _Source(NamedTuple):
+    digest: str
+    """Comments and layout are no part of it."""
+    computes_defaults: bool
 
 
-def _is_function(code: types.CodeType) -> bool:
-    """And not the body of a module or class that is imported on the way."""
-    return bool(code.co_flags & inspect.CO_OPTIMIZED)
+@constant_when_compiled
+def name_of(value: Any) -> str:
+    """A function's is that of its code, whatever it calls itself. What it holds is no part."""
+    try:
+        return _name_of(value)
+    except TypeError:  # it has no hash, so it is neither a class nor a function
+        return ""
+
+
+def traced_name_of(value: Any) -> str:
+    """For dynamo, which can't give a method or a partial to a function that it does not trace."""
+    return "" if isinstance(value, (types.MethodType, functools.partial)) else name_of(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _name_of(value: Any) -> str:
+    value = unwrapped(value)
+    if not isinstance(value, types.FunctionType):
+        return operator_path(value) or plain_name(value)
+    code, module = value.__code__, value.__globals__.get("__name__")
+    if is_framework(module) and code.co_name != "<lambda>":  # one code may serve many functions
+        return f"{plain_name(value)} {code.co_name}"
+    sources = _sources_of(value)
+    content = sources[0].digest if len(sources) == 1 else digest(_bytecode(code))[:12]
+    return f"{module_name(module or '')}:{code.co_name} {content}"
+
+
+def _bytecode(value: Any) -> str:
+    """For code that has no source file, or shares its first line with other code."""
+    if isinstance(value, frozenset):
+        return repr(sorted(map(_bytecode, value)))
+    if not isinstance(value, types.CodeType):
+        return repr(value)
+    names = value.co_names, value.co_varnames, value.co_freevars
+    return repr((value.co_code, names, [*map(_bytecode, value.co_consts)]))
+
+
+def unwrapped(function: Any) -> Any:
+    """Without the wrappers of targets, adapters and `torch.compile`, which come and go."""
+    while isinstance(function, types.FunctionType) and _is_transparent(function):
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def _is_transparent(function: types.FunctionType) -> bool:
+    home = function.__globals__.get("__name__") or ""
+    return hasattr(function, "__wrapped__") and home.startswith(_TRANSPARENT)
+
+
+def uncached(function: Any) -> Any:
+    """The function under `functools.cache`, or else `...`. Dynamo can't take `getattr` of that."""
+    try:
+        return function.__wrapped__
+    except AttributeError:
+        return ...
+
+
+def functions_behind(member: Any) -> list[Any]:
+    """What a class's member runs, be it a method of any kind or a property."""
+    parts = [getattr(member, name, None) for name in ("__func__", "fget", "fset")]
+    if isinstance(member, functools.cached_property | functools.partialmethod):
+        parts.append(member.func)
+    return [part for part in parts if part] or [member]
+
+
+@constant_when_compiled
+def name_of_member(kind: type, name: str) -> str:
+    """For what dynamo can't read from a class, such as a property."""
+    member = getattr(kind, name, None)
+    return _name_of_member(member) if isinstance(member, Hashable) else ""
+
+
+@functools.lru_cache(maxsize=1024)
+def _name_of_member(member: Any) -> str:
+    return " ".join(map(name_of, functions_behind(member)))
+
+
+def computes_defaults(function: types.FunctionType) -> bool:
+    """Whether its source leaves the values of its parameters' defaults open."""
+    sources = _sources_of(function)
+    return not sources or any(source.computes_defaults for source in sources)
+
+
+def _sources_of(function: types.FunctionType) -> list[_Source]:
+    module, code = loaded_module(function.__globals__.get("__name__") or ""), function.__code__
+    is_its_file = getattr(module, "__file__", None) == code.co_filename
+    return _functions_in(module).get(code.co_firstlineno, []) if is_its_file else []
+
+
+def digests(functions: Iterable[tuple[str, int]]) -> dict[str, list[str]]:
+    """By module, for functions that are given by module and first line, and have a source file."""
+    found: dict[str, set[str]] = {}
+    for module, line in functions:
+        sources = _functions_in(loaded_module(module)).get(line, ())
+        found.setdefault(module, set()).update(source.digest for source in sources)
+    return {module: sorted(each) for module, each in sorted(found.items()) if each}
 
 
 @functools.cache
-def _functions_in(module: types.ModuleType | None) -> dict[int, list[str]]:
-    """Their digests by first line. Comments and layout are no part of one."""
-    file, found = getattr(module, "__file__", None), dict[int, list[str]]()
+def _functions_in(module: types.ModuleType | None) -> dict[int, list[_Source]]:
+    """By first line."""
+    file, found = getattr(module, "__file__", None), dict[int, list[_Source]]()
     linecache.checkcache(file or "")
     for node in ast.walk(ast.parse("".join(linecache.getlines(file or "")))):
         if isinstance(node, _FUNCTIONS):
             first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-            found.setdefault(first, []).append(digest(ast.unparse(node))[:12])
+            defaults = filter(None, [*node.args.defaults, *node.args.kw_defaults])
+            computes = not all(isinstance(default, ast.Constant) for default in defaults)
+            found.setdefault(first, []).append(_Source(digest(ast.unparse(node))[:12], computes))
     return found
 
 
@@ -110,4 +147,4 @@ def has_functions(module: str, *digests: str) -> bool:
 
 @functools.cache
 def _has_functions(module: types.ModuleType, digests: tuple[str, ...]) -> bool:
-    return {*digests} <= {each for some in _functions_in(module).values() for each in some}
+    return {*digests} <= {each.digest for some in _functions_in(module).values() for each in some}

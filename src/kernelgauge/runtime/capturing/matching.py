@@ -1,7 +1,9 @@
 """Compiles bindings' checks into a function that finds the one that a call fits."""
 
+import functools
 import itertools
 import linecache
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +12,18 @@ import torch
 from kernelgauge.formats.base import digest
 from kernelgauge.runtime.adapters.base import is_plain_tensor
 from kernelgauge.runtime.capturing import names
-from kernelgauge.runtime.capturing.code_guards import has_functions
+from kernelgauge.runtime.capturing.closures import enclosed
+from kernelgauge.runtime.capturing.code_guards import (
+    has_functions,
+    name_of,
+    name_of_member,
+    traced_name_of,
+    uncached,
+    unwrapped,
+)
+from kernelgauge.runtime.capturing.hooks import has_global_hooks
+from kernelgauge.runtime.capturing.outside_guards import base_of, member_names
+from kernelgauge.runtime.capturing.reads import item_of
 from kernelgauge.runtime.switch import MISS
 from kernelgauge.torch_internals import child_count, is_intercepted, module_member
 
@@ -33,13 +46,23 @@ def new_object(kind: Any, attributes: dict[str, Any]) -> Any:
     return made
 
 
+_HELPERS = [
+    *(names.loaded, names.loaded_module, has_functions, name_of_member, traced_name_of),
+    *(unwrapped, uncached, enclosed, base_of, item_of, in_order, new_object),
+    *(child_count, is_intercepted, has_global_hooks, module_member, member_names),
+]
 _SCOPE = {
     "torch": torch,
     "MISS": MISS,
+    "partial": functools.partial,
+    "environ": os.environ,
     "is_plain": is_plain_or_buffer,
-    **{f.__name__: f for f in (names.name_of, names.loaded, names.loaded_module, has_functions)},
-    **{f.__name__: f for f in (child_count, is_intercepted, module_member, in_order, new_object)},
+    "eager_name_of": name_of,
+    **{function.__name__: function for function in _HELPERS},
 }
+_CHOOSING_NAME_OF = (
+    "name_of = traced_name_of if torch.compiler.is_dynamo_compiling() else eager_name_of"
+)
 Case = tuple[Sequence[str], Sequence[str]]
 """Checks, and the statements to run if they all hold."""
 
@@ -49,7 +72,8 @@ def compile_cases(cases: Sequence[Case], otherwise: str, **scope: Any) -> Callab
 
     Checks that cases begin with alike are made once: a model has a case for each layer's cache.
     """
-    body = "".join(f"    {line}\n" for line in [*_branches(cases), f"return {otherwise}"])
+    lines = [_CHOOSING_NAME_OF, *_branches(cases), f"return {otherwise}"]
+    body = "".join(f"    {line}\n" for line in lines)
     source = f"def route(args, kwargs):\n{body}"
     file = f"<kernelgauge binding {digest(source)[:12]}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file

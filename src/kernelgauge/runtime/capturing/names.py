@@ -1,17 +1,14 @@
 """Names of classes and functions, as `MODULE:NAME`, that mean the same in another process."""
 
-import contextlib
 import functools
-import inspect
 import sys
-import types
 from pathlib import Path
 from typing import Any
 
 from kernelgauge.torch_internals import constant_when_compiled
 
 _MAIN = ("__main__", "__mp_main__")
-_LITERALS = (type(None), bool, int, float, str)
+_FRAMEWORKS = {"torch", "kernelgauge", "sympy", "mpmath", "numpy", *sys.stdlib_module_names}
 
 
 @constant_when_compiled
@@ -53,37 +50,12 @@ def plain_name(value: Any) -> str:
     return f"{module}:{getattr(value, '__qualname__', getattr(value, '__name__', ''))}"
 
 
-@constant_when_compiled
-def name_of(value: Any) -> str:
-    """It tells apart the lambdas, closures and local modules that share a plain name."""
-    try:
-        return _name_of(value)
-    except TypeError:  # it has no hash, so it is neither a class nor a function
-        return ""
+def is_framework(module: str | None) -> bool:
+    """Whether it is one of those that models are written with, and so no part of a model."""
+    return (module or "torch").partition(".")[0] in _FRAMEWORKS
 
 
-@functools.lru_cache(maxsize=4096)
-def _name_of(value: Any) -> str:
-    if isinstance(value, functools.partial):
-        return f"{_name_of(value.func)}{_literals([*value.args, *value.keywords.items()])}"
-    name = plain_name(value)
-    function = inspect.unwrap(getattr(value, "forward", value)) if "<" in name else None
-    if not isinstance(function, types.FunctionType):
-        return name
-    held = [
-        *(function.__defaults__ or ()),
-        *function.__code__.co_consts,
-        *function.__code__.co_names,
-    ]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it is empty
-            held.append(cell.cell_contents)
-    return f"{name}{_literals(held)}"
-
-
-def _literals(values: Any) -> list[Any]:
-    return [
-        _literals(v) if isinstance(v, tuple) else v if isinstance(v, _LITERALS) else plain_name(v)
-        for v in values
-        if isinstance(v, (*_LITERALS, tuple)) or callable(v)
-    ]
+def is_own(module: str | None) -> bool:
+    """Whether it is the program's, and not an installed package's."""
+    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    return not is_framework(module) and "-packages" not in file

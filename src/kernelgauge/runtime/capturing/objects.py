@@ -10,6 +10,7 @@ import copy
 import enum
 import functools
 import math
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -27,7 +28,7 @@ CONTAINERS = (tuple, list, dict)
 CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _ATOMS = (type(None), bool, int, float, str, torch.dtype)
 _WHOLE = (torch.Tensor, torch.Size, enum.Enum, types.ModuleType, types.MethodType, *CALLABLES)
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MOST_OBJECTS = 100_000
 MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"training"}
 
@@ -48,7 +49,7 @@ def literal(value: Any) -> str:
 
 def members(value: Any) -> dict[Any, Any] | None:
     """A container's items, or an object's attributes. None for what is not looked into."""
-    if is_atom(value) or isinstance(value, (*_WHOLE, *_SYMBOLS)):
+    if is_atom(value) or isinstance(value, (*_WHOLE, *SYMBOLS)):
         return None
     if isinstance(value, CONTAINERS):
         return dict(value.items() if isinstance(value, dict) else enumerate(value))
@@ -61,6 +62,21 @@ def members(value: Any) -> dict[Any, Any] | None:
     if can_copy and hasattr(value, "__dict__") and not hasattr(kind, "__del__"):
         return dict(vars(value))
     return None
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots."""
+    found = (
+        dict(vars(value))
+        if type(value).__dictoffset__ or isinstance(value, threading.local)
+        else {}
+    )
+    for base in (base for base in type(value).__mro__ if "__slots__" in vars(base)):
+        for name, slot in vars(base).items():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # it is empty
+                    found[name] = slot.__get__(value)
+    return found
 
 
 def at(root: Any, path: Path) -> Any:
@@ -101,7 +117,7 @@ class Change(NamedTuple):
 
     @property
     def is_count(self) -> bool:
-        return {type(self.old), type(self.new)} <= {int, float, *_SYMBOLS}
+        return {type(self.old), type(self.new)} <= {int, float, *SYMBOLS}
 
 
 class Shadow:
@@ -166,17 +182,8 @@ class Shadow:
         kinds: set[Any] = {type(v) for v in made if id(v) in reads} - {types.SimpleNamespace}
         # A write counts too: one that changes nothing now might in another call.
         methods = ("__getattribute__", "__setattr__")
-        saved = [(k, m, m in vars(k), getattr(k, m)) for k in kinds for m in methods]
-        for kind, method, _, access in saved:
-            setattr(kind, method, noting(access))
-        try:
+        with replacing({(k, m): noting(getattr(k, m)) for k in kinds for m in methods}):
             yield
-        finally:
-            for kind, method, is_defined, access in saved:
-                if is_defined:
-                    setattr(kind, method, access)
-                else:
-                    delattr(kind, method)
 
     def reads(self, original: Any) -> set[str]:
         if type(original) is types.SimpleNamespace:  # a built-in type can't be watched
@@ -191,6 +198,22 @@ class Shadow:
                 is_same = is_atom(old) and type(old) is type(new) and old == new
                 if not (old is new or is_same):
                     yield Change(owner, key, old, new)
+
+
+@contextlib.contextmanager
+def replacing(methods: Mapping[tuple[type, str], Any]) -> Iterator[None]:
+    """Within it, classes have these methods."""
+    saved = {(kind, name): vars(kind).get(name) for kind, name in methods}
+    for (kind, name), method in methods.items():
+        setattr(kind, name, method)
+    try:
+        yield
+    finally:
+        for (kind, name), method in saved.items():
+            if method is None:
+                delattr(kind, name)
+            else:
+                setattr(kind, name, method)
 
 
 def _empty_like(value: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.formats import Definition
-from kernelgauge.runtime.capturing.code_guards import CodeLog
+from kernelgauge.runtime.capturing.code_log import CodeLog
 from kernelgauge.runtime.capturing.objects import Path, Shadow, Uncapturable, at, call_with
 from kernelgauge.runtime.switch import thread
 
@@ -67,17 +67,17 @@ class Replay:
                 return tensor
             is_shared = isinstance(tensor, torch.nn.Parameter) and not spec.in_place
             made = tensor.detach() if is_shared else tensor.detach().clone()
-            if not (tensor.requires_grad and torch.is_grad_enabled()):
-                return made
-            return made.requires_grad_().clone() if spec.in_place else made.requires_grad_()
+            if tensor.requires_grad and torch.is_grad_enabled():
+                made = made.requires_grad_().clone() if spec.in_place else made.requires_grad_()
+            vars(made).update(vars(tensor))
+            return made
 
         try:
             with isolated(), torch.random.fork_rng([device] if device.type == "cuda" else []):
                 shadow, state = Shadow(arguments, copied).arguments, _random_state(device)
                 theirs = [at(shadow, path) for path in self.inputs]
-                with (code := CodeLog()).watching():
+                with CodeLog(has_values=True).watching(self.function, arguments):
                     after = call_with(self.function, shadow), shadow
-                code.undo_changes()
                 if not torch.equal(state, _random_state(device)):
                     raise Uncapturable("draws random numbers, as dropout does in training")
                 expected = [at(after, path) for path in self.outputs]
