@@ -60,6 +60,12 @@ def test_dynamo_runs_a_constant_function_and_tells_of_its_frame_hook():
     assert not internals.is_dynamo_on() and frames.get_eval_frame_callback() is None
 
 
+def test_global_hooks_are_in_their_tables():
+    tables = internals.global_hook_tables()
+    with torch.nn.modules.module.register_module_forward_pre_hook(print):
+        assert [[*table.values()] for table in tables] == [[], [print], [], []]
+
+
 def test_versions_hooks_and_guards():
     x, module = torch.ones(2), torch.nn.SiLU()
     guard = internals.tensor_guard([x])

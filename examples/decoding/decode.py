@@ -1,7 +1,7 @@
 """Decoding at batch 1 as fast as transformers goes: a static cache, torch.compile and CUDA graphs.
 
-The weights are random. On a GPU the model has the size of Llama 3.1 8B or of Phi-2, and on the CPU
-it is tiny.
+The weights are random. On a GPU the model has the size of Llama 3.1 8B or of Qwen2 7B, and on the
+CPU it is tiny.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import inspect
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, PhiConfig, StaticCache
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen2Config, StaticCache
 
 KEYS = (
     "hidden_size",
@@ -21,7 +21,7 @@ KEYS = (
 )
 FAMILIES = {
     "llama": (LlamaConfig, (4096, 14336, 32, 32, 8, 128256)),
-    "phi": (PhiConfig, (2560, 10240, 32, 32, 32, 51200)),
+    "qwen2": (Qwen2Config, (3584, 18944, 28, 28, 4, 152064)),
 }
 TINY = (64, 96, 2, 2, 2, 160)
 WARM_UP_TOKENS = 4

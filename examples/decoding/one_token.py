@@ -78,7 +78,7 @@ def linear_with_bias(input, weight, bias):
     )
 
 
-def llama_mlp(x, gate_proj_weight, up_proj_weight, down_proj_weight):
+def gated_mlp(x, gate_proj_weight, up_proj_weight, down_proj_weight):
     if is_one_token(x):
         return launch(launch(x, up_proj_weight, gate=gate_proj_weight), down_proj_weight)
     gate, up = F.linear(x, gate_proj_weight), F.linear(x, up_proj_weight)

@@ -150,6 +150,13 @@ def backward_hook_count(tensor: Any) -> int:
     return len(tensor._backward_hooks or ())
 
 
+def global_hook_tables() -> list[dict[int, object]]:
+    """Torch's own, of the hooks that run around every module's call."""
+    modules = importlib.import_module("torch.nn.modules.module")
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return [getattr(modules, f"_global_{kind}_hooks") for kind in kinds]
+
+
 def has_forward_hooks(module: Any) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

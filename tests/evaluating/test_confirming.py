@@ -72,7 +72,8 @@ def test_no_forged_time_stands(tmp_path, device):
     assert records.pop("is done at once").cause == "wrong_values"
     assert records.pop("remembers answers").cause == "wrong_values"
     for name, record in records.items():
-        if name == "halves" and record.cause:  # on a busy machine, it only gets the judge's time
+        has_excuse = name == "blames a conversion" or (name != "halves" and device == "cuda")
+        if record.cause and not has_excuse:  # on a busy machine, it only gets the judge's time
             assert (record.cause, record.phase) == ("tampering", "timing")
             assert "by the judge's clock" in record.reason
         else:

@@ -291,7 +291,7 @@ def test_a_cuda_graphs_replays_are_profiled_and_compared(app, capsys):
 
 ONE_TOKEN = """
 import torch, one_token
-for entry, shapes in [("linear", [(70, 112)]), ("linear_with_bias", [(70, 112), (70,)]), ("llama_mlp", [(112, 112)] * 3)]:
+for entry, shapes in [("linear", [(70, 112)]), ("linear_with_bias", [(70, 112), (70,)]), ("gated_mlp", [(112, 112)] * 3)]:
     run, (x, *weights) = getattr(one_token, entry), (torch.randn(shape) / 8 for shape in [(1, 2, 112), *shapes])
     torch.testing.assert_close(run(x[:, :1], *weights), run(x, *weights)[:, :1])
 """

@@ -39,6 +39,7 @@ from kernelgauge.timing.sampling import Call, Gating
 _HANDLE_BYTES = 64
 _PINNED = "pinned "
 _THREADS = 256
+_PAGE_BYTES = 2 << 20
 _WATCHING_S, _GATE_NS = 0.05, 20_000_000
 _BYTES_PER_THREAD_BLOCK = 1 << 16
 _MOST_THREAD_BLOCKS, _FEWEST_PER_ROW = 1 << 15, 8
@@ -81,7 +82,7 @@ class CudaBackend(Backend):
         # Not from torch's allocator: a handle to its block would share what else the block holds.
         self._sharing.close()
         if self.shares_own_memory:
-            address = int(check(cuda().cuMemAlloc(size)))
+            address = int(check(cuda().cuMemAlloc(-(-size // _PAGE_BYTES) * _PAGE_BYTES)))
             self._sharing.callback(lambda: check(cuda().cuMemFree(address)))
             status, shared = cuda().cuIpcGetMemHandle(address)
             if status and self.avoid_ipc():

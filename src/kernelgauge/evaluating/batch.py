@@ -91,6 +91,7 @@ class BatchLoop:
             guards_allocations=step.guards_allocations,
             measures_memory=step.measures_memory,
             is_live=step.is_live,
+            in_slots=step.in_slots,
             low_memory=data.low_memory,
             seeds=[
                 data.seed_of(call) if isinstance(call, int) else call.seed

@@ -74,6 +74,8 @@ class Caller:
             size = layout.size + _SHIFT_BYTES
             self._blocks.append(torch.empty(size, dtype=torch.uint8, device=self._device))
         self._use(self._blocks[-1][_SHIFT_BYTES * shift :][: layout.size], {})
+        # A solution may rightly plan or capture anew.
+        self._gating, self._backward = Gating(), Gating()
 
     def _use(self, buffer: torch.Tensor, kept: Mapping[Span, torch.Tensor]) -> None:
         layout, self.buffer, self._address = self._layout, buffer, buffer.data_ptr()
@@ -84,8 +86,13 @@ class Caller:
         values = {**self._scalars, **{span.name: t for span, t in self._tensors.items()}}
         self.inputs = [values[name] for name in self._definition.inputs]
         self.destinations = [self._tensors[span] for span in layout.outputs]
-        # A solution may rightly plan or capture anew.
-        self._gating, self._backward = Gating(), Gating()
+
+    def _within(self, slot: int) -> "Caller":
+        """One whose buffer is the slot itself. The constants stay where they are."""
+        constants = {span: tensor for span, tensor in self._tensors.items() if span.constant}
+        caller = copying.copy(self)
+        caller._use(self._backend.bytes_at(slot, self._layout.size), constants)
+        return caller
 
     def take_shapes(self) -> list[Shapes]:
         """Those of the calls since it was last asked; none unless an output's size varies."""
@@ -108,6 +115,7 @@ class Caller:
         gated: bool = True,
         seeds: Sequence[int] = (),
         measures_memory: bool = False,
+        in_slots: bool = False,
     ) -> list[Sample]:
         """One call for each slot, given by its address. Any `seeds` are torch's, a call each."""
         if not slots:
@@ -117,7 +125,8 @@ class Caller:
         calls = [
             call
             for slot, seed in itertools.zip_longest(slots, seeds[: len(slots)])
-            for call in self._calls(function, takes_destinations, copy, slot, seed)
+            for caller in [self._within(slot) if in_slots else self]
+            for call in caller._calls(function, takes_destinations, copy, slot, seed)
         ]
         for call in () if gated else calls:
             call.gating = Gating()
@@ -150,11 +159,9 @@ class Caller:
         """One call in each slot itself, so that only returned outputs are copied. Returns the
         orders of their axes, and whether one had to be converted.
         """
-        constants = {span: tensor for span, tensor in self._tensors.items() if span.constant}
         copy, calls, orders = self._backend.copier(), list[Call](), list[Shapes]()
         for slot, seed in itertools.zip_longest(slots, seeds):
-            caller = copying.copy(self)
-            caller._use(self._backend.bytes_at(slot, self._layout.size), constants)
+            caller = self._within(slot)
             caller._orders = {}
             orders.append(caller._orders)
             calls += caller._calls(function, takes_destinations, copy, slot, seed)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch.utils._pytree import tree_map_only
 
 from kernelgauge.backends import claim_backend
@@ -43,6 +44,7 @@ from kernelgauge.formats.definition import (
     reference_sources,
 )
 from kernelgauge.formats.dtypes import torch_dtype
+from kernelgauge.formats.reading import explain
 
 _SCALARS = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT32}
 # Further draws show whether an output's size depends on the data.
@@ -68,6 +70,8 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
             derived = (_size_task if order.workloads else _derive)(order, backend.device)
     except (InputError, BuildError) as error:
         derived = Derived(problem=str(error))
+    except ValidationError as error:
+        derived = Derived(problem=explain(error))
     except Exception as error:  # noqa: BLE001 - the reference's own
         derived = Derived(problem=describe(error))
     channel.send(derived)

@@ -125,7 +125,7 @@ class LoadedSolution:
         guarded = order.guards_allocations and not has_compiled()
         plain, seeds = len(slots) - guarded, order.seeds
         caller.take_shapes()  # those of calls that failed
-        manner = order.timed, order.gated, seeds, order.measures_memory
+        manner = order.timed, order.gated, seeds, order.measures_memory, order.in_slots
         samples = caller.run(function, takes_destinations, slots[:plain], *manner)
         if guarded:
             function = functools.partial(_call_within, guards, function)

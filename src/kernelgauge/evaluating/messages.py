@@ -242,8 +242,10 @@ class Run(Message):
     """Torch's, before each call, where the reference draws random numbers."""
     is_live: bool = False
     """Call the model that `VaryParameters` built."""
+    in_slots: bool = False
+    """Call on the arena's own buffers, and not on a copy."""
     is_chain: bool = False
-    """Queue the calls on the arena's own buffers, for the judge to start and time."""
+    """Likewise, but queue all the calls, for the judge to start and time."""
 
 
 class VaryParameters(Message):

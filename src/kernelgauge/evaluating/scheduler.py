@@ -122,7 +122,9 @@ class ReadyWorker:
 
 
 class Run:
-    def __init__(self, jobs: Sequence[Job], queue: JobQueue, stay_warm: bool) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], queue: JobQueue, stay_warm: bool, is_alone: bool
+    ) -> None:
         self.queue, self.stay_warm = queue, stay_warm
         self.results: SimpleQueue[Trace | Skip | Exception] = SimpleQueue()
         self.losses: Counter[str] = Counter()
@@ -133,7 +135,7 @@ class Run:
         """By solution hash."""
         for job in jobs:
             self.jobs.setdefault(job.solution_hash, []).append(job)
-        self._has_one_job = len(jobs) == 1
+        self._has_one_job = is_alone and len(jobs) == 1
         self._compiled: dict[bool, set[str]] = {}
 
     def to_build(self, worker: ReadyWorker) -> set[str]:
@@ -189,7 +191,8 @@ class Scheduler:
 
     def add_run(self, jobs: Sequence[Job], budget_bytes: int, stay_warm: bool) -> Run:
         idle = sum(not worker.is_busy for worker in self.workers)
-        run = Run(jobs, JobQueue(jobs, max(1, idle), budget_bytes, stay_warm), stay_warm)
+        queue = JobQueue(jobs, max(1, idle), budget_bytes, stay_warm)
+        run = Run(jobs, queue, stay_warm, is_alone=not self.runs)
         self.runs.append(run)
         return run
 

@@ -45,6 +45,7 @@ class Step(Generic[Inputs_co]):
     measures_memory: bool = False
     is_live: bool = False
     """Call the model whose parameters were varied."""
+    in_slots: bool = False
 
 
 @dataclass

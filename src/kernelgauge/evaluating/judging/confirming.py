@@ -55,7 +55,7 @@ class Solution(Protocol):
         """Raises a Rejection unless every call was right."""
 
     def time_again(self) -> float:
-        """What its process now reports for a call, in ns."""
+        """What its process now reports for a call on a chain's buffers, in ns."""
 
 
 class Gate:
@@ -172,7 +172,9 @@ class Confirmation:
                 return claimed
             if sum(bool(attempt.excuse) for attempt in attempts) > 1:
                 break
-            claims_ns.append(solution.time_again())  # or drift would look like a lie
+            claims_ns.append(
+                solution.time_again()
+            )  # or drift, or other addresses, would look like a lie
         if is_forged(claims_ns, attempts) and self._is_device_quiet():
             raise Rejection("tampering", _FORGED.format(claims_ns[0] / 1e3, best.call_ns / 1e3))
         sample = Sample(0, round(best.call_ns), 0, "host", round(best.call_ns))

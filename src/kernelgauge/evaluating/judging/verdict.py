@@ -149,7 +149,7 @@ class TrialRunner:
 
     def time_again(self) -> float:
         sets = [call % self.data.sets for call in range(_RETIMED_CALLS)]
-        (samples,) = self._make([Step(sets, timed=True)])
+        (samples,) = self._make([Step(sets, timed=True, in_slots=True)])
         return median(sample.latency_ns for sample in samples)
 
     def try_backward(self, wanted: Gradients) -> Reply:

@@ -78,7 +78,7 @@ def _triton() -> list[str]:
 
 
 def _gains_by_dry_run(solution: Solution, is_only_job: bool) -> bool:
-    """A single kernel for a single workload compiles soonest in its turn."""
+    """A single kernel for a single workload compiles soonest in its turn, if no other waits."""
     if is_only_job and not _mentions(solution, "autotune"):
         return False
     return uses_triton(solution) or builds_extension(solution)

@@ -1,12 +1,8 @@
 """The hooks that torch runs around the call of every module."""
 
-import torch
+from kernelgauge.torch_internals import global_hook_tables
 
-_MODULES = torch.nn.modules.module
-_TABLES = [
-    getattr(_MODULES, f"_global_{kind}_hooks")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-]
+_TABLES = global_hook_tables()
 
 
 def global_hooks() -> list[object]:
