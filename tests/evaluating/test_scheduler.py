@@ -105,6 +105,14 @@ def test_a_slow_build_holds_up_no_later_run_on_a_gpu():
     ] * 2
 
 
+def test_a_single_triton_kernel_is_compiled_ahead_only_while_another_run_has_the_gpu():
+    scheduler, kernel = scheduler_of("a"), solution("import triton\ndef run(x): ...")
+    parts = definition(), [kernel], [workload()]
+    jobs = select(kg.TraceSet(None, *({"double": part} for part in parts)), kg.BenchmarkConfig(), 0)
+    first, second = (scheduler.add_run(jobs, 10**9, stay_warm=True) for _ in range(2))
+    assert [len(run.to_build(scheduler.workers[0])) for run in (first, second)] == [0, 1]
+
+
 def test_a_failed_process_is_explained_by_its_exception_and_not_by_the_advice_after_it():
     printed = "Traceback\ntorch.AcceleratorError: CUDA error: out of memory\nCompile with DSA.\n"
     assert last_error(printed) == "torch.AcceleratorError: CUDA error: out of memory"
