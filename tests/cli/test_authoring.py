@@ -57,6 +57,7 @@ def test_a_reference_that_seeds_itself_still_catches_a_stored_answer(tmp_path):
         (["--reference", "ref.py"], "def run(x): pass", "ref.py: define both run(...) and get_inputs()"),
         (["--reference", "ref.py"], "def run(x): pass\ndef get_inputs(): 1 / 0", "ref.py:2: ZeroDivisionError"),
         (["--reference", "ref.py"], "def run(x, a=1, b=0): pass\ndef get_inputs(): return {'x': 1, 'b': 5}", "without a gap"),
+        (["--reference", "ref.py"], "import torch\nrun = torch.sin\ndef get_inputs(): return torch.ones(2)", "call it from a def run"),
     ],
 )  # fmt: skip
 def test_check_exits_2_when_it_can_give_no_verdict(

@@ -20,6 +20,7 @@ from kernelgauge.limits.speed_of_light import SpeedOfLight, floor_ms, limit_of
 CHIP = SimpleNamespace(
     cache_bytes=100,
     doubt=lambda: False,
+    were_crowded=False,
     launch_ms=lambda cache: 2.0,
     memory_bytes_per_s=lambda: 1e3,
     cache_bytes_per_s=lambda: 4e3,
@@ -108,6 +109,15 @@ def test_only_a_time_below_the_proven_floor_is_implausible(light_of):
     unsound = light_of("def run(x): return x * 0").reached_by(timed(500))
     assert (unsound.implausible, unsound.share) == (False, None)
     assert "not all of them" in unsound.note
+
+
+def test_a_peak_from_crowded_cores_gives_no_share_that_is_far_too_high(light_of, monkeypatch):
+    monkeypatch.setattr(CHIP, "were_crowded", True)
+    light = light_of("def run(x): return x * 2")
+    assert light.reached_by(timed(4096)).share == 0.5
+    beaten = light.reached_by(timed(900))
+    assert (beaten.share, beaten.implausible) == (None, False)
+    assert "other work took the cores" in beaten.note
 
 
 def test_outputs_count_by_name_and_nothing_beside_them(light_of):

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from kernelgauge.backends import claim_backend
 from kernelgauge.backends.base import mixes_devices
 from kernelgauge.building import python
+from kernelgauge.building.signature import signature_of
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.layout import bytes_of, copy_with_strides
 from kernelgauge.errors import BuildError, InputError, KernelgaugeError
@@ -209,6 +210,8 @@ def _derive_case(
 ) -> tuple[Case, Definition]:
     """The file was loaded once, and only the adapter is run for each case."""
     source, run = adapted(order.source, case.expressions, case.is_placed), names["run"]
+    if signature_of(run) is None:
+        raise InputError("run has no signature to name its inputs; call it from a def run(...)")
     try:
         exec(source[len(order.source) :], names)
         alone = order.model_copy(update={"source": source})

@@ -67,6 +67,11 @@ class Peaks:
         sizes = [int(file.read_text().strip().removesuffix("K")) << 10 for file in files]
         return max(sizes, default=_USUAL_CPU_CACHE)
 
+    @property
+    def were_crowded(self) -> bool:
+        """Whether other work took the cores while this process measured a peak of theirs."""
+        return self._crowded > 0 and not self._on_gpu
+
     def launch_ms(self, cache: Cache) -> float:
         """What the clock reads for the least that a kernel can do."""
         return self._cached(

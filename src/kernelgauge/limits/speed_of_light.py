@@ -21,6 +21,8 @@ from kernelgauge.limits.proving import bytes_that_matter
 _ACCEPTED = {"fp16": DType.FLOAT16, "bf16": DType.BFLOAT16, "fp8": DType.FLOAT8_E4M3FN}
 _RECOUNTS = 8
 _UNPROVEN = "the time is too short for the bytes counted, and not all of them provably matter"
+_CROWDED = "other work took the cores while their peaks were measured; run again when they are idle"
+_FAR_BEATEN = 2
 _BEATEN = 1.25  # a kernel whose last writes end in L2 stays below this share of the limit
 
 
@@ -54,6 +56,8 @@ class SpeedOfLight:
         limit, peaks = self._limits[method], peaks_of(self._input_blocks.device, measurement.clock)
         if (limit.time_ms or 0) > _BEATEN * measurement.latency_ms and peaks.doubt():
             limit = self._limits[method] = _or_unknown(lambda: self._limit(*method))
+        if (limit.time_ms or 0) > _FAR_BEATEN * measurement.latency_ms and peaks.were_crowded:
+            return Limit(note=_CROWDED)
         return _or_unknown(lambda: self._held_against(limit, measurement))
 
     def _limit(self, clock: Clock, cache: Cache) -> Limit:
