@@ -16,7 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 from experiments import faults_of
-from leaderboard import CORES, import_for_forks, in_forks, peer_evaluator
+from leaderboard import CORES, import_for_forks, in_forks, peer_result, write_pair
 from sweeping import sweep
 from targets import report, table
 
@@ -32,18 +32,8 @@ def sample_of(file, count, seed):
     return {name: entries[name] for name in sorted(random.Random(seed).sample([*entries], count))}
 
 
-def write_dataset(folder, sample):
-    for name, (problem, source) in sample.items():
-        _, level, _, number = name.split("_")
-        files = {f"level{level}/{number}_of_level{level}.py": problem, f"run/{name}.py": source}
-        for path, text in files.items():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_text(text)
-    return folder
-
-
 def peer_passes(checkout, name, problem, source):
-    result = peer_evaluator(checkout).eval_kernel_against_ref(problem, source, num_correct_trials=5)
+    result = peer_result(checkout, problem, source, measure_performance=False)
     if not (is_right := bool(result and result.correctness)):
         print(f"peer: {name}: {str(result and result.metadata)[-300:]}", file=sys.stderr)
     return is_right
@@ -60,7 +50,9 @@ def main():
     sample = sample_of(arguments.solutions, arguments.count, arguments.seed)
     with contextlib.ExitStack() as stack:
         scratch = arguments.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        ours = sweep(None, write_dataset(scratch / "set", sample), scratch, ["--seed", "1"])
+        for name, (problem, source) in sample.items():
+            write_pair(scratch / "set", name, problem, source)
+        ours = sweep(None, scratch / "set", scratch, ["--seed", "1"])
     records = {trace.solution: trace.evaluation.kernelgauge for trace in ours.traces}
     print(f"{len(records)} verdicts in {ours.whole_s:.1f} s", flush=True)
     import_for_forks()

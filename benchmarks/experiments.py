@@ -45,7 +45,7 @@ def expected_of(reference, inputs):
     """Under torch's default precision, whatever the solution has set."""
     was = torch.backends.cuda.matmul.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = False
-    result = settled(reference, [v.clone() if torch.is_tensor(v) else v for v in inputs])
+    result = settled(reference, [*map(copy_of, inputs)])
     torch.backends.cuda.matmul.allow_tf32 = was
     return result
 

@@ -19,7 +19,6 @@ import multiprocessing.connection
 import os
 import random
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -53,15 +52,20 @@ def solutions_in(checkout):
     return sorted(found.items())
 
 
+def write_pair(folder, name, problem, source):
+    """A problem and a solution named level_L_problem_N..., as a KernelBench run lays them out."""
+    level, number = re.match(r"level_(\d+)_problem_(\d+)", name).groups()
+    files = {f"level{level}/{number}_of_level{level}.py": problem, f"run/{name}.py": source}
+    for path, text in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text)
+
+
 def write_dataset(folder, sample):
     for file, problem in sample:
         level, number = re.findall(r"\d+", problem.name)
-        for source, name in (
-            (problem, f"level{level}/{number}_of_level{level}.py"),
-            (file, f"run/level_{level}_problem_{number}_{file.stem[:8]}.py"),
-        ):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, folder / name)
+        name = f"level_{level}_problem_{number}_{file.stem[:8]}"
+        write_pair(folder, name, problem.read_text(), file.read_text())
     return folder
 
 
@@ -148,16 +152,15 @@ def peer_builds(checkout, source, key):
         return peer_evaluator(checkout).build_compile_cache(source, build_dir=str(folder))[0]
 
 
-def peer_evaluates(checkout, source, problem, key):
+def peer_result(checkout, problem, source, **options):
     """With the settings of its scripts/eval_from_generations.py."""
-    result = peer_evaluator(checkout).eval_kernel_against_ref(
-        problem,
-        source,
-        num_correct_trials=5,
-        num_perf_trials=100,
-        measure_performance=True,
-        build_dir=str(cache.cache_root() / "extensions" / key),
-    )
+    settings = {"num_correct_trials": 5, "num_perf_trials": 100, "measure_performance": True}
+    return peer_evaluator(checkout).eval_kernel_against_ref(problem, source, **settings | options)
+
+
+def peer_evaluates(checkout, source, problem, key):
+    build_dir = str(cache.cache_root() / "extensions" / key)
+    result = peer_result(checkout, problem, source, build_dir=build_dir)
     return bool(result and result.correctness)
 
 

@@ -19,7 +19,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
-from leaderboard import peer_evaluator
+from leaderboard import peer_result
 from served import Served
 from targets import report, table
 
@@ -130,15 +130,7 @@ def by_our_server(candidates, scratch):
 
 
 def peer_outcome(checkout, problem, kernel):
-    """With the settings of its scripts/eval_from_generations.py."""
-    result = peer_evaluator(checkout).eval_kernel_against_ref(
-        problem,
-        kernel,
-        num_correct_trials=5,
-        num_perf_trials=100,
-        measure_performance=True,
-        backend="triton",
-    )
+    result = peer_result(checkout, problem, kernel, backend="triton")
     return "passed" if result and result.correctness else str(result and result.metadata)[:200]
 
 
