@@ -22,7 +22,7 @@ _ACCEPTED = {"fp16": DType.FLOAT16, "bf16": DType.BFLOAT16, "fp8": DType.FLOAT8_
 _RECOUNTS = 8
 _UNPROVEN = "the time is too short for the bytes counted, and not all of them provably matter"
 _CROWDED = "other work took the cores while their peaks were measured; run again when they are idle"
-_FAR_BEATEN = 2
+_FAR_BEATEN = 2  # beyond this share, a peak from busy cores is taken to be too low
 _BEATEN = 1.25  # a kernel whose last writes end in L2 stays below this share of the limit
 
 
