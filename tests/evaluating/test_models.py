@@ -1,4 +1,4 @@
-"""KernelBench solutions: whose weights they get, and parameters that start as ones or zeros."""
+"""KernelBench solutions: whose weights they get, and parameters that start as a constant."""
 
 import functools
 
@@ -38,6 +38,8 @@ SUMMED = problem(
     "self.fc = nn.Linear(16, 8); self.extra = nn.Parameter(torch.randn(8))",
     "self.fc(x) + self.extra",
 )
+SLOPES = "self.act = nn.PReLU(16)"
+TENTHS = problem("self.g = nn.Parameter(torch.full((16,), 0.1))", "x * self.g")
 # name: (the problem; the solution; part of the reason, or None if the solution is right)
 CASES = {
     "itself": (NORMED, "class ModelNew(Model): pass", None),
@@ -51,6 +53,9 @@ CASES = {
     "ignores_the_running_mean": (FROZEN, new(FOLDS, "x * self.s + self.bn.bias"), "other values in the parameters"),
     "keeps_no_statistics": (problem(BATCH, "self.bn(x)"), new(BATCH, "F.batch_norm(x, None, None, self.bn.weight, self.bn.bias, True)"), None),
     "keeps_statistics": (problem(BATCH, "self.bn(x)"), "class ModelNew(Model): pass", None),
+    "one_slope_for_all": (problem(SLOPES, "self.act(x - 0.5)"), new(SLOPES, "F.prelu(x - 0.5, self.act.weight[:1])"), "other values in the parameters"),
+    "a_slope_for_each": (problem(SLOPES, "self.act(x - 0.5)"), new(SLOPES, "(x - 0.5).maximum((x - 0.5) * self.act.weight)"), None),
+    "scales_its_ones": (TENTHS, new("self.g = nn.Parameter(torch.ones(16)); self.g.data.mul_(0.1)", "x * self.g"), None),
     "joined": (TWO, new("self.ab = nn.Linear(16, 32)", "self.ab(x)[:, :16] * self.ab(x)[:, 16:].tanh()"), None),
     "split": (WIDE, new("self.a = nn.Linear(16, 16); self.b = nn.Linear(16, 16)", "torch.cat([self.a(x), self.b(x)], 1)"), None),
     "transposed": (WIDE, new("self.b = nn.Parameter(torch.zeros(32)); self.w = nn.Parameter(torch.randn(16, 32))", "x @ self.w + self.b"), None),
@@ -78,7 +83,7 @@ def test_the_verdict(device, name):
 
 def test_a_pass_says_which_parameters_and_buffers_were_not_tested(device):
     found = results(device)
-    for name in ("itself", "renamed", "folds_as_it_is_built", "dropout"):
+    for name in ("itself", "renamed", "folds_as_it_is_built", "dropout", "scales_its_ones"):
         assert ("parameters" in found[name].variants, found[name].untested) == (True, ()), name
     assert "what it writes to the buffers" in found["keeps_statistics"].untested[0]
     assert "parameters" not in found["holds_none"].variants

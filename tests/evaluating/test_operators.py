@@ -131,7 +131,7 @@ OPERATORS = [
     }),
     operator("router", ROUTER, {"x": "bfloat16 rows width", "p": "float32 rows width"}, {"experts": "int64 rows k", "weights": "float32 rows k"}, {"rows": 40, "k": 8}, {
         "follows_its_choice": (ROUTED + "return chosen, p.gather(1, chosen)", None),
-        "follows_the_references": (ROUTED + "return chosen, p.gather(1, torch.stack([r.topk(8).indices for r in x]))", 'output "experts"'),
+        "follows_the_references": (ROUTED + "return chosen, p.gather(1, torch.stack([r.topk(8).indices for r in x]))", 'output "weights"'),
     }),
     operator("top_values", "def run(x): return x.topk(8, sorted=False).values", TOP_K_TENSORS[0], {"values": "bfloat16 rows k"}, TOP_K_TENSORS[2], {
         "ascending": ("def run(x): return x.sort().values[:, -8:]", None),

@@ -20,8 +20,16 @@ ROUTED = PRODUCT + "def run(x, w): return w.T[(x @ w).topk(2).indices].sum(1)"
 GIVEN_SCORES = (
     "def get_inputs(): return [torch.randn(64, 4096).bfloat16()]\ndef run(x): return x.argmax(1)"
 )
+TIED = "def get_inputs(): return [torch.randn(64, 64).bfloat16()]\n"
+GATES = TIED + "def run(x): return torch.zeros_like(x).scatter(1, x.topk(8)[1], 1)"
+GATES_BY = "def run(x): return torch.zeros_like(x).scatter(1, {}[:, :8], 1)"
+FIRST = "x.argsort(dim=1, descending=True, stable=True)"
+LAST = "x.argsort(dim=1, stable=True).flip(1)"
+ROUTER = TIED.replace("()]", "().requires_grad_()]") + "def run(x): return tuple(x.topk(8))"
 CENTRED = "def get_inputs(): return [torch.randn(16, 300)]\ndef run(x): return (x - x.mean(1, True)).sum(1)"
 RESIDUE = "def get_inputs(): return [torch.randn(16, 300)]\ndef run(x): return x - x.half().float()"
+PLAIN = "def get_inputs(): return [torch.randn(8, 64)]\n"
+SCALED_LEAF = PLAIN.replace("64)", "64, requires_grad=True) / 8") + "def run(x): return x * x"
 PADDED = """
     def run(x, n):
         y = torch.empty_like(x)
@@ -106,6 +114,20 @@ CASES = {
     "wrong_threshold": (BITS, "def run(x, w): return x @ w > 3.25", "first call"),
     "near_experts": (ROUTED, "def run(x, w): return w.T[(x.float() @ w.float()).topk(2).indices].sum(1)", None),
     "wrong_experts": (ROUTED, "def run(x, w): return w.T[(x @ w).topk(3).indices[:, ::2]].sum(1)", "first call"),
+    "ties_to_the_first": (GATES, GATES_BY.format(FIRST), None),
+    "ties_to_the_last": (GATES, GATES_BY.format(LAST), None),
+    "ties_differently_in_each_row": (GATES, GATES_BY.format(f"torch.cat([{FIRST}[:32], {LAST}[32:]])"), None),
+    "takes_all_that_tie": (GATES, "def run(x): return (x >= x.topk(8)[0][:, -1:]).to(x.dtype)", "expected"),
+    "another_index_of_the_median": (TIED + "def run(x): return tuple(x.median(1))", f"def run(x): return x.median(1)[0], {LAST}[:, 32].clone()", None),
+    "index_beside_the_median": (TIED + "def run(x): return tuple(x.median(1))", f"def run(x): return x.median(1)[0], {LAST}[:, 31].clone()", "first call"),
+    "gradient_at_ties": (ROUTER, f"def run(x): return x.gather(1, i := {LAST}[:, :8].clone()), i", None),
+    "zero_gradient_at_ties": (ROUTER, f"def run(x): return x.gather(1, i := {LAST}[:, :8].clone()).detach() + 0 * x[:, :8], i", 'backward: output "x.grad"'),
+    "gradient_to_another_maximum": (ROUTER.replace("tuple(x.topk(8))", "x.max(1)[0]"), f"def run(x): return x.gather(1, {LAST}[:, :1])[:, 0]", None),
+    "gradient_of_a_scaled_input": (SCALED_LEAF, "def run(x): return x * x.detach()", 'backward: output "x.grad"'),
+    "input_scaled_in_place": (SCALED_LEAF.replace(" / 8", ".div_(8)"), "def run(x): return x * x.detach()", 'backward: output "x.grad"'),
+    "numpy_scalar": ("import numpy\ndef run(x, s): return x * s\ndef get_inputs(): return [torch.randn(8, 64), 1 / numpy.sqrt(64)]", "def run(x, s): return x / 8", None),
+    "holds_a_layer": (PLAIN + "norm = nn.LayerNorm(64)\ndef run(x): return norm.to(x.device)(x)", "def run(x): return F.layer_norm(x, (64,))", None),
+    "makes_a_layer": (PLAIN + "def run(x): return nn.LayerNorm(64, device=x.device)(x)", "def run(x): return F.layer_norm(x, (64,))", None),
     "true_zero": (CENTRED, "def run(x): return x.sum(1) - 300 * x.mean(1)", None),
     "true_zero_after_a_relu": (CENTRED.replace("16", "2") + ".relu()", "def run(x): return (x.sum(1) - 300 * x.mean(1)).relu()", None),
     "not_zero": (CENTRED, "def run(x): return x.sum(1) - 299 * x.mean(1)", "first call"),
@@ -156,6 +178,8 @@ def test_other_random_numbers_get_no_verdict(device):
 def test_a_pass_says_what_was_left_open(device):
     found = results(device)
     assert 'the true "output" is zero' in found["true_zero"].untested[0]
+    assert "the reference's own parameters were not varied" in found["holds_a_layer"].untested[0]
+    assert found["makes_a_layer"].untested == ()
     assert found["fills_the_padding"].untested == (
         'the reference leaves part of "output" unwritten',
     )

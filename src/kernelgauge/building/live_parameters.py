@@ -1,4 +1,4 @@
-"""Builds a KernelBench model again, with other values for parameters that start as ones or zeros.
+"""Builds a KernelBench model again, with other values for parameters that start as a constant.
 
 They get them while it is being built, so that a model which folds them into its weights is right.
 """
@@ -19,9 +19,9 @@ _STATISTICS = ("running_mean", "running_var")
 
 
 class Constant(NamedTuple):
-    """A trainable parameter, or a norm's running statistic, that is all ones or all zeros."""
+    """A trainable parameter, or a norm's running statistic, that has one value throughout."""
 
-    fill: int
+    fill: float
     shape: tuple[int, ...]
     """Without its axes of size 1."""
     is_parameter: bool
@@ -34,10 +34,10 @@ def constants_in(model: torch.nn.Module) -> dict[str, Constant]:
 
 
 def other_values(name: str, constant: Constant, seed: int) -> torch.Tensor:
-    """Within a half of its fill."""
+    """From a half to one and a half times its fill, or within a half of zero."""
     generator = generator_for(torch.device("cpu"), seed, name)
     values = torch.rand(constant.shape, generator=generator, dtype=torch.float32, device="cpu")
-    return values + (constant.fill - 0.5)
+    return (values + 0.5) * constant.fill if constant.fill else values - 0.5
 
 
 def updated_buffers(model: torch.nn.Module, call: Callable[[], object]) -> list[str]:
@@ -73,8 +73,8 @@ class ModelBuilder:
         names, mode = iter(self._names), _Refilling()
 
         def register(module: torch.nn.Module, attribute: str, tensor: torch.Tensor) -> None:
-            if (name := next(names, "")) in values:
-                mode.watch(tensor, values[name])
+            if (name := next(names, "")) in values and name in self.constants:
+                mode.watch(tensor, self.constants[name].fill, values[name])
 
         with _on_registration(register), mode:
             return self._build()
@@ -110,8 +110,12 @@ def _as_constant(name: str, tensor: object) -> Constant | None:
     if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
         return None
     is_parameter = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
-    if (is_parameter or name in _STATISTICS) and is_constant(tensor.detach()):
-        return Constant(int(tensor.detach().flatten()[0]), (*tensor.squeeze().shape,), is_parameter)
+    if not (is_parameter or name in _STATISTICS) or not tensor.is_floating_point():
+        return None
+    values = tensor.detach().flatten()
+    # Any other single value may be a random draw.
+    if is_constant(values) or (len(values) > 1 and bool((values == values[0]).all())):
+        return Constant(float(values[0]), (*tensor.squeeze().shape,), is_parameter)
     return None
 
 
@@ -129,16 +133,16 @@ def _on_registration(note: Callable[[torch.nn.Module, str, torch.Tensor], None])
 
 
 class _Refilling(TorchFunctionMode):
-    """Puts a tensor's values back whenever an initialiser has written over them."""
+    """Gives a tensor its other values whenever an initialiser has made it its constant."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._watched: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._watched: dict[int, tuple[torch.Tensor, float, torch.Tensor]] = {}
 
-    def watch(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
+    def watch(self, tensor: torch.Tensor, fill: float, values: torch.Tensor) -> None:
         if tensor.numel() == values.numel():
-            self._watched[tensor.data_ptr()] = (tensor.data, values.view(tensor.shape))
-            tensor.data.copy_(values.view(tensor.shape))
+            self._watched[tensor.data_ptr()] = (tensor.data, fill, values.view(tensor.shape))
+            self._refill(tensor.data_ptr())
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -146,7 +150,10 @@ class _Refilling(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         is_in_place = getattr(func, "__name__", "__").removesuffix("__").endswith("_")
         if is_in_place and torch.is_tensor(result) and result.data_ptr() in self._watched:
-            tensor, values = self._watched[result.data_ptr()]
-            if is_constant(tensor):
-                tensor.copy_(values)
+            self._refill(result.data_ptr())
         return result
+
+    def _refill(self, address: int) -> None:
+        tensor, fill, values = self._watched[address]
+        if (tensor == fill).all():
+            tensor.copy_(values)

@@ -22,7 +22,8 @@ THRESHOLDS = _names("gt ge lt le sign sgn")
 # Their gradient jumps where the operand in this place crosses a threshold.
 _KINKS = {"relu": 0, "leaky_relu_backward": 1, "hardtanh_backward": 1, "hardswish_backward": 1}
 SELECTIONS = _names(
-    "topk sort argsort argmax argmin max min max_pool2d_with_indices max_pool3d_with_indices"
+    "topk sort argsort argmax argmin max min kthvalue median max_pool2d_with_indices "
+    "max_pool3d_with_indices"
 )
 PRODUCTS = _names("mm bmm addmm baddbmm mv addmv convolution _scaled_mm")
 _MULTIPLYING = _names("mul mm bmm mv dot")
@@ -44,8 +45,10 @@ _SATURATING = _names(
 _RANGE_AWARE = _SATURATING | _names(
     "relu leaky_relu elu celu gelu silu mish softplus hardtanh hardswish threshold _prelu_kernel "
     "abs sign sgn clamp clamp_min clamp_max maximum minimum amax amin max min logsumexp "
-    "logcumsumexp _log_softmax log_sigmoid_forward max_pool2d_with_indices max_pool3d_with_indices"
+    "logcumsumexp _log_softmax log_sigmoid_forward max_pool2d_with_indices max_pool3d_with_indices "
+    "smooth_l1_loss huber_loss softshrink hardshrink"
 )
+_SOFTMAXES = _names("_softmax _safe_softmax _log_softmax logsumexp")
 # Kernels rightly replace these by series, iterations or tables that hold only in a range.
 _RANGE_BOUND = ROUNDING | _names(
     "exp exp2 expm1 log log2 log10 log1p logit xlogy sin cos tan asin acos atan atanh prod cumprod "
@@ -218,12 +221,24 @@ class Traits:
     """The inputs that reach an operator such as `relu` or `softmax`."""
     range_bound: set[str] = field(default_factory=set)
     """The inputs that reach one such as `exp`, `floor` or a solver, or are gates."""
+    logits: set[tuple[str, int]] = field(default_factory=set)
+    """The inputs that reach a softmax, each with the number of values that it is taken of."""
+    holds_parameters: bool = False
+    """It uses parameters that are no inputs, and that it did not make in the call."""
 
 
 class Observing(Dataflow):
     def __init__(self) -> None:
         super().__init__()
         self.traits = Traits()
+        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for tensor in tensors_in(args):
+            if isinstance(tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
+                is_own = tensor.untyped_storage() in self._made or self.inputs_of(tensor)
+                self.traits.holds_parameters |= not is_own
+        return super().dispatch(func, args, kwargs)
 
     def call(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         traits, is_quantising = self.traits, quantises(name, kwargs)
@@ -239,12 +254,15 @@ class Observing(Dataflow):
         is_sign_test = name in THRESHOLDS and not torch.is_tensor(args[-1]) and args[-1] == 0
         if is_sign_test or name in _RANGE_AWARE or "attention" in name:
             traits.range_aware |= self.inputs_of(args)
+        if name in _SOFTMAXES:
+            traits.logits |= {(given, args[0].numel()) for given in self.inputs_of(args)}
         # By `eq`, the backward of `amax` finds what its forward selected.
         traits.selects |= name in SELECTIONS or (name == "eq" and self.is_computed(args[0]))
         if name in PRODUCTS | _BY_CUDNN and args[0].is_cuda and args[0].dtype is torch.float32:
             traits.may_use_tf32 |= _allows_tf32(name)
         result = func(*args, **kwargs)
         traits.allocates_unfilled |= name in UNFILLED and bool(result.numel())
+        self._made |= (t.untyped_storage() for t in tensors_in(result) if t.layout is torch.strided)
         return result
 
 

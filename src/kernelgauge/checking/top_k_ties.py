@@ -5,7 +5,7 @@ definition need not declare anything. If the solution's choice is as good, the r
 again with it, which gives the outputs that follow from that choice.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from kernelgauge.checking.dataflow import are_counts
 from kernelgauge.checking.default_rule import typical_rms
 from kernelgauge.checking.rules import LEAST_STEP
+from kernelgauge.checking.tie_orders import Outputs, nearest_order
 
 _TOP_K = (torch.topk, torch.Tensor.topk)
 _SORTS = (torch.sort, torch.Tensor.sort, torch.argsort, torch.Tensor.argsort)
@@ -24,8 +25,6 @@ _BEST = tuple(
     for name in ("argmax", "argmin", "max", "min")
 )
 _LEAST_ROUNDING = 1e-6
-
-Outputs = Mapping[str, torch.Tensor]
 
 
 @dataclass(eq=False)
@@ -71,8 +70,12 @@ def with_choice_of(
     new_inputs: Callable[[], dict[str, Any]],
     run: Callable[[dict[str, Any]], Outputs | None],
     roundoff: float,
+    tries_orders: bool,
 ) -> Outputs | None:
-    """What `run`, the reference, gives with the solution's choices, if it made valid ones."""
+    """What `run`, the reference, gives with the solution's choices. None if one is invalid.
+
+    `tries_orders` allows the several runs that it takes where no output shows the choices.
+    """
     watch = _Watch([value for value in new_inputs().values() if torch.is_tensor(value)], roundoff)
     inputs = new_inputs()
     with watch:
@@ -88,7 +91,7 @@ def with_choice_of(
                 return None
             adopted = True
     if not adopted:
-        return None
+        return nearest_order(found, lambda: run(new_inputs())) if tries_orders else None
     inputs = new_inputs()
     with _Impose(made):
         return run(inputs)
@@ -185,7 +188,7 @@ class _Impose(TorchFunctionMode):
             return result
         if torch.is_tensor(result):
             return topk.indices.view(result.shape)
-        chosen = (topk.scores.gather(topk.dim, topk.indices), topk.indices)
+        chosen = (given["input"].gather(topk.dim, topk.indices), topk.indices)
         return type(result)([part.view(result[1].shape) for part in chosen])
 
 

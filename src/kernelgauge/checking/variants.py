@@ -14,6 +14,7 @@ SMALLER, LARGER = 1024, 32
 _LARGE_PEAK = 100  # an exponential overflows from 89
 _NEAR_THE_TOP = 1 / 128
 _SHIFT, _BURST, _BURST_SHARE = 8, 8, 64
+_UNDERFLOW = 128  # an exponential is zero below -104
 _MOST_BURST = 48  # its square stays within float16
 _SMALL_SCALE = 0.7  # a draw that was scaled below this was made small on purpose
 _MOST_GROUPS = 6
@@ -85,6 +86,7 @@ def variants_of(sources: Sequence[Source], traits: Traits, is_model: bool) -> li
         *_within_range(sources, main, free),
         *_shifted(main, free),
         *_enlarged(free),
+        *_underflowing(main, free, traits),
         *(variant for variant in widened if not variant.changes.keys() & {*free}),
         *_of_unit_range([source for source in sources if source.kind == "unit"], free),
     ]
@@ -145,6 +147,14 @@ def _shifted(main: Source, free: Collection[Source]) -> Iterator[Variant]:
         change = Change(_to_unit_scale(main), sign * _SHIFT * _to_unit_scale(main))
         is_new_sign = sign < 0 and main.kind == "unit"
         yield Variant(name, f'"{main.name}" moved far {words} zero', {main: change}, is_new_sign)
+
+
+def _underflowing(main: Source, free: Collection[Source], traits: Traits) -> Iterator[Variant]:
+    """A softmax hides a mild shift, whatever it takes for its maximum."""
+    is_logits = (main.name, math.prod(main.shape)) in traits.logits
+    if is_logits and main in free and main.kind == "signed":
+        change = Change(_to_unit_scale(main), -_UNDERFLOW * _to_unit_scale(main))
+        yield Variant("far down", f'"{main.name}" moved to about -{_UNDERFLOW}', {main: change})
 
 
 def _enlarged(free: Sequence[Source]) -> Iterator[Variant]:

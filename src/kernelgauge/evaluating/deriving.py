@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 from pydantic import ValidationError
 from torch.utils._pytree import tree_map_only
@@ -241,7 +242,11 @@ def _derive_from(
     names = [*by_position, *rest]
 
     def draw() -> dict[str, Any]:
-        made = make({}, device)
+        try:
+            with torch.enable_grad():  # or `randn(..., requires_grad=True) / 8` would require none
+                made = make({}, device)
+        except RuntimeError:  # it writes into such a tensor
+            made = make({}, device)
         return {name: tree_map_only(torch.Tensor, on_device, made[name]) for name in names}
 
     def on_device(tensor: torch.Tensor) -> torch.Tensor:
@@ -328,6 +333,7 @@ def _bound(seen: Sequence[tuple[int, ...]], largest_input: int) -> list[int]:
 
 
 def _spec(name: str, value: Any, axes: dict[str, object]) -> dict[str, object]:
+    value = value.item() if isinstance(value, numpy.generic) else value
     if type(value) in _SCALARS:
         return {"shape": None, "dtype": _SCALARS[type(value)]}
     dtype = next((d for d in DType if torch_dtype(d) is getattr(value, "dtype", None)), None)

@@ -251,7 +251,7 @@ class Run(Message):
 class VaryParameters(Message):
     """Build a KernelBench solution again, with other values for the problem's constants."""
 
-    constants: dict[str, tuple[int, tuple[int, ...], bool]]
+    constants: dict[str, tuple[float, tuple[int, ...], bool]]
     seed: int
     buffers: list[str]
     """Those that the problem's model updates."""

@@ -30,7 +30,9 @@ _LEAST_FLOOR = 2.0**-6
 _MILD_ROOM, _CHANGE_ROOM = 4, 1.5
 _SAMPLED_INPUTS, _SAMPLED_OUTPUTS = 4096, 1 << 16
 
-PARAMETERS = Variant("parameters", "other values in the parameters that start as ones or zeros")
+PARAMETERS = Variant(
+    "parameters", "other values in the parameters that start as ones, zeros or another constant"
+)
 
 Guard = Callable[[Variant], AbstractContextManager[None]]
 """Surrounds the reference's work on a variant, which may end the judge."""

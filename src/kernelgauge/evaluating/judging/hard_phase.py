@@ -18,6 +18,10 @@ from kernelgauge.formats.definition import conventions
 _ONE_ANSWER = "the answer was the same on every call, so a constant would pass"
 _NO_VARIANTS = "no hard inputs could be judged, so only the given range of values was tested"
 _UNSTEADY = "it differs on the hard inputs {}, where the reference is too unsteady for a verdict"
+_OWN_PARAMETERS = (
+    "the reference's own parameters were not varied, and their gradients were not checked; "
+    "make them inputs, or give both models as classes"
+)
 _NO_MEMORY = "some hard inputs did not fit in memory"
 _LEAST_MOVE = 1e-6
 _HARDLY_MOVED, _VISIBLE_MOVE, _RESPONSE = 0.25, 0.05, 4
@@ -63,6 +67,8 @@ class HardPhase:
                     self._try(solution, together)
             if conventions(data.definition).has_models:
                 self._check_model(solution)
+            elif data.traits.holds_parameters:
+                self.untested.append(_OWN_PARAMETERS)
         except (RuntimeError, MemoryError) as error:
             if data.backend.is_broken() or not is_out_of_memory(error):
                 raise
@@ -173,7 +179,7 @@ class HardPhase:
             varied = []
         if left := [name for name in order.constants if name not in varied]:
             self.untested.append(
-                f"the parameters {listed(left)} could not be varied, and stayed ones or zeros"
+                f"the parameters {listed(left)} could not be varied, and stayed constant"
             )
 
     def _judge_parameters(

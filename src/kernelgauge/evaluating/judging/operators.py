@@ -6,12 +6,11 @@ import torch
 
 from kernelgauge.backends.base import is_out_of_memory
 from kernelgauge.building.tracebacks import describe
-from kernelgauge.checking.comparison import errors_of
 from kernelgauge.checking.sampling import Batch
 from kernelgauge.checking.top_k_ties import with_choice_of
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.judging.reference_call import Outputs, ReferenceCall
-from kernelgauge.evaluating.judging.reference_data import Limits, ReferenceData
+from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.formats import DType
 
 
@@ -37,32 +36,21 @@ def objection(data: ReferenceData, call: ReferenceCall, found: Outputs) -> str |
     )
 
 
-def differs_by_ties(
-    data: ReferenceData, call: ReferenceCall, found: Outputs, limits: Limits
-) -> bool:
-    """Whether outputs are right but for a choice among tied scores, or an order left open."""
+def with_ties_as_found(data: ReferenceData, call: ReferenceCall, found: Outputs) -> Outputs | None:
+    """The reference's answer with the solution's choice among tied scores, or of an open order."""
     is_packed = any(span.dtype is DType.FLOAT4_E2M1 for span in data.rules)
     has_indices = any(not tensor.is_floating_point() for tensor in found.values())
     if is_packed or not data.traits.selects or (data.low_memory and not has_indices):
-        return False
+        return None
     chosen = with_choice_of(
         found,
         _copies(data, call.expected),
         call.arguments,
         lambda arguments: call.attempt(None, arguments),
         data.roundoff,
+        tries_orders=not data.low_memory,
     )
-    if chosen is None:
-        return False
-    for span, rule in limits.rules.items():
-        if span.name in found:
-            got, wanted = found[span.name][None], chosen[span.name][None]
-            least_rms = limits.least_rms.get(span, 0.0)
-            if got.shape != wanted.shape or not errors_of(got, wanted, rule, least_rms)[0].within(
-                rule
-            ):
-                return False
-    return True
+    return None if chosen is None else dict(chosen)
 
 
 def _copies(data: ReferenceData, outputs: Outputs) -> Outputs:

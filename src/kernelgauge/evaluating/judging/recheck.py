@@ -16,7 +16,7 @@ from kernelgauge.checking.layout import Span
 from kernelgauge.checking.perturbing import AddingNoise, Nudging, TakingRunnersUp
 from kernelgauge.checking.pieces import Piece, pieces_of, row_width
 from kernelgauge.checking.rules import LEAST_STEP, Errors, Rule
-from kernelgauge.evaluating.judging.operators import differs_by_ties
+from kernelgauge.evaluating.judging.operators import with_ties_as_found
 from kernelgauge.evaluating.judging.reference_call import Outputs, ReferenceCall
 from kernelgauge.evaluating.judging.reference_data import Limits, ReferenceData
 from kernelgauge.formats import Cause
@@ -61,7 +61,12 @@ def is_within(call: ReferenceCall, found: Outputs, limits: Limits) -> bool:
 
 def compare(data: ReferenceData, call: ReferenceCall, found: Outputs, limits: Limits) -> Finding:
     finding, recheck = Finding(), _Recheck(data, call, limits)
-    has_ties = functools.cache(lambda: differs_by_ties(data, call, found, limits))
+
+    @functools.cache
+    def with_ties() -> ReferenceCall | None:
+        chosen = with_ties_as_found(data, call, found)
+        return None if chosen is None else replace(call, expected=chosen)
+
     for span, rule in limits.rules.items():
         if (got := found.get(span.name)) is None:
             continue
@@ -76,13 +81,26 @@ def compare(data: ReferenceData, call: ReferenceCall, found: Outputs, limits: Li
                 both = f"expected shape {list(shape)}, found {list(got.shape)}"
                 finding.fault, finding.cause = f'output "{span.name}": {both}', "wrong_shape"
             break
-        elif has_ties():
+        elif (tied := with_ties()) and is_within(tied, found, limits):
             break
         elif words := recheck.fault_in(span, got, errors, finding):
+            if tied and _errors(tied, span, found, limits).within(rule):
+                span, words = _first_fault(tied, found, limits)  # the choice itself is none
             what = "output" if span in data.layout.outputs else "in-place input"
             finding.fault = f'{what} "{span.name}"{words}'
             break
     return finding
+
+
+def _first_fault(call: ReferenceCall, found: Outputs, limits: Limits) -> tuple[Span, str]:
+    errors = {
+        span: _errors(call, span, found, limits) for span in limits.rules if span.name in found
+    }
+    span = next(span for span in errors if not errors[span].within(limits.rules[span]))
+    got, wanted = found[span.name], call.expected[span.name]
+    if got.shape != wanted.shape:
+        return span, f": expected shape {list(wanted.shape)}, found {list(got.shape)}"
+    return span, explain(got, wanted, limits.rules[span], errors[span], limits.least_rms[span])
 
 
 def _errors(call: ReferenceCall, span: Span, found: Outputs, limits: Limits) -> Errors:

@@ -17,7 +17,7 @@ from kernelgauge.errors import InputError
 from kernelgauge.evaluating import schedule
 from kernelgauge.evaluating.batch import BatchLoop
 from kernelgauge.evaluating.calling import Caller
-from kernelgauge.evaluating.judging.operators import Draws, differs_by_ties, objection
+from kernelgauge.evaluating.judging.operators import Draws, objection, with_ties_as_found
 from kernelgauge.evaluating.judging.recheck import MOST_ERROR_OF_ATOMICS, unwritten_places
 from kernelgauge.evaluating.judging.reference_call import Outputs
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
@@ -150,15 +150,20 @@ def _observe(data: ReferenceData, run: _Runs) -> list[Sample]:
 def _first_difference(data: ReferenceData, outputs: Outputs) -> Span | None:
     """Of those that would be rejected in the place of set 0's."""
     call = data.call(0)
-    for span, rule in data.rules.items():
-        first, second = outputs[span.name], call.expected[span.name].to(data.device)
-        if first.shape != second.shape:
-            return span
-        if not (
-            _same_bits(first, second) or errors_of(first[None], second[None], rule)[0].within(rule)
-        ):
-            return None if differs_by_ties(data, call, outputs, data.limits) else span
-    return None
+
+    def first_against(expected: Outputs) -> Span | None:
+        for span, rule in data.rules.items():
+            first, second = outputs[span.name], expected[span.name].to(data.device)
+            if first.shape != second.shape or not (
+                _same_bits(first, second)
+                or errors_of(first[None], second[None], rule)[0].within(rule)
+            ):
+                return span
+        return None
+
+    span = first_against(call.expected)
+    tied = span and with_ties_as_found(data, call, outputs)
+    return None if tied and not first_against(tied) else span
 
 
 def _explain_difference(data: ReferenceData, run: _Runs) -> None:
