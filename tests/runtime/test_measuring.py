@@ -19,6 +19,7 @@ import kernelgauge as kg
 from kernelgauge.cli import measured_program
 from kernelgauge.cli.main import main
 from kernelgauge.runtime.choosing.rows import read_lock
+from kernelgauge.runtime.config import Launch
 from kernelgauge.runtime.measuring import log, proof, ranking
 from kernelgauge.runtime.measuring.observer import kind_of
 from kernelgauge.runtime.measuring.profiling import Profiler
@@ -206,6 +207,37 @@ def test_prove_names_a_wrong_kernel_and_locks_the_one_that_helps(app, forked, ca
     Path("lock.json").rename("set/apply.lock.json")
     assert app("prove set --rounds 3", "Wasteful Waiting") == 0
     assert capsys.readouterr().out.startswith("the outputs agree")
+
+
+TRAINER = """
+import torch
+
+model = torch.nn.Linear(4, 4)
+weights = [*model.parameters()]
+fused = torch.optim.Adam(weights, fused=True)
+
+def step():
+    loss = model(torch.ones(4)).sum()
+    {}
+    return loss.item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("update", "compared"),
+    [
+        ("loss.backward(); fused.step(); fused.zero_grad()", 4),
+        ("loss.backward(); weights[0].data -= weights[0].grad", 4),
+        ("weights[0].detach().sub_(*torch.autograd.grad(loss, weights[0]))", 4),
+        ("pass", 6),
+    ],
+)
+def test_training_is_seen_when_the_loss_is_a_number(app, forked, update, compared):
+    __import__("layers"), __import__("torch._dynamo")
+    Path("trainer.py").write_text(TRAINER.format(update))
+    Path("app.py").write_text("import trainer\nfor _ in range(6): trainer.step()")
+    with measured_program.measured([sys.executable, "app.py"], Path.cwd(), Launch(), step="trainer:step") as (found, _):  # fmt: skip
+        assert sum(step.outputs is not None for step in found.steps) == compared
 
 
 def test_prove_cannot_tell_without_kernels(app, forked, capsys):

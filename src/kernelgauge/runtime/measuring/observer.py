@@ -18,6 +18,7 @@ from typing import Any
 import numpy
 import torch
 from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kernelgauge.runtime import routers
 from kernelgauge.runtime.applying.applier import Applier
@@ -26,6 +27,7 @@ from kernelgauge.runtime.dispatch import read_environment
 from kernelgauge.runtime.measuring import log
 from kernelgauge.runtime.measuring.profiling import Profiler
 from kernelgauge.runtime.measuring.steps import Step
+from kernelgauge.torch_internals import version_of
 
 _KEPT_OF_A_KIND = 8
 """And then the 16th, the 32nd and so on."""
@@ -58,6 +60,9 @@ class Observer:
         weights = [w for w in gc.get_objects() if issubclass(type(w), torch.nn.Parameter)]
         self._depth = len(weights)
         self._has_convolutions = any(not is_lazy(weight) and weight.dim() > 2 for weight in weights)
+        self._trainable = [w for w in weights if w.requires_grad and not is_lazy(w)]
+        # A fused optimizer leaves the weights' versions as they were.
+        register_optimizer_step_post_hook(lambda *call: setattr(self, "_trains", True))
         write = functools.partial(self._write, os.getpid())
         atexit.register(write)
         multiprocessing.util.Finalize(None, write, exitpriority=100)  # such a child has no `atexit`
@@ -67,12 +72,14 @@ class Observer:
         if self._profiler:
             for each in step.replayed or (step,):
                 self._profiler.note(kind_of(each), each)
-        before = self._hits()
+        before, updates = self._hits(), self._updates()
         _synchronize()
         started = time.perf_counter()
         result = step.run()
         _synchronize()
         time_ms = 1e3 * (time.perf_counter() - started)
+        self._trains |= self._updates() != updates
+        self._trainable.clear()  # or a model that the program drops would stay in memory
         # A graph's replay counts no hit, and may hold any kernel that has had one.
         hits = self._hits().items()
         self._in_steps |= {name for name, n in hits if step.replayed or n > before.get(name, 0)}
@@ -91,6 +98,10 @@ class Observer:
     def _hits(self) -> dict[str, int]:
         stats = self._applier.stats() if self._applier else {}
         return {name: each["hits"] for name, each in stats.items() if each["hits"]}
+
+    def _updates(self) -> list[tuple[int, bool]]:
+        """What a step that trains changes, even if it returns its loss as a number."""
+        return [(version_of(weight), weight.grad is None) for weight in self._trainable]
 
     def _keep(self, kind: str, result: Any) -> list[str] | None:
         self._seen[kind] += 1
