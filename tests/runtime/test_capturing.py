@@ -130,6 +130,17 @@ def test_a_kernel_gets_only_calls_like_the_captured_one(tmp_path, monkeypatch):
     assert totals(runtime) == {"hits": 1, UNLIKE: 6, "untested size": 1}
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("convert", [lambda x: torch.nested.nested_tensor([*x]), torch.Tensor.to_sparse_csr])  # fmt: skip
+def test_a_tensor_that_is_not_dense_is_named_and_left_alone(tmp_path, convert):
+    model, x = nn.ReLU(), torch.ones(4, 8)
+    lines = trace(tmp_path, lambda: [model(each) for each in (x, convert(x[:3]), convert(x))], nn.ReLU)  # fmt: skip
+    assert "2 calls can't be captured: it has a tensor that is nested, sparse" in lines[-1]
+    with kg.enable_apply(stand_in(tmp_path, plus(100))) as runtime:
+        assert (model(x).max(), model(convert(x)).values().max()) == (101, 1)
+    assert totals(runtime) == {"hits": 1, UNLIKE: 1}
+
+
 def test_a_captured_module_comes_before_its_adapter(tmp_path, monkeypatch):
     llama = pytest.importorskip("transformers.models.llama.modeling_llama")
     config = llama.LlamaConfig(hidden_size=8, intermediate_size=16, num_attention_heads=1)

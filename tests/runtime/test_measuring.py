@@ -180,6 +180,17 @@ def test_hotspots_ranks_modules_and_names_what_is_left(app, forked, capsys):
     assert capsys.readouterr().out.startswith("The host is the limit")
 
 
+def test_hotspots_names_the_nested_tensors_of_a_padded_encoder(app, forked, capsys):
+    __import__("layers")
+    Path("app.py").write_text(
+        "import torch\nfrom torch import nn\ntorch.set_grad_enabled(False)\n"
+        "model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)\n"
+        "model.eval()(torch.ones(3, 5, 16), src_key_padding_mask=torch.ones(3, 5).triu(3).bool())"
+    )
+    assert app("hotspots --json", "") == 0
+    assert "TransformerEncoderLayer has a tensor that is nested" in str(printed(capsys)["uncaptured"])  # fmt: skip
+
+
 def test_a_compiled_program_is_ranked_by_its_regions_compiled_times():
     calls = [log.Call(target="m:Model", size="", parent=None, own_ms=1)]
     calls += [log.Call(target=f"m:{name}", size="", parent=0, own_ms=own_ms, compiled_ms=compiled_ms, is_captured=True) for name, own_ms, compiled_ms in (("Norm", 9, 1), ("Product", 5, 4))]  # fmt: skip

@@ -209,7 +209,7 @@ class _Call:
         if odd := next((type(t) for t in tensors if not is_plain_tensor(t)), None):
             raise Uncapturable(f"has a tensor of the subclass {odd.__name__}")
         if any(t.layout is not torch.strided or t.is_nested or t.is_meta for t in tensors):
-            raise Uncapturable("has a tensor that is not dense")
+            raise Uncapturable("has a tensor that is nested, sparse or on the meta device")
         self._device = max(tensors, key=torch.Tensor.numel).device
         activations = [tensor for tensor in tensors if id(tensor) not in self._weights]
         variable = variable_sizes(activations, [*self._weights.values()]) if symbolic else ()

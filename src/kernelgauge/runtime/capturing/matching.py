@@ -29,8 +29,12 @@ from kernelgauge.torch_internals import child_count, is_intercepted, module_memb
 
 
 def is_plain_or_buffer(value: Any) -> bool:
-    """What `nn.Buffer` makes is a plain tensor, but dynamo gives that class as its type."""
-    return is_plain_tensor(value) or type(value) is torch.nn.Buffer
+    """What `nn.Buffer` makes is a plain tensor, but dynamo gives that class as its type.
+
+    It must be dense too, since later checks ask for its shape and whether it is contiguous.
+    """
+    is_plain = is_plain_tensor(value) or type(value) is torch.nn.Buffer
+    return is_plain and value.layout is torch.strided and not value.is_nested
 
 
 def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:

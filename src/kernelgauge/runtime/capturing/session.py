@@ -88,9 +88,11 @@ class Target:
 
     def _add(self, function: Callable[..., Any], arguments: dict[Any, Any]) -> Kind:
         _require_values()
-        shapes = tuple(getattr(value, "shape", None) for value in arguments.values())
+        shapes = tuple(
+            v.shape for v in arguments.values() if torch.is_tensor(v) and not v.is_nested
+        )
         module = arguments.get(0) if isinstance(arguments.get(0), torch.nn.Module) else None
-        place = id(module), tuple(s for s in shapes if isinstance(s, torch.Size))
+        place = id(module), shapes
         if place in self._failed:
             raise Uncapturable(self._failed[place])
         if not self.kinds and len(self._failed) >= _MOST_FAILURES:

@@ -118,7 +118,10 @@ def _in_range(index: int, given: object = None) -> Any:
 def _size(given: dict[Any, Any]) -> str:
     """The first tensor's shape and dtype, and the shape of the module's largest weight."""
     tensors = [value for value in given.values() if torch.is_tensor(value)][:1]
-    words = [f"{[*t.shape]} {str(t.dtype).removeprefix('torch.')}" for t in tensors]
+    words = [
+        f"{'nested' if t.is_nested else [*t.shape]} {str(t.dtype).removeprefix('torch.')}"
+        for t in tensors
+    ]
     if (weight := max(given[0].parameters(), key=torch.Tensor.numel, default=None)) is not None:
         words.append(f"weight {[*weight.shape]}")
     return ", ".join(words)
