@@ -175,6 +175,32 @@ def test_a_prompt_and_a_single_token_share_a_definition(tmp_path):
     assert [definition.var_axes for definition in definitions(tmp_path)] == [["length"]]
 
 
+def masking():
+    model = Calling(lambda self, x: (x @ x.mT * self.mask[0, :, : x.shape[1], : x.shape[1]]) @ x)
+    model.register_buffer("mask", torch.ones(1, 1, 64, 64).tril())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "variable"),
+    [
+        (masking(), (3, None, 8), [["batch", "length"]]),
+        (nn.Conv1d(4, 6, 3), (3, 4, None), [["batch", "length"]]),
+        (nn.Conv1d(4, 6, 5, stride=2, padding=2, groups=2), (1, 4, None), [["length"]]),
+        (nn.ConvTranspose1d(4, 6, 4, stride=2), (3, 4, None), [["batch", "length"]]),
+        (nn.Conv2d(4, 6, 3), (3, 4, None, None), [["batch"]] * 3),
+    ],
+)
+def test_lengths_are_variable_and_the_sizes_of_images_are_not(tmp_path, model, shape, variable):
+    inputs = [torch.randn([size or length for size in shape]) for length in (11, 14, 29)]
+    trace(tmp_path, lambda: [*map(model, inputs)], type(model))
+    assert [definition.var_axes for definition in definitions(tmp_path)] == variable
+    with torch.no_grad():
+        expected = [model(x) + 100 for x in inputs]
+        with kg.enable_apply(stand_in(tmp_path, plus(100))):
+            torch.testing.assert_close([*map(model, inputs)], expected)
+
+
 def scaling(factor):
     class Scaling(nn.Module):
         def forward(self, x):

@@ -17,17 +17,33 @@ from kernelgauge.torch_internals import Symbols
 
 def variable_sizes(
     activations: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]
-) -> set[int]:
-    """The sizes that start as symbols. Equal ones share a symbol, and the call may yet fix one.
-
-    A last axis is a width, which kernels build in. So is an image's size under a convolution.
+) -> list[frozenset[int]]:
+    """The sets of sizes to try as symbols, in order; the last is empty. Equal sizes share a
+    symbol, and the call may yet fix one. An image's size is fixed if the call has filters.
     """
-    if any(weight.dim() > 2 for weight in weights):
-        return {size for tensor in activations for size in tensor.shape[:1]} - {0, 1}
+    sizes = {size for tensor in activations for size in tensor.shape}
+    batches = {size for tensor in activations for size in tensor.shape[:1]}
+    if any(map(_is_filter, weights)) and any(tensor.dim() > 3 for tensor in activations):
+        choices = [batches]
+    elif any(weight.dim() == 3 for weight in weights):  # under Conv1d, the last axis is a length
+        choices = [sizes, sizes - _widths(activations), batches]
+    elif any(weight.dim() > 3 for weight in weights):
+        choices = [sizes - _widths(activations), batches]
+    else:
+        choices = [sizes - _widths(activations)]
+    return [*dict.fromkeys(frozenset(choice) - {0, 1} for choice in (*choices, ()))]
+
+
+def _is_filter(weight: torch.Tensor) -> bool:
+    """Unlike a buffer that is broadcast over the batch, such as a causal mask."""
+    return weight.dim() > 3 and (isinstance(weight, torch.nn.Parameter) or weight.shape[0] > 1)
+
+
+def _widths(activations: Sequence[torch.Tensor]) -> set[int]:
+    """The sizes that only last axes have. Kernels build them in."""
     wide = [t for t in activations if t.dim() > 1 and t.is_floating_point()]
     leading = {size for tensor in wide for size in tensor.shape[:-1]}
-    widths = {tensor.shape[-1] for tensor in wide} - leading
-    return {size for tensor in activations for size in tensor.shape} - widths - {0, 1}
+    return {tensor.shape[-1] for tensor in wide} - leading
 
 
 class Axes:

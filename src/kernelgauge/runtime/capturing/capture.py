@@ -56,10 +56,27 @@ def capture(
     target: str, function: Callable[..., Any], arguments: dict[Any, Any], name: str | None = None
 ) -> Capture:
     """Raises Uncapturable. With `name`, the definition has the function's own parameters."""
-    try:
-        return _capture(target, function, arguments, name, symbolic=True)
-    except Uncapturable:  # much code needs its sizes as numbers
-        return _capture(target, function, arguments, name, symbolic=False)
+    *choices, fixed = variable_sizes(*_activations_and_weights(arguments))
+    for variable in choices:
+        with contextlib.suppress(Uncapturable):  # much code needs its sizes as numbers
+            return _capture(target, function, arguments, name, variable)
+    return _capture(target, function, arguments, name, fixed)
+
+
+def _activations_and_weights(
+    arguments: dict[Any, Any],
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    modules = [value for value in arguments.values() if isinstance(value, torch.nn.Module)]
+    tensors = [tensor for _, tensor in tensors_in(arguments)]
+    if not tensors:
+        raise Uncapturable("takes no tensor")
+    if odd := next((type(t) for t in tensors if not is_plain_tensor(t)), None):
+        raise Uncapturable(f"has a tensor of the subclass {odd.__name__}")
+    if any(t.layout is not torch.strided or t.is_nested or t.is_meta for t in tensors):
+        raise Uncapturable("has a tensor that is nested, sparse or on the meta device")
+    weights = {id(tensor): tensor for _, tensor in tensors_in(modules)}
+    weights |= {id(t): t for t in tensors if isinstance(t, torch.nn.Parameter)}
+    return [tensor for tensor in tensors if id(tensor) not in weights], [*weights.values()]
 
 
 def _capture(
@@ -67,14 +84,14 @@ def _capture(
     function: Callable[..., Any],
     arguments: dict[Any, Any],
     name: str | None,
-    symbolic: bool,
+    variable: frozenset[int],
 ) -> Capture:
     with isolated(), _quietly():
-        call = _Call(function, arguments, symbolic, is_named=name is not None)
+        call = _Call(function, arguments, variable, is_named=name is not None)
         if call.counts and all(type(change.old) is int for change in call.counts):
             # A binding can keep a count, such as a cache's length, if no tensor depends on it.
             with contextlib.suppress(Uncapturable):
-                counting = _Call(function, arguments, symbolic, name is not None, call.counts)
+                counting = _Call(function, arguments, variable, name is not None, call.counts)
                 return _checked(counting, target, name)
         return _checked(call, target, name)
 
@@ -99,7 +116,7 @@ def _is_parameter(call: "_Call", target: str, definition: Definition, place: int
     value = call.arguments[place]
     other = not value if isinstance(value, bool) else 2 * value + 1
     try:
-        again = _Call(call.function, call.arguments | {place: other}, call.symbolic, True)
+        again = _Call(call.function, call.arguments | {place: other}, call.variable, True)
         return again.definition(target).reference == definition.reference
     except Uncapturable:
         return False
@@ -133,19 +150,19 @@ class _Call:
         self,
         function: Callable[..., Any],
         arguments: dict[Any, Any],
-        symbolic: bool,
+        variable: frozenset[int],
         is_named: bool,
         kept: Sequence[Change] = (),
     ) -> None:
         """The counts that are `kept` become symbols too. One below 2 stays as it is."""
         self.function, self.arguments, self._is_named = function, arguments, is_named
-        self.symbolic, self._symbols, self._code = symbolic, Symbols(), CodeLog(has_values=False)
+        self.variable, self._symbols, self._code = variable, Symbols(), CodeLog(has_values=False)
         self._attributes = TensorAttributes()
         self.obstacles: list[str] = []
         self._kept = {
             (c.owner, c.key): (c.old, self._symbols.size(c.old)) for c in kept if c.old > 1
         }
-        self._result = self._record(symbolic)
+        self._result = self._record()
         self.obstacles += [f"changes {label}" for label in self._code.changed]
         self.obstacles += [f"sets {name} on a tensor" for name in self._attributes.written]
         changes = [*self._shadow.changes()]
@@ -171,8 +188,8 @@ class _Call:
         self._names = Names()
         self._inputs = self._find_inputs()
 
-    def _record(self, symbolic: bool) -> Any:
-        self._shadow, fakes = self._without_memory(symbolic)
+    def _record(self) -> Any:
+        self._shadow, fakes = self._without_memory()
         for (owner, key), (_, symbol) in self._kept.items():
             self._shadow.replace(owner, key, symbol)
         if self._is_named:
@@ -199,21 +216,11 @@ class _Call:
         except Exception as error:  # noqa: BLE001 - raised by the model's code
             raise Uncapturable(f"can't run on tensors without memory: {describe(error)}") from None
 
-    def _without_memory(self, symbolic: bool) -> tuple[Shadow, list[torch.Tensor]]:
-        modules = [value for value in self.arguments.values() if isinstance(value, torch.nn.Module)]
-        self._weights = {id(tensor): tensor for _, tensor in tensors_in(modules)}
-        tensors = [tensor for _, tensor in tensors_in(self.arguments)]
-        self._weights |= {id(t): t for t in tensors if isinstance(t, torch.nn.Parameter)}
-        if not tensors:
-            raise Uncapturable("takes no tensor")
-        if odd := next((type(t) for t in tensors if not is_plain_tensor(t)), None):
-            raise Uncapturable(f"has a tensor of the subclass {odd.__name__}")
-        if any(t.layout is not torch.strided or t.is_nested or t.is_meta for t in tensors):
-            raise Uncapturable("has a tensor that is nested, sparse or on the meta device")
+    def _without_memory(self) -> tuple[Shadow, list[torch.Tensor]]:
+        self._weights = {*map(id, _activations_and_weights(self.arguments)[1])}
+        tensors = (tensor for _, tensor in tensors_in(self.arguments))
         self._device = max(tensors, key=torch.Tensor.numel).device
-        activations = [tensor for tensor in tensors if id(tensor) not in self._weights]
-        variable = variable_sizes(activations, [*self._weights.values()]) if symbolic else ()
-        symbols, fakes = {size: self._symbols.size(size) for size in sorted(variable)}, []
+        symbols, fakes = {size: self._symbols.size(size) for size in sorted(self.variable)}, []
 
         def fake(tensor: torch.Tensor) -> torch.Tensor:
             sizes = {} if id(tensor) in self._weights else symbols
