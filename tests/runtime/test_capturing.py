@@ -201,6 +201,20 @@ def test_lengths_are_variable_and_the_sizes_of_images_are_not(tmp_path, model, s
             torch.testing.assert_close([*map(model, inputs)], expected)
 
 
+def test_a_masks_last_axis_grows_with_the_cache(tmp_path):
+    model = Calling(lambda self, key, cache, mask: key @ torch.cat([cache, key], 2).mT + mask)
+    calls = [[torch.randn(1, 2, 1, 8), torch.randn(1, 2, n, 8), torch.randn(1, 1, 1, n + 1)] for n in (4, 5, 11)]  # fmt: skip
+    lines = trace(tmp_path, lambda: [model(*call) for call in calls], Calling)
+    [definition] = definitions(tmp_path)
+    assert len(lines) == 1 and "length" in definition.var_axes
+
+
+def test_sizes_that_have_to_be_fixed_are_named_with_the_reason(tmp_path):
+    model = Calling(lambda self, x: x * {4: 2, 5: 3}[x.shape[0]])
+    lines = trace(tmp_path, lambda: model(torch.ones(4, 8)), Calling)
+    assert "has fixed sizes, since with variable ones it" in lines[1] and "unhashable" in lines[1]
+
+
 def scaling(factor):
     class Scaling(nn.Module):
         def forward(self, x):

@@ -1,5 +1,6 @@
 """Which of a call's sizes are variable, and how a definition and a binding spell each size."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -40,10 +41,18 @@ def _is_filter(weight: torch.Tensor) -> bool:
 
 
 def _widths(activations: Sequence[torch.Tensor]) -> set[int]:
-    """The sizes that only last axes have. Kernels build them in."""
+    """The sizes that only last axes have. Kernels build them in.
+
+    An attention mask's last axis is none: it spans the cached tokens and the new ones.
+    """
     wide = [t for t in activations if t.dim() > 1 and t.is_floating_point()]
     leading = {size for tensor in wide for size in tensor.shape[:-1]}
-    return {tensor.shape[-1] for tensor in wide} - leading
+    spans = {
+        mask.shape[-1]
+        for mask, cache in itertools.product(wide, (t for t in wide if t.dim() == 4))
+        if cache.shape[-2] + mask.shape[-2] == mask.shape[-1] != cache.shape[-1]
+    }
+    return {tensor.shape[-1] for tensor in wide} - leading - spans
 
 
 class Axes:

@@ -6,7 +6,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -50,6 +50,8 @@ class Capture:
     replay: Replay
     obstacle: str | None
     """Why no kernel can take such a call's place, in words that follow "it"."""
+    why_fixed: str | None = None
+    """Why sizes that would be variable are constant, in such words too."""
 
 
 def capture(
@@ -57,10 +59,15 @@ def capture(
 ) -> Capture:
     """Raises Uncapturable. With `name`, the definition has the function's own parameters."""
     *choices, fixed = variable_sizes(*_activations_and_weights(arguments))
+    why_fixed = None
     for variable in choices:
-        with contextlib.suppress(Uncapturable):  # much code needs its sizes as numbers
-            return _capture(target, function, arguments, name, variable)
-    return _capture(target, function, arguments, name, fixed)
+        try:
+            return replace(
+                _capture(target, function, arguments, name, variable), why_fixed=why_fixed
+            )
+        except Uncapturable as reason:  # much code needs its sizes as numbers
+            why_fixed = str(reason)
+    return replace(_capture(target, function, arguments, name, fixed), why_fixed=why_fixed)
 
 
 def _activations_and_weights(

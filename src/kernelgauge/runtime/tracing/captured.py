@@ -71,8 +71,11 @@ def summary(target: Target) -> Iterator[str]:
     for kind in (kind for kind in target.kinds if kind.stored_as):
         by_obstacle, obstacle = counts.setdefault(kind.stored_as, {}), kind.capture.obstacle
         by_obstacle[obstacle] = by_obstacle.get(obstacle, 0) + sum(c.count for c in _calls_of(kind))
+    why_fixed = {kind.capture.definition.name: kind.capture.why_fixed for kind in target.kinds}
     for name, by_obstacle in counts.items():
         yield f"{target.name}: {sum(by_obstacle.values())} calls captured as {name}"
+        if why := why_fixed.get(name):
+            yield f"{target.name}: {name} has fixed sizes, since with variable ones it {why}"
         for obstacle, count in by_obstacle.items():
             if obstacle and not target.is_named:
                 yield f"{target.name}: {count} of them can't get a kernel: it {obstacle}"
