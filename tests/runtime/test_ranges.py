@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from runtime import captured
 from runtime.ranged import adding, constrained, double, planned, staged
 from runtime.staging import DOUBLE, outcomes, result
 
@@ -196,3 +197,13 @@ def test_run_checks_a_range_and_apply_serves_it(tmp_path, capsys):
     with kg.enable_apply(tmp_path) as runtime:
         assert all(double(torch.ones(rows, 64)).mean() == 2 for rows in range(29, 62))
     assert between and outcomes(runtime) == {"right": 31, "untested size": 2}
+
+
+def test_run_says_that_a_captured_target_must_be_traced_at_size_one(tmp_path, capsys):
+    model = torch.nn.Tanh()
+    run = ["run", str(tmp_path), "--device", "cpu", "--iterations", "10", "--num-trials", "1"]
+    for rows in (3, 1):
+        captured.trace(tmp_path, lambda rows=rows: model(torch.ones(rows, 8)), torch.nn.Tanh)
+        captured.stand_in(tmp_path)
+        assert main([*run, "--range", "rows=1:2"]) == 0
+        assert ("no kernel at rows=1" in capsys.readouterr().err) == (rows != 1)

@@ -13,11 +13,12 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.ranges import parse_bounds
-from kernelgauge.formats import Trace
+from kernelgauge.formats import Trace, Workload
 from kernelgauge.report.output import plain
 from kernelgauge.report.run_table import render_ranges
+from kernelgauge.runtime.capturing.bindings import targets_of
 from kernelgauge.runtime.choosing.decisions import decide, hardware_in
-from kernelgauge.runtime.choosing.range_search import RangeSearch, plan_ranges
+from kernelgauge.runtime.choosing.range_search import RangePlan, RangeSearch, plan_ranges
 from kernelgauge.runtime.choosing.range_summary import range_lines, title_of
 from kernelgauge.runtime.choosing.rows import LOCK_NAME
 from kernelgauge.runtime.config import ApplyConfig, ApplyConfigRegistry
@@ -36,17 +37,38 @@ class RangeRun:
         """`runs` has each dataset with its results on its own workloads."""
         as_json, save = self._arguments.json, self._arguments.save_results
         progress, lines = RunProgress(as_json, prints_traces=as_json), list[Text]()
+        notes: list[str] = []
         how = (progress.finished, progress.planned, save, self._arguments.resume)
         with progress.showing(render_ranges):
             for (dataset, results), plans in zip(runs, self._plans, strict=True):
                 ranged = RangeSearch(coordinator, self._config, dataset, *how).run(plans, results)
                 lines += _winners(ranged, {plan.definition.name for plan in plans})
+                notes += (note for plan in plans for note in _untraced_ones(dataset, plan))
         if not lines:
             tell("No range was checked: only a solution that passes its workloads is tried.")
         show(lines, sys.stderr if as_json else sys.stdout)
+        for note in dict.fromkeys(notes):
+            tell(note)
         for dataset, _ in runs if save else ():
             if dataset.root and (lock := dataset.root / LOCK_NAME).exists():
                 tell(f'apply goes by {lock}; run "kernelgauge lock" to add the ranges to it.')
+
+
+def _untraced_ones(dataset: TraceSet, plan: RangePlan) -> Iterator[str]:
+    """Code may branch on a size of 1, so a binding takes one only where its own call had it."""
+    name = plan.definition.name
+
+    def ones(workload: Workload) -> str:
+        axes = (axis for axis in plan.definition.var_axes if workload.axes.get(axis) == 1)
+        return " and ".join(f"{axis}=1" for axis in axes)
+
+    if dataset.root and targets_of(dataset.root, [name]):
+        traced = {ones(trace.workload) for trace in dataset.workloads.get(name, ())}
+        for sizes in sorted({*map(ones, plan.workloads)} - traced - {""}):
+            yield (
+                f'apply gives "{name}" no kernel at {sizes}, since code may branch on a size of 1; '
+                "trace such a call too."
+            )
 
 
 def _winners(dataset: TraceSet, names: set[str]) -> Iterator[Text]:
