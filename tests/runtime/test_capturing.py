@@ -312,6 +312,22 @@ def test_a_custom_operator_is_captured_by_its_body(tmp_path, target):
     assert model(x).max() == 9
 
 
+@pytest.mark.parametrize("name", ["late", "late_kernel"])
+def test_an_operator_or_kernel_that_is_defined_within_a_function_is_seen(tmp_path, name):
+    def run():
+        @torch.library.custom_op(f"capturing::{name}", mutates_args=())
+        def late(x: torch.Tensor) -> torch.Tensor:
+            return x + 1
+
+        if name == "late_kernel":
+            late.register_kernel("cpu")(lambda x: x + 2)
+        late(torch.ones(4, 8))
+
+    [line] = trace(tmp_path, run, f"torch.ops.capturing:{name}")
+    assert "1 calls captured" in line
+    assert definitions(tmp_path)[0].reference.endswith(f"x + {1 + (name == 'late_kernel')}\n")
+
+
 def test_apply_gives_a_function_without_a_definition_one(tmp_path, caplog):
     @kg.apply("shifted")
     def shifted(x, unused, by):

@@ -42,6 +42,7 @@ def set_targets(targets: Collection[str]) -> None:
         for undo in _undo.pop(target).values():
             undo()
     _watch_new_classes(bool(_wanted))
+    _watch_new_kernels(bool(_wanted))
     if not _wanted:
         return
     for kind in _subclasses(torch.nn.Module):
@@ -91,9 +92,28 @@ def _watch_new_classes(is_on: bool) -> None:
 def _on_class(kind: type) -> None:
     if (target := plain_name(kind)) in _wanted:
         _wrap_attribute(target, kind, "forward", kind)
-    for target in _wanted - _undo.keys():  # an operator is defined before the module that calls it
-        if target.startswith(_OPERATORS):
-            _look_for(target)
+
+
+def _watch_new_kernels(is_on: bool) -> None:
+    """This sees a custom operator wherever it is defined, and each kernel that it gets later."""
+    base: Any = torch.library.CustomOpDef  # type: ignore[attr-defined]
+    plain = getattr(base.register_kernel, "_kernelgauge_plain", base.register_kernel)
+
+    @functools.wraps(plain)
+    def register_kernel(operator: Any, device_types: Any, function: Any = None, /) -> Any:
+        if function is None:
+            return functools.partial(register_kernel, operator, device_types)
+        wrapped = [target for target, undo in _undo.items() if id(operator) in undo]
+        for target in reversed(wrapped):
+            _undo.pop(target)[id(operator)]()
+        try:
+            return plain(operator, device_types, function)
+        finally:
+            for target in (*wrapped, *(t for t in _wanted if t.startswith(_OPERATORS))):
+                _look_for(target)
+
+    vars(register_kernel)["_kernelgauge_plain"] = plain
+    base.register_kernel = register_kernel if is_on else plain
 
 
 def _watch_main() -> None:
@@ -107,7 +127,7 @@ def _watch_main() -> None:
 
     def missing() -> list[str]:
         left = (target for target in _wanted - _undo.keys() if "<" not in target)
-        return [t for t in left if t.startswith(_OPERATORS) or _TOP_LEVEL.sub("", t) in defined]
+        return [t for t in left if _TOP_LEVEL.sub("", t) in defined]
 
     def on_line(frame: types.FrameType, event: str, argument: object) -> Any:
         for target in missing():
