@@ -8,7 +8,7 @@ import re
 import struct
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_char_p, c_uint32, c_void_p
 from pathlib import Path
@@ -38,7 +38,7 @@ _GENERATED = re.compile(r"triton_((poi|per|red|tem|for|spl|unk)_|$)")
 _Callback = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_uint32, c_void_p)
 
 
-def owner_of(kernel: str, libraries: Sequence[str], files: Sequence[str]) -> Owner:
+def owner_of(kernel: str, libraries: Iterable[str], files: Sequence[str]) -> Owner:
     """By the launching thread's stacks, innermost first: its native libraries and Python files."""
     below = itertools.dropwhile(lambda name: not _PASSES_ON.match(name), libraries)
     launcher = next(itertools.dropwhile(_PASSES_ON.match, below), "")
@@ -87,13 +87,15 @@ class LaunchWatch:
             self.owners[kernel] = owner_of(kernel, _native_stack(), files)
 
 
-def _native_stack() -> list[str]:
+def _native_stack() -> Iterable[str]:
     addresses = (c_void_p * _FRAMES)()
     count = _libc().backtrace(addresses, _FRAMES)
-    return [_library_at(address) for address in addresses[:count]]
+    return map(_library_at, addresses[:count])
 
 
+@functools.cache
 def _library_at(address: int | None) -> str:
+    """Takes half a millisecond within torch, since it also searches for the symbol."""
     found = (c_char_p * 4)()  # Dl_info, which starts with the file's name
     _libc().dladdr(c_void_p(address), found)
     return Path(os.fsdecode(found[0] or b"")).name
