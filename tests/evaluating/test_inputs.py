@@ -7,6 +7,9 @@ import torch
 from making import dataset, definition, evaluate, solution, tensor, workload
 from safetensors.torch import save_file
 
+from kernelgauge.checking.inputs import Inputs
+from kernelgauge.checking.layout import lay_out
+
 
 def recorded(root, **tensors):
     save_file(tensors, root / "blob.safetensors")
@@ -249,3 +252,23 @@ def test_faults_of_the_reference_or_the_workload_are_skips(tmp_path, caplog):
     assert "does not fit in the device's memory" in said["huge/right"]
     for name, (_, _, words) in faults.items():
         assert words in said[f"{name}/right"]
+
+
+@pytest.mark.gpu
+def test_inputs_are_never_made_on_the_cpu_in_place_of_the_gpus():
+    """The same seed gives other values there, which would reject a right solution."""
+    task = definition("def run(x): return x", {"x": MATRIX}).model_copy(
+        update={"custom_inputs_entrypoint": "make"}
+    )
+    load, is_full = workload(rows=2).workload, False
+    layout = lay_out(task, load.axes, ())
+
+    def make(axes, device):
+        return {"x": torch.randn(2, axes["width"], device="cpu" if is_full else device)}
+
+    inputs = Inputs(task, load, layout, None, 1, torch.device("cuda"), make)
+    buffers = torch.empty(1, layout.size, dtype=torch.uint8, device="cuda")
+    inputs.fill(buffers)
+    is_full = True
+    with pytest.raises(MemoryError):
+        inputs.fill(buffers)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 import torch
 from safetensors import SafetensorError, safe_open
+from torch.utils._pytree import tree_leaves
 
 from kernelgauge.checking.index_tables import make_tables
 from kernelgauge.checking.layout import Layout, Span, bytes_of
@@ -64,7 +65,7 @@ class Inputs:
         shapes = {span.name: span.shape for span in layout.inputs}
         self._fills = {name: fill_for(definition, name, shapes) for name in definition.inputs}
         self._generate = make and functools.partial(
-            generate, make, definition, workload, layout, self.generator
+            generate, _in_one_place(make), definition, workload, layout, self.generator
         )
         self._new_tables = functools.partial(
             make_tables, definition, shapes, _bounds(definition, workload)
@@ -335,6 +336,23 @@ def generate(
                 f"make it {span.dtype.value} {list(span.shape)} every time"
             )
     return values
+
+
+def _in_one_place(make: Make) -> Make:
+    """A file's generator turns to the CPU while the GPU is full. There the same seed gives other
+    values, so a solution would get other inputs than the reference had.
+    """
+    places: set[frozenset[str]] = set()
+
+    def checked(axes: dict[str, Any], device: torch.device) -> Mapping[str, Any]:
+        made = make(axes, device)
+        place = frozenset(leaf.device.type for leaf in tree_leaves(made) if torch.is_tensor(leaf))
+        if places and place not in places:
+            raise MemoryError("out of memory: the inputs could not be made where they were before")
+        places.add(place)
+        return made
+
+    return checked
 
 
 @contextlib.contextmanager
