@@ -30,6 +30,8 @@ CENTRED = "def get_inputs(): return [torch.randn(16, 300)]\ndef run(x): return (
 RESIDUE = "def get_inputs(): return [torch.randn(16, 300)]\ndef run(x): return x - x.half().float()"
 PLAIN = "def get_inputs(): return [torch.randn(8, 64)]\n"
 SCALED_LEAF = PLAIN.replace("64)", "64, requires_grad=True) / 8") + "def run(x): return x * x"
+SPLIT = "def run(x):\n y = {}\n return y.bfloat16(), (y - y.bfloat16()).bfloat16()\n"
+THIRDS = "def get_inputs(): return [torch.randn(64, 1024)]\n" + SPLIT.format("x / 3")
 PADDED = """
     def run(x, n):
         y = torch.empty_like(x)
@@ -128,6 +130,8 @@ CASES = {
     "numpy_scalar": ("import numpy\ndef run(x, s): return x * s\ndef get_inputs(): return [torch.randn(8, 64), 1 / numpy.sqrt(64)]", "def run(x, s): return x / 8", None),
     "holds_a_layer": (PLAIN + "norm = nn.LayerNorm(64)\ndef run(x): return norm.to(x.device)(x)", "def run(x): return F.layer_norm(x, (64,))", None),
     "makes_a_layer": (PLAIN + "def run(x): return nn.LayerNorm(64, device=x.device)(x)", "def run(x): return F.layer_norm(x, (64,))", None),
+    "residue_at_a_near_tie": (THIRDS, SPLIT.format("x * (1 / 3)"), None),
+    "residue_of_another_value": (THIRDS, SPLIT.format("x * 0.3334"), "first call"),
     "true_zero": (CENTRED, "def run(x): return x.sum(1) - 300 * x.mean(1)", None),
     "true_zero_after_a_relu": (CENTRED.replace("16", "2") + ".relu()", "def run(x): return (x.sum(1) - 300 * x.mean(1)).relu()", None),
     "not_zero": (CENTRED, "def run(x): return x.sum(1) - 299 * x.mean(1)", "first call"),

@@ -202,6 +202,12 @@ def quantises(name: str, kwargs: Mapping[str, Any]) -> bool:
     return name in ROUNDING or kwargs.get("rounding_mode") is not None
 
 
+def narrows(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a call rounds floats to 16 bits."""
+    is_half = kwargs.get("dtype") in (torch.float16, torch.bfloat16)
+    return name == "_to_copy" and is_half and args[0].itemsize > 2
+
+
 def kink_in(name: str, args: Sequence[Any]) -> int | None:
     """The place of an operand whose tiny error can switch a gradient on or off."""
     place = _KINKS.get(name)
@@ -214,6 +220,8 @@ class Traits:
 
     rounds: bool = False
     """It rounds computed values, or holds them against a threshold."""
+    narrows: bool = False
+    """It rounds computed values to 16 bits."""
     selects: bool = False
     allocates_unfilled: bool = False
     may_use_tf32: bool = False
@@ -244,6 +252,7 @@ class Observing(Dataflow):
         traits, is_quantising = self.traits, quantises(name, kwargs)
         if is_quantising or name in THRESHOLDS:
             traits.rounds |= any(map(self.is_computed, args))
+        traits.narrows |= narrows(name, args, kwargs) and self.is_computed(args[0])
         if (place := kink_in(name, args)) is not None:
             traits.rounds |= self.is_computed(args[place])
         is_solver = "linalg" in name and "norm" not in name

@@ -15,6 +15,7 @@ from kernelgauge.checking.dataflow import (
     are_counts,
     is_wide_float,
     kink_in,
+    narrows,
     quantises,
     tensors_in,
 )
@@ -67,6 +68,19 @@ class Nudging(Dataflow):
         if name == "relu":  # its gradient follows its result
             nudged = nudged.where((nudged == 0) != (result == 0), result)
         return result.copy_(nudged)
+
+
+class NudgingCasts(Dataflow):
+    """Scales computed values by `1 + step` as they are rounded to 16 bits."""
+
+    def __init__(self, step: float) -> None:
+        super().__init__()
+        self._step = step
+
+    def call(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if narrows(name, args, kwargs) and self.is_computed(args[0]):
+            args = [args[0] * (1 + self._step), *args[1:]]
+        return func(*args, **kwargs)
 
 
 class TakingRunnersUp(Dataflow):

@@ -13,7 +13,7 @@ from kernelgauge.checking.dataflow import Dataflow
 from kernelgauge.checking.default_rule import Scaled, integers, is_tail_of_noise, typical_rms
 from kernelgauge.checking.explaining import explain
 from kernelgauge.checking.layout import Span
-from kernelgauge.checking.perturbing import AddingNoise, Nudging, TakingRunnersUp
+from kernelgauge.checking.perturbing import AddingNoise, Nudging, NudgingCasts, TakingRunnersUp
 from kernelgauge.checking.pieces import Piece, pieces_of, row_width
 from kernelgauge.checking.rules import LEAST_STEP, Errors, Rule
 from kernelgauge.evaluating.judging.operators import with_ties_as_found
@@ -256,6 +256,9 @@ class _Recheck:
             return None
         if self._data.gradients and self._differs_by_jumps(as_given, rule, finding):
             return None
+        # A rounding's residue, as in a compensated sum, changes its sign at a near tie.
+        if (others := _pieces(part, self._recast)) and part.nearest_among(others).is_within(rule):
+            return None
         return part, wider
 
     def _differs_by_jumps(self, part: _Part, rule: Scaled, finding: Finding) -> bool:
@@ -361,6 +364,11 @@ class _Recheck:
         return (
             [self._call.attempt(TakingRunnersUp(self._step))] if self._data.traits.selects else []
         )
+
+    @functools.cached_property
+    def _recast(self) -> list[Outputs | None]:
+        steps = (-LEAST_STEP, LEAST_STEP) if self._data.traits.narrows else ()
+        return [self._call.attempt(NudgingCasts(step)) for step in steps]
 
     @functools.cached_property
     def _tipped(self) -> list[Outputs | None]:
