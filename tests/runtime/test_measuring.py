@@ -220,6 +220,24 @@ def test_prove_names_a_wrong_kernel_and_locks_the_one_that_helps(app, forked, ca
     assert capsys.readouterr().out.startswith("the outputs agree")
 
 
+FAILS_LATER = """
+import pathlib
+with open("runs", "a") as runs: runs.write("x")
+assert len(pathlib.Path("runs").read_text()) <= {}, "the device is full"
+"""
+
+
+@pytest.mark.parametrize("runs", [6, 7])
+def test_a_late_fault_of_the_machine_keeps_the_rounds_and_blames_no_kernel(
+    app, forked, capsys, caplog, runs
+):
+    planted(Wasteful="")
+    Path("app.py").write_text(FAILS_LATER.format(runs) + APP)
+    app("prove set --json", "Wasteful")
+    found = printed(capsys)
+    assert found["outputs_agree"] and found["speedup"] and "only 3 rounds count" in caplog.text
+
+
 TRAINER = """
 import torch
 

@@ -22,6 +22,7 @@ from kernelgauge.runtime.measuring.log import Log
 from kernelgauge.runtime.measuring.proof import Difference, Proof, Run, difference, proof_of
 
 _VERSION = 1
+_FEWEST_ROUNDS = 3
 _log = logging.getLogger(__name__)
 Kernels = tuple[str, ...]
 """The definitions that get their winners in a run."""
@@ -43,22 +44,36 @@ class _Trials:
                 break
             if _log.isEnabledFor(logging.INFO):
                 tell(f"round {number + 1} of {self._arguments.rounds}")
-            for kernels in [None, *left][:: -1 if number % 2 else 1]:
-                try:
-                    self.runs[kernels].append(self._run(kernels))
-                except ProgramFailed as failure:
-                    if kernels is None:
-                        raise
-                    _log.warning("with the kernels of %s, %s", ", ".join(kernels), failure)
-                    proofs[kernels] = Proof(
-                        False, Difference(float("inf"), "the program failed"), 0
-                    )
-                    left.remove(kernels)
+            try:
+                for kernels in [None, *left][:: -1 if number % 2 else 1]:
+                    if not self._add_run(kernels) and kernels is not None:
+                        failed = Difference(float("inf"), "the program failed")
+                        proofs[kernels] = Proof(False, failed, 0)
+                        left.remove(kernels)
+            except ProgramFailed as failure:
+                if number < _FEWEST_ROUNDS:
+                    raise
+                _log.warning("only %d rounds count, since without any kernel %s", number, failure)
+                break
             # Only a second plain run shows whether the program's outputs repeat at all.
             if number:
                 tolerance = self._arguments.tolerance
                 proofs |= {k: proof_of(self.runs[None], self.runs[k], tolerance) for k in left}
         return proofs
+
+    def _add_run(self, kernels: Kernels | None) -> bool:
+        """False if the program fails with these kernels. Raises if it fails without them too, as
+        when another program has filled the device.
+        """
+        try:
+            self.runs[kernels].append(self._run(kernels))
+        except ProgramFailed as failure:
+            if kernels is None:
+                raise
+            self._run(None)
+            _log.warning("with the kernels of %s, %s", ", ".join(kernels), failure)
+            return False
+        return True
 
     def _run(self, kernels: Kernels | None) -> Run:
         root, launch = self._arguments.dataset, Launch()
