@@ -148,6 +148,8 @@ def test_gpu_check_takes_the_cells_function(run, tmp_path):
     (path := tmp_path / "ref.py").write_text("import torch\ndef run(x): return -x\ndef get_inputs(): return [torch.rand(9)]")  # fmt: skip
     cell = run(f"%%gpu_check -qo {path}, timeout=60\ndef _minus(x): return -x\ndef mine(x): return _minus(x)")  # fmt: skip
     assert cell.text.count("PASSED") == 1 and run("_.passed, mine(3)").text == "(True, -3)"
+    cell = run(f"%%gpu_check {path}\nclass Minus(torch.autograd.Function):\n    @staticmethod\n    def forward(ctx, x): return -x")  # fmt: skip
+    assert "Minus" in cell.text and "1 passed" in cell.text
     cell = run("%%gpu_check torch.neg, inputs=lambda: [torch.rand(9)]\ndef run(x):\n    return x.nope('<b>')")  # fmt: skip
     assert "cell.py:2: AttributeError" in cell.text and "nope(&#x27;&lt;b&gt;" in cell.html
     for code, words in (

@@ -12,6 +12,7 @@ from kernelgauge.errors import InputError
 
 _EXAMPLE = "write, say, %%gpu_check reference, inputs=get_inputs"
 _IDLE_S = 300
+_FUNCTION = re.compile(r"^class (\w+)\([\w.]*\bFunction\)", re.MULTILINE)  # of torch.autograd
 
 
 class CellChecker:
@@ -72,8 +73,10 @@ class CellChecker:
         source = shell.transform_cell(cell)
         file = shell.compile.cache(source)
         code = compile(shell.compile.ast_parse(source, file), file, "exec")
-        entry = packing.entry_point({"cell.py": source}, "python", settings.pop("entry", None))
-        name = entry.partition("::")[2]
+        named = settings.pop("entry", None)
+        name = packing.entry_point({"cell.py": source}, "python", named).partition("::")[2]
+        if not named and name not in code.co_names and len(found := _FUNCTION.findall(source)) == 1:
+            name = found[0]
         # Otherwise a function of that name from an earlier cell would be checked in its place.
         if name not in code.co_names:
             raise InputError(f'the cell does not define "{name}"; define it, or give entry="NAME"')
