@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import shutil
 
 import making
 import pytest
@@ -199,11 +200,34 @@ def test_run_checks_a_range_and_apply_serves_it(tmp_path, capsys):
     assert between and outcomes(runtime) == {"right": 31, "untested size": 2}
 
 
-def test_run_says_that_a_captured_target_must_be_traced_at_size_one(tmp_path, capsys):
-    model = torch.nn.Tanh()
+class Branching(torch.nn.Module):
+    def forward(self, x):
+        return x.tanh() if x.shape[0] > 1 else x.sin()
+
+
+class Indexing(torch.nn.Module):
+    def forward(self, x):
+        return x[[0]].tanh() + x
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_served"), [(torch.nn.Tanh, True), (Branching, False), (Indexing, False)]
+)
+def test_a_captured_targets_range_has_size_one_unless_its_code_differs_there(
+    tmp_path, capsys, kind, is_served
+):
+    model = kind()
+    captured.trace(tmp_path, lambda: model(torch.ones(3, 8)), kind)
+    captured.stand_in(tmp_path)
     run = ["run", str(tmp_path), "--device", "cpu", "--iterations", "10", "--num-trials", "1"]
-    for rows in (3, 1):
-        captured.trace(tmp_path, lambda rows=rows: model(torch.ones(rows, 8)), torch.nn.Tanh)
-        captured.stand_in(tmp_path)
-        assert main([*run, "--range", "rows=1:2"]) == 0
-        assert ("no kernel at rows=1" in capsys.readouterr().err) == (rows != 1)
+    assert main([*run, "--range", "rows=1:2"]) == 0
+    assert ("no kernel at rows=1" in capsys.readouterr().err) != is_served
+    shutil.rmtree(tmp_path / "traces")  # so that the stand-in wins at size 1, whatever its time
+    (file,) = tmp_path.glob("workloads/*/*.jsonl")
+    traced = kg.Trace.model_validate_json(file.read_text().splitlines()[0])
+    traced.workload.axes["rows"] = 1
+    file.write_text(traced.model_dump_json())
+    row, expected = torch.ones(1, 8), model(torch.ones(1, 8))
+    with kg.enable_apply(captured.stand_in(tmp_path)) as runtime, torch.no_grad():
+        assert torch.equal(model(row), expected)
+    assert captured.totals(runtime) == {"hits" if is_served else captured.UNLIKE: 1}

@@ -13,10 +13,10 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.evaluating.ranges import parse_bounds
-from kernelgauge.formats import Trace, Workload
+from kernelgauge.formats import Trace
 from kernelgauge.report.output import plain
 from kernelgauge.report.run_table import render_ranges
-from kernelgauge.runtime.capturing.bindings import targets_of
+from kernelgauge.runtime.capturing.bindings import read_bindings
 from kernelgauge.runtime.choosing.decisions import decide, hardware_in
 from kernelgauge.runtime.choosing.range_search import RangePlan, RangeSearch, plan_ranges
 from kernelgauge.runtime.choosing.range_summary import range_lines, title_of
@@ -55,20 +55,17 @@ class RangeRun:
 
 
 def _untraced_ones(dataset: TraceSet, plan: RangePlan) -> Iterator[str]:
-    """Code may branch on a size of 1, so a binding takes one only where its own call had it."""
-    name = plan.definition.name
-
-    def ones(workload: Workload) -> str:
-        axes = (axis for axis in plan.definition.var_axes if workload.axes.get(axis) == 1)
-        return " and ".join(f"{axis}=1" for axis in axes)
-
-    if dataset.root and targets_of(dataset.root, [name]):
-        traced = {ones(trace.workload) for trace in dataset.workloads.get(name, ())}
-        for sizes in sorted({*map(ones, plan.workloads)} - traced - {""}):
-            yield (
-                f'apply gives "{name}" no kernel at {sizes}, since code may branch on a size of 1; '
-                "trace such a call too."
-            )
+    """Code may branch on a size of 1, so each choice of axes that are 1 needs its own binding."""
+    name, axes = plan.definition.name, plan.definition.var_axes
+    stored = read_bindings(dataset.root) if dataset.root else []
+    bound = {binding.ones for one in stored if one.definition == name for binding in one.bindings}
+    wanted = {(*(axis for axis in axes if load.axes.get(axis) == 1),) for load in plan.workloads}
+    for ones in sorted(wanted - bound - {()}) if bound else ():
+        sizes = " and ".join(f"{axis}=1" for axis in ones)
+        yield (
+            f'apply gives "{name}" no kernel at {sizes}, since code may branch on a size of 1; '
+            "trace such a call too."
+        )
 
 
 def _winners(dataset: TraceSet, names: set[str]) -> Iterator[Text]:

@@ -33,7 +33,7 @@ _Source = Annotated[str, AfterValidator(_is_python)]
 
 
 class Binding(Frozen):
-    """All but `target` is Python, over the call's `args` and `kwargs`."""
+    """All but `target` and `ones` is Python, over the call's `args` and `kwargs`."""
 
     target: str
     checks: tuple[_Source, ...]
@@ -43,6 +43,8 @@ class Binding(Frozen):
     updates: tuple[_Source, ...]
     """Statements that store the kernel's `outputs` where the original would."""
     result: _Source
+    ones: tuple[str, ...] = ()
+    """The variable axes that are 1 in its calls. The others are larger."""
 
 
 class Stored(Model):

@@ -50,6 +50,7 @@ class Capture:
     replay: Replay
     obstacle: str | None
     """Why no kernel can take such a call's place, in words that follow "it"."""
+    may_index: bool
     why_fixed: str | None = None
     """Why sizes that would be variable are constant, in such words too."""
 
@@ -115,7 +116,7 @@ def _checked(call: "_Call", target: str, name: str | None) -> Capture:
             definition.constraints.append(f"{key} == {literal(arguments[place])}")
     definition.name = name or f"{definition.op_type}_{definition_hash(definition)[:8]}"
     binding = call.binding(target, definition, seen.orders)
-    return Capture(definition, binding, replay, next(iter(call.obstacles), None))
+    return Capture(definition, binding, replay, next(iter(call.obstacles), None), call.may_index)
 
 
 def _is_parameter(call: "_Call", target: str, definition: Definition, place: int) -> bool:
@@ -192,6 +193,7 @@ class _Call:
         self._statements = needed(self._recorder.statements, self._outputs.values())
         if not self._statements:
             raise Uncapturable("computes nothing")
+        self.may_index = any(statement.may_index for statement in self._recorder.statements)
         self._names = Names()
         self._inputs = self._find_inputs()
 

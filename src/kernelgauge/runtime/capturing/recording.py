@@ -33,6 +33,15 @@ class Statement:
     def operands(self) -> list[torch.Tensor]:
         return [*flat_tensors((self.args, [*self.kwargs.values()]))]
 
+    @property
+    def may_index(self) -> bool:
+        """By integers in a tensor or a list, whose range only the device checks."""
+        if self.function.endswith("etitem__"):
+            index = self.args[1]
+            if list in map(type, index if isinstance(index, tuple) else [index]):
+                return True
+        return any(not (t.is_floating_point() or t.dtype is torch.bool) for t in self.operands)
+
 
 def flat_tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):

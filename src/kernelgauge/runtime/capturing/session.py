@@ -13,6 +13,7 @@ from kernelgauge.formats.definition import definition_hash
 from kernelgauge.runtime.capturing.capture import Capture, capture
 from kernelgauge.runtime.capturing.matching import compile_cases
 from kernelgauge.runtime.capturing.objects import Uncapturable, arguments_of, at
+from kernelgauge.runtime.capturing.size_one import at_size_one
 from kernelgauge.runtime.switch import Args
 from kernelgauge.torch_internals import is_capturing, is_transformed
 
@@ -47,6 +48,7 @@ class Kind:
     sizes: dict[Hashable, Calls | None] = field(default_factory=dict)
     """None where the replay has failed."""
     stored_as: str = ""
+    at_size_one: list[tuple[Capture, dict[str, int]]] = field(default_factory=list)
 
 
 class Target:
@@ -111,6 +113,8 @@ class Target:
         except Uncapturable as reason:
             self._failed[place] = str(reason)
             raise
+        if not self.is_named:
+            kinds[-1].at_size_one += at_size_one(self.name, function, arguments, made)
         self.kinds, self._match = kinds, match
         return kinds[-1]
 

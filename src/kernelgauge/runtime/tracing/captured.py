@@ -43,7 +43,7 @@ def store(root: Path, target: Target, record: Record) -> None:
             else:
                 raise InputError(f'"{home.name}" has been edited; rename or remove that definition')
     for home, members in homes.values():
-        if bindings := [*_bindings(members)] if not target.is_named else []:
+        if bindings := [*_bindings(home, members)] if not target.is_named else []:
             add_bindings(root, home, bindings)
         for kind in members:
             for calls in (calls for calls in _calls_of(kind) if calls.unstored):
@@ -61,8 +61,16 @@ def _home(kind: Kind, candidates: Sequence[Definition], is_named: bool) -> Defin
     return next((d for d in fitting if d is special or includes(d, special, sizes)), special)
 
 
-def _bindings(kinds: Sequence[Kind]) -> Iterator[Binding]:
-    return (kind.capture.binding for kind in kinds if not kind.capture.obstacle)
+def _bindings(home: Definition, kinds: Sequence[Kind]) -> Iterator[Binding]:
+    """Those of the traced calls come first, since they are tried in order."""
+    made = [(kind.capture, _calls_of(kind)[0].axes) for kind in kinds]
+    shortened = (pair for kind in kinds for pair in kind.at_size_one)
+    made += [(one, axes) for one, axes in shortened if includes(home, one.definition, [axes])]
+    for one, axes in made:
+        if not one.obstacle:
+            sizes = axes_in(home, one.definition, axes)
+            ones = tuple(axis for axis in home.var_axes if sizes[axis] == 1)
+            yield one.binding.model_copy(update={"ones": ones})
 
 
 def summary(target: Target) -> Iterator[str]:
