@@ -58,3 +58,13 @@ def whisper():
 def resnet():
     config = tf.ResNetConfig(embedding_size=32, hidden_sizes=[128, 256], depths=[2, 1])
     return _encoding(tf.ResNetModel(config), pixel_values=torch.randn(2, 3, 64, 64))
+
+
+def resnet_with_channels_last():
+    run = resnet()
+    run.model.to(memory_format=torch.channels_last)
+    return run
+
+
+def mixtral():
+    return _decoding(tf.MixtralForCausalLM(tf.MixtralConfig(**_TEXT, num_key_value_heads=2)))

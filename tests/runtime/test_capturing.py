@@ -86,7 +86,6 @@ class Straight(torch.autograd.Function):
         (lambda self, x: x * 2 if x.sum() > 0 else x, "reads a tensor's values in Python"),
         (lambda self, x: x * TABLE, "neither an argument nor an attribute"),
         (lambda self, x: F.dropout(x, 0.5), "draws random numbers"),
-        (lambda self, x: torch.autocast("cpu")(torch.mm)(x, x.T), "runs under autocast"),
         (lambda self, x: x, "computes nothing"),
         (lambda self, x: Straight.apply(x * self.weight), "gives another gradient"),
         (lambda self, x: x * (2 if type(x) is torch.Tensor else 3), "gives another result"),

@@ -121,8 +121,16 @@ def printed(capsys):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "vit", "whisper", "resnet"])
-def test_most_of_a_model_is_captured_and_works_with_stand_ins(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "autocast"),
+    [
+        *((name, False) for name in ("llama", "gpt2", "bert", "vit", "whisper", "resnet")),
+        ("mixtral", False),
+        ("llama", True),
+        ("resnet_with_channels_last", True),
+    ],
+)
+def test_most_of_a_model_is_captured_and_works_with_stand_ins(tmp_path, family, autocast):
     pytest.importorskip("transformers")
     from runtime import families
 
@@ -134,7 +142,7 @@ def test_most_of_a_model_is_captured_and_works_with_stand_ins(tmp_path, family):
         profiler.note(kind_of(step), step)
         return run.model(*args, **kwargs)
 
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
         expected = run(profiled)
         ranked = ranking.rank(found, lambda work: None)
         assert sum(ranked.uncaptured_ms.values()) < 0.15 * ranked.device_ms, ranked.uncaptured_ms

@@ -18,6 +18,7 @@ import torch
 
 from kernelgauge.checking.dataflow import OperatorMode, operator_of, tensors_in
 from kernelgauge.checking.layout import bytes_of
+from kernelgauge.formats import DType
 from kernelgauge.limits.computing_rules import (
     MOVES,
     along,
@@ -35,6 +36,7 @@ from kernelgauge.limits.operator_call import Call, Step, Uncountable
 _MOST_STEPS = 50_000
 _MOST_KEPT_BYTES = 1 << 31
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_HALVES = {torch.float16: DType.FLOAT16, torch.bfloat16: DType.BFLOAT16}
 _NAMES: dict[Callable[[Call], Step], str] = {
     constant: """fill zero empty_like zeros_like ones_like full_like new_empty new_empty_strided
         new_zeros new_ones new_full rand_like randn_like randint_like normal uniform""",
@@ -70,6 +72,8 @@ class Work:
     flops: int
     held_bytes: int = 0
     """Read from tensors that the reference keeps for itself, such as a module's weights."""
+    multiplied_in: frozenset[DType] = frozenset()
+    """The 16-bit types of its products. Under autocast, no input need have them."""
 
     @property
     def read_bytes(self) -> int:
@@ -103,7 +107,9 @@ def count(
         raise Uncountable("the reference reads its inputs through none of torch's operators")
     buffers = {at: view.buffer for at, view in inputs.items()}
     held_bytes = sum(buffer.needed_bytes() for buffer in tape.held)
-    return Work(reads, buffers, written_bytes, round(flops), held_bytes)
+    return Work(
+        reads, buffers, written_bytes, round(flops), held_bytes, frozenset(tape.multiplied_in)
+    )
 
 
 def copies_of(arguments: Sequence[Any]) -> list[Any]:
@@ -139,6 +145,7 @@ class _Tape(OperatorMode):
         self.steps: list[Step] = []
         self.held: list[Buffer] = []
         self.written: set[Buffer] = set()
+        self.multiplied_in: set[DType] = set()
         self._buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
         self._kept_bytes = 0
 
@@ -162,7 +169,10 @@ class _Tape(OperatorMode):
             return  # a view, though its schema does not say so
         if len(self.steps) >= _MOST_STEPS:
             raise Uncountable(f"the reference calls more than {_MOST_STEPS:,} operators")
-        self.steps.append(rule_for(call.operator, call.name)(call))
+        rule = rule_for(call.operator, call.name)
+        self.steps.append(rule(call))
+        if rule in (product, attention) or call.name == "convolution":
+            self.multiplied_in |= {_HALVES[t.dtype] for t in call.inputs if t.dtype in _HALVES}
         self.written.update(targets if schema.mutates else ())
         for target in targets if yields_mask(call) else ():
             target.masked = True

@@ -124,7 +124,7 @@ def limit_of(work: Work, dtypes: Collection[DType], peaks: Peaks, cache: Cache) 
     """All but what depends on a solution's time."""
     moved = work.read_bytes + work.written_bytes
     bytes_per_s = _bandwidth(moved, peaks, cache)
-    flops_per_s, peak_dtype = peaks.flops_per_s(dtypes)
+    flops_per_s, peak_dtype = peaks.flops_per_s({*dtypes, *work.multiplied_in})
     times_ms: dict[Bound, float] = {
         "launch": peaks.launch_ms(cache),
         "memory": 1e3 * moved / bytes_per_s,

@@ -26,9 +26,13 @@ def routes_of(root: Path, table: DispatchTable, warn_once: WarnOnce) -> dict[str
             continue
         for binding in stored.bindings:
             inputs = "".join(f"{source}, " for source in binding.inputs)
+            call = f"outputs = dispatch({name!r}, ({inputs}))"
+            if binding.autocast:
+                call = f"with torch.autocast({binding.autocast!r}, enabled=False): {call}"
             statements = [
                 "is_known = True",
-                f"if (outputs := dispatch({name!r}, ({inputs}))) is not MISS:",
+                call,
+                "if outputs is not MISS:",
                 *(f"    {update}" for update in binding.updates),
                 f"    return {binding.result}",
             ]

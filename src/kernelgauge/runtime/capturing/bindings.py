@@ -33,7 +33,7 @@ _Source = Annotated[str, AfterValidator(_is_python)]
 
 
 class Binding(Frozen):
-    """All but `target` and `ones` is Python, over the call's `args` and `kwargs`."""
+    """All but `target`, `ones` and `autocast` is Python, over the call's `args` and `kwargs`."""
 
     target: str
     checks: tuple[_Source, ...]
@@ -45,6 +45,8 @@ class Binding(Frozen):
     result: _Source
     ones: tuple[str, ...] = ()
     """The variable axes that are 1 in its calls. The others are larger."""
+    autocast: str | None = None
+    """The kind of device for which its calls have autocast on. Its kernel runs with that off."""
 
 
 class Stored(Model):

@@ -1,11 +1,13 @@
 """One call of a module or function, as a definition and a binding."""
 
 import contextlib
+import copy
+import functools
 import inspect
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +24,8 @@ from kernelgauge.runtime.capturing.code_guards import unwrapped
 from kernelgauge.runtime.capturing.code_log import CodeLog
 from kernelgauge.runtime.capturing.guards import Guards, Reached
 from kernelgauge.runtime.capturing.hooks import has_global_hooks
+from kernelgauge.runtime.capturing.layouts import Order, in_memory, inverse, order_of, permuting
+from kernelgauge.runtime.capturing.modes import autocast_check, autocast_on
 from kernelgauge.runtime.capturing.names import loaded
 from kernelgauge.runtime.capturing.objects import (
     Change,
@@ -41,6 +45,7 @@ from kernelgauge.runtime.capturing.tensor_attributes import TensorAttributes
 from kernelgauge.torch_internals import Symbols, is_intercepted, version_of
 
 TAG = "captured"
+AUTOCAST_TAGS = {"autocast:float16": torch.float16, "autocast:bfloat16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -54,21 +59,34 @@ class Capture:
     why_fixed: str | None = None
     """Why sizes that would be variable are constant, in such words too."""
 
+    @property
+    def orders(self) -> dict[Path, Order]:
+        """Of the tensors that are permuted, by their paths from the result (0) or arguments (1)."""
+        paths = [*((1, *path) for path in self.replay.inputs), *self.replay.outputs]
+        pairs = zip(paths, self.replay.input_orders + self.replay.output_orders, strict=True)
+        return {path: order for path, order in pairs if order}
+
 
 def capture(
-    target: str, function: Callable[..., Any], arguments: dict[Any, Any], name: str | None = None
+    target: str,
+    function: Callable[..., Any],
+    arguments: dict[Any, Any],
+    name: str | None = None,
+    like: Mapping[Path, Order] | None = None,
 ) -> Capture:
-    """Raises Uncapturable. With `name`, the definition has the function's own parameters."""
+    """Raises Uncapturable. With `name`, the definition has the function's own parameters.
+
+    `like` has the `orders` of earlier captures.
+    """
+    attempt = functools.partial(_capture, target, function, arguments, name, like or {})
     *choices, fixed = variable_sizes(*_activations_and_weights(arguments))
     why_fixed = None
     for variable in choices:
         try:
-            return replace(
-                _capture(target, function, arguments, name, variable), why_fixed=why_fixed
-            )
+            return replace(attempt(variable), why_fixed=why_fixed)
         except Uncapturable as reason:  # much code needs its sizes as numbers
             why_fixed = str(reason)
-    return replace(_capture(target, function, arguments, name, fixed), why_fixed=why_fixed)
+    return replace(attempt(fixed), why_fixed=why_fixed)
 
 
 def _activations_and_weights(
@@ -92,14 +110,15 @@ def _capture(
     function: Callable[..., Any],
     arguments: dict[Any, Any],
     name: str | None,
+    like: Mapping[Path, Order],
     variable: frozenset[int],
 ) -> Capture:
     with isolated(), _quietly():
-        call = _Call(function, arguments, variable, is_named=name is not None)
+        call = _Call(function, arguments, variable, name is not None, like)
         if call.counts and all(type(change.old) is int for change in call.counts):
             # A binding can keep a count, such as a cache's length, if no tensor depends on it.
             with contextlib.suppress(Uncapturable):
-                counting = _Call(function, arguments, variable, name is not None, call.counts)
+                counting = _Call(function, arguments, variable, name is not None, like, call.counts)
                 return _checked(counting, target, name)
         return _checked(call, target, name)
 
@@ -107,6 +126,9 @@ def _capture(
 def _checked(call: "_Call", target: str, name: str | None) -> Capture:
     arguments, definition, replay = call.arguments, call.definition(target), call.replay()
     seen = replay.check(definition, arguments)
+    if call.lay_out_like(seen.outputs):  # only a real call shows the layout that a library picks
+        definition, replay = call.definition(target), call.replay()
+        replay.check(definition, arguments)
     for key in seen.written:  # such as batch_norm's statistics, which torch does not declare
         definition.inputs[key].in_place = True
     for spec in definition.inputs.values():
@@ -115,7 +137,7 @@ def _checked(call: "_Call", target: str, name: str | None) -> Capture:
         if spec.shape is None and not _is_parameter(call, target, definition, place):
             definition.constraints.append(f"{key} == {literal(arguments[place])}")
     definition.name = name or f"{definition.op_type}_{definition_hash(definition)[:8]}"
-    binding = call.binding(target, definition, seen.orders)
+    binding = call.binding(target, definition)
     return Capture(definition, binding, replay, next(iter(call.obstacles), None), call.may_index)
 
 
@@ -124,7 +146,7 @@ def _is_parameter(call: "_Call", target: str, definition: Definition, place: int
     value = call.arguments[place]
     other = not value if isinstance(value, bool) else 2 * value + 1
     try:
-        again = _Call(call.function, call.arguments | {place: other}, call.variable, True)
+        again = _Call(call.function, call.arguments | {place: other}, call.variable, True, {})
         return again.definition(target).reference == definition.reference
     except Uncapturable:
         return False
@@ -160,12 +182,14 @@ class _Call:
         arguments: dict[Any, Any],
         variable: frozenset[int],
         is_named: bool,
+        like: Mapping[Path, Order],
         kept: Sequence[Change] = (),
     ) -> None:
         """The counts that are `kept` become symbols too. One below 2 stays as it is."""
         self.function, self.arguments, self._is_named = function, arguments, is_named
         self.variable, self._symbols, self._code = variable, Symbols(), CodeLog(has_values=False)
-        self._attributes = TensorAttributes()
+        self._attributes, self._like = TensorAttributes(), like
+        self._orders = {id(t): self._order((1, *path), t) for path, t in tensors_in(arguments)}
         self.obstacles: list[str] = []
         self._kept = {
             (c.owner, c.key): (c.old, self._symbols.size(c.old)) for c in kept if c.old > 1
@@ -196,6 +220,19 @@ class _Call:
         self.may_index = any(statement.may_index for statement in self._recorder.statements)
         self._names = Names()
         self._inputs = self._find_inputs()
+        self._input_orders = [self._orders.get(id(r.value), ()) for r in self._inputs.values()]
+        self._output_orders: list[Order] = [() for _ in self._outputs]
+        if is_named and autocast_on(self._device):  # its other calls would get the same kernel
+            raise Uncapturable("is called under autocast; name it with --target instead")
+
+    def _order(self, path: Path, tensor: torch.Tensor) -> Order:
+        """A named definition has the function's own arguments and results."""
+        return () if self._is_named else order_of(tensor, self._like.get(path, ()))
+
+    def lay_out_like(self, outputs: Sequence[torch.Tensor]) -> bool:
+        """Returns whether any of them is permuted."""
+        self._output_orders = [*map(self._order, self._outputs, outputs)]
+        return any(self._output_orders)
 
     def _record(self) -> Any:
         self._shadow, fakes = self._without_memory()
@@ -235,7 +272,8 @@ class _Call:
             sizes = {} if id(tensor) in self._weights else symbols
             shape = [sizes.get(size, size) for size in tensor.shape]
             with self._symbols.faking():
-                made = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
+                order = self._orders[id(tensor)] or (*range(tensor.dim()),)
+                made = torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
                 if _needs_gradient(tensor):  # a leaf could not be updated in place
                     made = made.requires_grad_().clone()
             fakes.append(made)
@@ -290,7 +328,13 @@ class _Call:
 
     def definition(self, target: str) -> Definition:
         inputs = {name: self._stand_in(reached) for name, reached in self._inputs.items()}
-        axes, outputs = Axes(self._symbols, inputs, self._names), [*self._outputs.values()]
+        outputs, names = [*self._outputs.values()], copy.deepcopy(self._names)
+        with self._symbols.faking():
+            stored = dict(
+                zip(inputs, in_memory([*inputs.values()], self._input_orders), strict=True)
+            )
+            returned = in_memory(outputs, self._output_orders)
+        axes = Axes(self._symbols, stored, names)
 
         def spec(value: Any, **flags: bool) -> TensorSpec:
             if not torch.is_tensor(value):
@@ -306,20 +350,22 @@ class _Call:
         specs = {
             name: spec(
                 value,
-                in_place=torch.is_tensor(value) and version_of(value) > 0,
+                in_place=torch.is_tensor(value) and version_of(inputs[name]) > 0,
                 requires_grad=_needs_gradient(self._inputs[name].value),
             )
-            for name, value in inputs.items()
+            for name, value in stored.items()
         }
-        printer = Printer(inputs, self._names, axes.number, self._device)
-        reference = printer.reference(self._statements, outputs, axes.sizes)
-        results = {self._names("output"): spec(tensor) for tensor in outputs}
+        printer = Printer(inputs, names, axes.number, self._device)
+        ends = [*zip(outputs, self._output_orders, strict=True)]
+        reference = printer.reference(self._statements, self._input_orders, ends, axes.sizes)
+        results = {names("output"): spec(tensor) for tensor in returned}
+        casts = {statement.autocast for statement in self._statements}
         words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z\d])(?=[A-Z][a-z]{2})", "_", target)
         return Definition(
             name=target,
             op_type=re.split("[.:]", words)[-1].strip("_").lower(),
             description=f"A call of {target}.",
-            tags=[TAG],
+            tags=[TAG, *(tag for tag, dtype in AUTOCAST_TAGS.items() if dtype in casts)],
             axes=axes.declared,
             inputs=specs,
             outputs=results,
@@ -334,9 +380,11 @@ class _Call:
 
     def replay(self) -> Replay:
         paths = [reached.path for reached in self._inputs.values()]
-        return Replay(self.function, paths, [*self._outputs])
+        return Replay(
+            self.function, paths, [*self._outputs], self._input_orders, self._output_orders
+        )
 
-    def binding(self, target: str, definition: Definition, orders: list[Any]) -> Binding:
+    def binding(self, target: str, definition: Definition) -> Binding:
         tensors = {
             reached.variable: (reached.value, self._shadow.copies[id(reached.value)])
             for reached in self._reached.values()
@@ -350,9 +398,7 @@ class _Call:
             if key in self._kept
         }
         shapes = ShapeChecks(self._symbols, tensors, counts)
-        inputs, more = (
-            self._input_sources(definition, any(orders)) if not self._is_named else ([], [])
-        )
+        inputs, more = self._input_sources(definition) if not self._is_named else ([], [])
         more += self._outside_checks(target)
         given = {StorageWeakRef(fake.untyped_storage()) for _, fake in tensors.values()}
         if any(StorageWeakRef(t.untyped_storage()) in given for t in self._outputs.values()):
@@ -360,19 +406,20 @@ class _Call:
         first = next(r for r in self._inputs.values() if torch.is_tensor(r.value))
         known = {id(self._stand_in(first)): self._guards.reached[id(first.value)].variable}
         known |= {key: reached.variable for key, reached in self._reached.items()}
-        for at, (tensor, order) in enumerate(zip(self._outputs.values(), orders, strict=True)):
-            output = f"outputs[{at}]" if len(orders) > 1 else "outputs"
-            known[id(tensor)] = f"in_order({output}, {order})" if order else output
+        for at, tensor in enumerate(self._outputs.values()):
+            output = f"outputs[{at}]" if len(self._outputs) > 1 else "outputs"
+            known[id(tensor)] = permuting(output, inverse(self._output_orders[at]))
         copied = [*map(id, self._shadow.copies.values())]
         rebuilder = Rebuilder(known, copied, shapes.number, self.obstacles)
         return Binding(
             target=target,
-            checks=(*checks, *shapes.checks, *more),
+            checks=(*checks, *shapes.checks, autocast_check(self._device), *more),
             inputs=(*inputs,),
             updates=(
                 *(rebuilder.update(c, self._guards.reached.get(c.owner)) for c in self._changes),
             ),
             result=rebuilder.source(self._result),
+            autocast=self._device.type if autocast_on(self._device) else None,
         )
 
     def _outside_checks(self, target: str) -> list[str]:
@@ -394,20 +441,22 @@ class _Call:
         self.obstacles += self._outside.obstacles
         return checks
 
-    def _input_sources(self, definition: Definition, permutes: bool) -> tuple[list[str], list[str]]:
+    def _input_sources(self, definition: Definition) -> tuple[list[str], list[str]]:
         """The expressions that give the inputs, and the checks that they need."""
         sources, checks, trained = [], [], []
-        for name, (variable, _, tensor) in self._inputs.items():
-            is_dense = tensor.is_contiguous()
-            if is_dense or permutes:  # the results' strides follow from those of the inputs
-                checks.append(f"{'' if is_dense else 'not '}{variable}.is_contiguous()")
+        views = self.replay().inputs_in(self.arguments)
+        for name, order, view in zip(self._inputs, self._input_orders, views, strict=True):
+            variable, _, tensor = self._inputs[name]
+            is_dense, source = view.is_contiguous(), permuting(variable, order)
+            if is_dense or any(self._output_orders):  # the results' layouts follow from the inputs'
+                checks.append(f"{'' if is_dense else 'not '}{source}.is_contiguous()")
             if tensor.is_floating_point():
                 trained.append(
                     f"{'' if _needs_gradient(tensor) else 'not '}{variable}.requires_grad"
                 )
             if not is_dense and (definition.inputs[name].in_place or id(tensor) in self._weights):
-                self.obstacles.append(f'has "{name}", which is not contiguous')
-            sources.append(variable if is_dense else f"{variable}.contiguous()")
+                self.obstacles.append(f'has "{name}", which has gaps or repeats in memory')
+            sources.append(source if is_dense else f"{source}.contiguous()")
         if trained:  # only these gradients have been replayed
             checks.append(f"not torch.is_grad_enabled() or ({' and '.join(trained)})")
         return sources, [f"{variable}.device.type == {self._device.type!r}", *checks]

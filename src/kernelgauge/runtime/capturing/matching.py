@@ -37,12 +37,6 @@ def is_plain_or_buffer(value: Any) -> bool:
     return is_plain and value.layout is torch.strided and not value.is_nested
 
 
-def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """With its axes in this order in memory. The caller may take a view that needs it."""
-    back = [order.index(axis) for axis in range(len(order))]
-    return tensor.permute(order).contiguous().permute(back)
-
-
 def new_object(kind: Any, attributes: dict[str, Any]) -> Any:
     made = object.__new__(kind)
     for name, value in attributes.items():
@@ -52,7 +46,7 @@ def new_object(kind: Any, attributes: dict[str, Any]) -> Any:
 
 _HELPERS = [
     *(names.loaded, names.loaded_module, has_functions, name_of_member, traced_name_of),
-    *(unwrapped, uncached, enclosed, base_of, item_of, in_order, new_object),
+    *(unwrapped, uncached, enclosed, base_of, item_of, new_object),
     *(child_count, is_intercepted, has_global_hooks, module_member, member_names),
 ]
 _SCOPE = {

@@ -1,15 +1,17 @@
 """Writes recorded statements as a reference: plain PyTorch, and only what the results need."""
 
 import builtins
+import itertools
 import keyword
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from kernelgauge.runtime.capturing.layouts import Order, inverse, permuting
 from kernelgauge.runtime.capturing.objects import Uncapturable, is_atom, literal
 from kernelgauge.runtime.capturing.recording import Statement, flat_tensors
 
@@ -79,20 +81,42 @@ class Printer:
         self._first = next(name for name, value in inputs.items() if torch.is_tensor(value))
 
     def reference(
-        self, statements: Sequence[Statement], results: Sequence[Any], sizes: dict[str, str]
+        self,
+        statements: Sequence[Statement],
+        orders: Sequence[Order],
+        results: Sequence[tuple[torch.Tensor, Order]],
+        sizes: dict[str, str],
     ) -> str:
-        """`sizes` says where each variable axis is read from."""
-        uses = Counter(id(t) for s in statements for t in s.operands) + Counter(map(id, results))
-        # An expression that is moved to its use must not pass a change of its operands.
-        last_change = max((at for at, s in enumerate(statements) if s.mutates), default=-1)
-        lines = [self._line(s, uses, at > last_change) for at, s in enumerate(statements)]
+        """`orders` are those of the inputs. `sizes` says where each variable axis is read from."""
+        uses = Counter(id(t) for s in statements for t in s.operands)
+        uses += Counter(id(tensor) for tensor, _ in results)
+        # An expression that is moved to its use must pass no change of its operands or of autocast.
+        autocast = statements[-1].autocast
+        barriers = (at for at, s in enumerate(statements) if s.mutates or s.autocast != autocast)
+        last = max(barriers, default=-1)
+        permuted = [pair for pair in zip(self._inputs, orders, strict=True) if pair[1]]
+        lines: list[tuple[str, torch.dtype | None]]
+        lines = [(f"{name} = {permuting(name, inverse(order))}", None) for name, order in permuted]
+        lines += [
+            (line, statement.autocast)
+            for at, statement in enumerate(statements)
+            if (line := self._line(statement, uses, at > last))
+        ]
         if results:
-            lines.append(f"return {', '.join(self._text(value).source for value in results)}")
-        body = "".join(f"    {line}\n" for line in lines if line)
+            texts = [(self._text(tensor), order) for tensor, order in results]
+            listed = (permuting(t.operand, order) if order else t.source for t, order in texts)
+            lines.append((f"return {', '.join(listed)}", autocast))
+        body = "".join(f"    {line}\n" for line in self._in_blocks(lines))
         words = {*re.findall(r"(?<![.\w])\w+", body)}
         head = "".join(f"    {axis} = {size}\n" for axis, size in sizes.items() if axis in words)
         imports = "".join(line for use, line in _IMPORTS.items() if use in body)
         return f"{imports}\n\ndef run({', '.join(self._inputs)}):\n{head}{body}"
+
+    def _in_blocks(self, lines: Iterable[tuple[str, torch.dtype | None]]) -> Iterator[str]:
+        for dtype, block in itertools.groupby(lines, key=lambda line: line[1]):
+            if dtype:
+                yield f"with torch.autocast({self._first}.device.type, {dtype}):"
+            yield from (f"    {line}" if dtype else line for line, _ in block)
 
     def _line(self, statement: Statement, uses: Counter[int], may_inline: bool) -> str | None:
         text, result, operands = self._call(statement), statement.result, statement.operands

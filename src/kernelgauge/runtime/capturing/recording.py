@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
+from kernelgauge.runtime.capturing.modes import autocast_on
 from kernelgauge.runtime.capturing.objects import Uncapturable
 from kernelgauge.torch_internals import operator_body, operator_path, version_of
 
@@ -28,6 +29,7 @@ class Statement:
     kwargs: dict[str, Any]
     result: Any
     mutates: bool
+    autocast: torch.dtype | None = None
 
     @property
     def operands(self) -> list[torch.Tensor]:
@@ -78,7 +80,8 @@ class Recorder(TorchFunctionMode):
         if any(id(tensor) not in self._known for tensor in operands):
             raise Uncapturable("uses a tensor that is neither an argument nor an attribute of one")
         versions = [*map(version_of, operands)]
-        result = func(*args, **kwargs)
+        is_grouped = name.endswith("grouped_mm") and "scaled" not in name
+        result = _grouped(func, *args, **kwargs) if is_grouped else func(*args, **kwargs)
         statement.result = _frozen(result)
         statement.mutates = versions != [*map(version_of, operands)]
         made = [*flat_tensors(result)]
@@ -90,16 +93,19 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _add(self, func: Any, statement: Statement, made: list[torch.Tensor]) -> None:
-        if torch.is_autocast_enabled(self._device.type):
-            raise Uncapturable("runs under autocast")
         if len(self.statements) >= _MOST_STATEMENTS:
             raise Uncapturable(f"calls more than {_MOST_STATEMENTS:,} functions of torch")
-        statement.function = _full_name(func)
+        statement.function, statement.autocast = _full_name(func), autocast_on(self._device)
         statement.kwargs = _without_defaults(func, statement.kwargs)
         if not statement.operands and made[0].device == self._device:
             statement.kwargs["device"] = self._device
         self._known.update(map(id, made))
         self.statements.append(statement)
+
+
+def _grouped(func: Any, mat_a: torch.Tensor, mat_b: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch multiplies experts of any float type, but without memory only those of bfloat16."""
+    return func(mat_a.bfloat16(), mat_b.bfloat16(), *args, **kwargs).to(mat_a.dtype)
 
 
 def _frozen(value: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.formats import Definition
 from kernelgauge.runtime.capturing.code_log import CodeLog
+from kernelgauge.runtime.capturing.layouts import Order, in_memory
 from kernelgauge.runtime.capturing.objects import Path, Shadow, Uncapturable, at, call_with
 from kernelgauge.runtime.switch import thread
 
@@ -23,7 +24,8 @@ _TF32_TOLERANCE = 2e-3
 def isolated() -> Iterator[None]:
     """No target or adapter sees the calls within, and nor do the program's hooks of autograd."""
     was_busy, wants_gradients = thread.busy, torch.is_grad_enabled()
-    thread.busy = True
+    thread.busy, caches_casts = True, torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # or the program's block would keep each copy's casts
     try:
         with (
             torch.inference_mode(False),
@@ -33,6 +35,7 @@ def isolated() -> Iterator[None]:
             yield
     finally:
         thread.busy = was_busy
+        torch.set_autocast_cache_enabled(caches_casts)
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,8 +48,7 @@ def reference_of(source: str) -> Callable[..., Any]:
 class Seen(NamedTuple):
     written: list[str]
     """The inputs that the original has changed."""
-    orders: list[list[int] | None]
-    """For each of its outputs that is not contiguous, the order of its axes in memory."""
+    outputs: list[torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,12 @@ class Replay:
     inputs: list[Path]
     outputs: list[Path]
     """From the pair of the result and the arguments."""
+    input_orders: list[Order]
+    output_orders: list[Order]
+
+    def inputs_in(self, arguments: dict[Any, Any]) -> list[Any]:
+        """As the definition has them."""
+        return in_memory([at(arguments, path) for path in self.inputs], self.input_orders)
 
     def check(self, definition: Definition, arguments: dict[Any, Any]) -> Seen:
         """Raises Uncapturable unless the outputs, the updated inputs and the gradients agree."""
@@ -80,27 +88,30 @@ class Replay:
                     after = call_with(self.function, shadow), shadow
                 if not torch.equal(state, _random_state(device)):
                     raise Uncapturable("draws random numbers, as dropout does in training")
-                expected = [at(after, path) for path in self.outputs]
-                ours = [copied(v).contiguous() if torch.is_tensor(v) else v for v in given]
-                found = _as_list(reference_of(definition.reference)(*ours))
+                outputs = [at(after, path) for path in self.outputs]
+                expected = in_memory(outputs, self.output_orders)
+                copies = [copied(v) if torch.is_tensor(v) else v for v in given]
+                laid_out = in_memory(copies, self.input_orders)
+                ours = [v.contiguous() if torch.is_tensor(v) else v for v in laid_out]
+                with torch.autocast(device.type, enabled=False):
+                    found = _as_list(reference_of(definition.reference)(*ours))
                 # For another layout, a GPU's libraries may pick a kernel that uses TF32.
                 is_rearranged = any(torch.is_tensor(v) and not v.is_contiguous() for v in given)
                 least = (
                     _TF32_TOLERANCE if is_rearranged and device.type == "cuda" else _LEAST_TOLERANCE
                 )
                 _compare("result", found, expected, least)
-                _compare("updated input", ours, theirs, least)
+                _compare("updated input", ours, in_memory(theirs, self.input_orders), least)
                 if any(tensor.requires_grad for tensor in (*found, *expected)):
-                    _compare(
-                        "gradient", _gradients(found, ours), _gradients(expected, theirs), least
-                    )
+                    gradients = _gradients(found, copies), _gradients(expected, theirs)
+                    _compare("gradient", *gradients, least)
         except Uncapturable:
             raise
         except Exception as error:  # noqa: BLE001 - raised by the model's code, or the reference
             raise Uncapturable(f"fails when it is replayed: {describe(error)}") from None
         pairs = zip(definition.inputs, given, theirs, strict=True)
         written = [name for name, old, new in pairs if torch.is_tensor(old) and not _same(old, new)]
-        return Seen(written, [*map(_order, expected)])
+        return Seen(written, outputs)
 
 
 def _random_state(device: torch.device) -> torch.Tensor:
@@ -112,14 +123,6 @@ def _random_state(device: torch.device) -> torch.Tensor:
 
 def _as_list(returned: Any) -> list[torch.Tensor]:
     return [returned] if torch.is_tensor(returned) else [*(returned or ())]
-
-
-def _order(tensor: torch.Tensor) -> list[int] | None:
-    if tensor.is_contiguous() or 0 in tensor.stride():
-        return None
-    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
-    long = [axis for axis in order if tensor.shape[axis] > 1]
-    return None if long == sorted(long) else order
 
 
 def _gradients(outputs: Sequence[torch.Tensor], inputs: Sequence[Any]) -> list[torch.Tensor]:

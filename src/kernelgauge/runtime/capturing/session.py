@@ -12,7 +12,7 @@ from kernelgauge.formats import RandomInput
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.runtime.capturing.capture import Capture, capture
 from kernelgauge.runtime.capturing.matching import compile_cases
-from kernelgauge.runtime.capturing.objects import Uncapturable, arguments_of, at
+from kernelgauge.runtime.capturing.objects import Uncapturable, arguments_of
 from kernelgauge.runtime.capturing.size_one import at_size_one
 from kernelgauge.runtime.switch import Args
 from kernelgauge.torch_internals import is_capturing, is_transformed
@@ -103,7 +103,9 @@ class Target:
         try:
             if self._tries[place] > _MOST_AT_ONE_SIZE or len(self.kinds) >= _MOST_CAPTURES:
                 raise Uncapturable("has too many kinds of call, as when a number is new in each")
-            made = capture(self.name, function, arguments, self.name if self.is_named else None)
+            like = {path: o for kind in self.kinds for path, o in kind.capture.orders.items()}
+            name = self.name if self.is_named else None
+            made = capture(self.name, function, arguments, name, like)
             kinds = [*self.kinds, Kind(made)]
             cases = [(k.capture.binding.checks, [f"return {at}"]) for at, k in enumerate(kinds)]
             match = compile_cases(cases, "None")
@@ -121,7 +123,7 @@ class Target:
     def _calls(self, kind: Kind, arguments: dict[Any, Any], is_replayed: bool) -> Calls:
         """The reference is replayed at each new size, so every workload has been."""
         definition, replay = kind.capture.definition, kind.capture.replay
-        values = [at(arguments, path) for path in replay.inputs]
+        values = replay.inputs_in(arguments)
         size = tuple(getattr(value, "shape", value) for value in values)
         if size not in kind.sizes:
             if (key := (definition_hash(definition), size)) not in self._replayed:

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelgauge.runtime.capturing.capture import Capture, capture
-from kernelgauge.runtime.capturing.objects import Uncapturable, at
+from kernelgauge.runtime.capturing.objects import Uncapturable
 from kernelgauge.runtime.capturing.replay import isolated
 
 _MOST_AXES = 2
@@ -23,7 +23,7 @@ def at_size_one(
     target: str, function: Callable[..., Any], arguments: dict[Any, Any], general: Capture
 ) -> Iterator[tuple[Capture, dict[str, int]]]:
     """For each choice of axes that are 1, a capture with the sizes of its own axes."""
-    definition, inputs = general.definition, [at(arguments, p) for p in general.replay.inputs]
+    definition, inputs = general.definition, general.replay.inputs_in(arguments)
     axes = definition.get_axes_values_from_inputs(inputs)
     sizes = [axes[axis] for axis in definition.var_axes]
     # An index past the end of a shortened tensor would end the program's CUDA context.
@@ -35,8 +35,8 @@ def at_size_one(
                 shorten = functools.cache(functools.partial(_shortened, chosen))
                 short = tree_map_only(torch.Tensor, shorten, arguments)
             with contextlib.suppress(Uncapturable):
-                made = capture(target, function, short)
-                values = [at(short, path) for path in made.replay.inputs]
+                made = capture(target, function, short, like=general.orders)
+                values = made.replay.inputs_in(short)
                 yield made, made.definition.get_axes_values_from_inputs(values)
 
 

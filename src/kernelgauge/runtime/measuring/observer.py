@@ -23,6 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from kernelgauge.runtime import routers
 from kernelgauge.runtime.applying.applier import Applier
 from kernelgauge.runtime.applying.rivals import allows_tf32
+from kernelgauge.runtime.capturing.capture import AUTOCAST_TAGS
 from kernelgauge.runtime.dispatch import read_environment
 from kernelgauge.runtime.measuring import log
 from kernelgauge.runtime.measuring.profiling import Profiler
@@ -134,7 +135,9 @@ class Observer:
             self._log.hits = self._hits()
             self._log.outside_steps = sorted(self._log.hits.keys() - self._in_steps)
             for name in self._log.hits:
-                self._dtypes.update(self._applier.definitions[name].torch_input_dtypes)
+                definition = self._applier.definitions[name]
+                self._dtypes.update(definition.torch_input_dtypes)
+                self._dtypes.update(AUTOCAST_TAGS[t] for t in definition.tags if t in AUTOCAST_TAGS)
         self._log.tolerance = self._tolerance()
         (self._folder / "log.json").write_text(self._log.model_dump_json())
 

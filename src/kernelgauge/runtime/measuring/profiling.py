@@ -18,7 +18,6 @@ from kernelgauge.runtime.capturing.objects import (
     Shadow,
     Uncapturable,
     arguments_of,
-    at,
     call_with,
     tensors_in,
 )
@@ -186,8 +185,8 @@ def _examine(call: Call, given: dict[Any, Any], on_gpu: bool, compiles: bool) ->
         call.obstacle = str(reason)
         return
     call.is_captured, call.obstacle = True, made.obstacle
-    inputs = [at(given, path).detach().contiguous() for path in made.replay.inputs]
-    with torch.no_grad():
+    inputs = [tensor.detach().contiguous() for tensor in made.replay.inputs_in(given)]
+    with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         call.work = _work(made, inputs)
         if compiles and not made.obstacle:
             call.compiled_ms = _compiled_ms(made, inputs, on_gpu)
@@ -204,7 +203,7 @@ def _work(made: Capture, inputs: list[torch.Tensor]) -> Work | None:
         read_bytes=work.read_bytes,
         written_bytes=work.written_bytes,
         flops=work.flops,
-        dtypes=[spec.dtype for spec in specs],
+        dtypes=[*(spec.dtype for spec in specs), *work.multiplied_in],
     )
 
 
