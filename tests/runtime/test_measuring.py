@@ -228,6 +228,33 @@ def test_prove_names_a_wrong_kernel_and_locks_the_one_that_helps(app, forked, ca
     assert capsys.readouterr().out.startswith("the outputs agree")
 
 
+MIXED_PRECISION = """
+import torch, layers
+torch.set_grad_enabled(False)
+model, x = layers.make(), torch.randn(256, 64)
+for _ in range(3):
+    layers.step(model, x)
+"""
+FLOAT_STEP = """
+def step(model, x):
+    with torch.autocast("cpu"):
+        return model(x).float()
+"""
+ROUNDS_ONCE = "\ndef run(x, weight, bias): return (x @ weight.T + bias + {}).bfloat16()\n"
+
+
+@pytest.mark.parametrize(("error", "agrees"), [(0, True), (0.1, False)])
+def test_a_float32_result_under_autocast_is_held_to_16_bits(app, forked, capsys, error, agrees):
+    Path("layers.py").write_text(LAYERS + FLOAT_STEP)
+    Path("app.py").write_text(MIXED_PRECISION)
+    layers, x = __import__("layers"), torch.ones(256, 64)
+    trace(root := Path("set").absolute(), lambda: layers.step(layers.make(), x), torch.nn.Linear)
+    stand_in(root, ROUNDS_ONCE.format(error))
+    app("prove set --json --rounds 3 --step layers:step", "")
+    found = printed(capsys)
+    assert found["outputs_agree"] is agrees and found["difference"] > 1e-3
+
+
 FAILS_LATER = """
 import pathlib
 with open("runs", "a") as runs: runs.write("x")
