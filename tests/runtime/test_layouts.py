@@ -118,3 +118,9 @@ def test_one_token_keeps_the_layout_of_the_prompt(tmp_path):
     assert len(definitions(tmp_path)) == 1 and heads[1].is_contiguous()
     with kg.enable_apply(stand_in(tmp_path, plus(100))):
         torch.testing.assert_close([*map(model, heads)], [each.tanh() + 100 for each in heads])
+
+
+def test_a_single_element_may_have_any_stride(tmp_path):
+    x = torch.randn(4, 8)[:1, 0]
+    [line] = trace(tmp_path, lambda: nn.Tanh()(x), nn.Tanh)
+    assert x.stride() == (8,) and "1 calls captured" in line

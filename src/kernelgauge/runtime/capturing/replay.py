@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelgauge.building.tracebacks import describe
+from kernelgauge.checking.layout import bytes_of
 from kernelgauge.formats import Definition
 from kernelgauge.runtime.capturing.code_log import CodeLog
 from kernelgauge.runtime.capturing.layouts import Order, in_memory
@@ -141,9 +142,7 @@ def _gradients(outputs: Sequence[torch.Tensor], inputs: Sequence[Any]) -> list[t
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
     if one.is_set_to(other):
         return True
-    return torch.equal(
-        *(t.detach().reshape(-1).contiguous().view(torch.uint8) for t in (one, other))
-    )
+    return torch.equal(*(bytes_of(tensor.detach().contiguous()) for tensor in (one, other)))
 
 
 def _compare(what: str, found: Sequence[Any], expected: Sequence[Any], least: float) -> None:
