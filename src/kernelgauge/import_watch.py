@@ -1,6 +1,7 @@
 """Runs code as soon as a module has been imported, so that none need be imported early."""
 
 import fnmatch
+import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -14,7 +15,8 @@ Action = Callable[[ModuleType], None]
 class ImportWatch:
     """A finder that finds nothing itself. An action runs once for each run of its module.
 
-    A module's name may have a `*`, which also matches dots.
+    For a module that is half way through its import, as the first to import torch is, it runs at
+    once and again at the end. A module's name may have a `*`, which also matches dots.
     """
 
     def __init__(self) -> None:
@@ -30,6 +32,11 @@ class ImportWatch:
             if (module := sys.modules.get(match)) is not None:
                 self._seen[match] = module
                 action(module)
+                _when_finished(module, functools.partial(self._repeat, match, action))
+
+    def _repeat(self, name: str, action: Action) -> None:
+        if name in sys.modules and action in self._actions_for(name):
+            action(sys.modules[name])
 
     def catch_up(self) -> None:
         """Notice modules that were loaded past this finder, as pytest may load test modules."""
@@ -77,6 +84,24 @@ class ImportWatch:
 
 def _matching(pattern: str) -> list[str]:
     return fnmatch.filter([*sys.modules], pattern) if "*" in pattern else [pattern]
+
+
+def _when_finished(module: ModuleType, then: Callable[[], None]) -> None:
+    """It is too late to wrap its loader, but Python clears a flag of its spec when it ends."""
+    spec = getattr(module, "__spec__", None)
+    if not getattr(spec, "_initializing", False):
+        return
+    kind: Any = type(spec)
+
+    def on_set(spec: ModuleSpec, name: str, value: object) -> None:
+        if name != "_initializing":
+            kind.__setattr__(spec, name, value)
+            return
+        object.__setattr__(spec, "__class__", kind)
+        setattr(spec, name, value)
+        then()
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": on_set})
 
 
 class _Loader:
