@@ -307,14 +307,15 @@ def forget_compiled_call(module: Any) -> None:
 
 
 @contextlib.contextmanager
-def seeming_compiled(value: bool = True) -> Iterator[None]:
-    """Within it `torch.compiler.is_compiling()` has this value, while nothing is being compiled."""
+def seeming_compiled(value: bool = True, exported: bool = False) -> Iterator[None]:
+    """Within it `torch.compiler.is_compiling()` and `is_exporting()` have these values."""
     compiler = _torch().compiler
-    before, compiler._is_compiling_flag = compiler._is_compiling_flag, value
+    before = compiler._is_compiling_flag, compiler._is_exporting_flag
+    compiler._is_compiling_flag, compiler._is_exporting_flag = value, exported
     try:
         yield
     finally:
-        compiler._is_compiling_flag = before
+        compiler._is_compiling_flag, compiler._is_exporting_flag = before
 
 
 class Symbols:

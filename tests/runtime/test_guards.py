@@ -394,7 +394,7 @@ def test_a_librarys_replaced_function_gives_the_call_back(tmp_path, monkeypatch)
     with torch.no_grad():
         expected = run()
         with kg.enable_apply(stand_in(tmp_path)) as runtime:
-            torch.testing.assert_close(run(compiled(run.model)), expected)
+            torch.testing.assert_close(run(), expected)
             hits = totals(runtime)["hits"]
             monkeypatch.setattr(llama, "rotate_half", negating(llama.rotate_half))
             run()

@@ -1,7 +1,7 @@
 """Has a program run eagerly what it would compile, since no call in compiled code can be captured.
 
 Libraries take other branches while they are compiled: transformers then passes a mask to attention.
-So within what would be compiled, `torch.compiler.is_compiling()` is true all the same.
+So within what would be compiled, `torch.compiler` gives the answers that it would give to dynamo.
 """
 
 import contextlib
@@ -48,12 +48,20 @@ def before_compile(action: Callable[[], None]) -> None:
     torch.compile = compile
 
 
+@functools.cache
+def _dynamo_claims_to_export() -> bool:
+    """That of torch 2.11 does so under any `torch.compile`, and that of 2.13 does not."""
+    with torch.compiler.set_stance("default"):
+        asking = _plain_compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")
+        return bool(asking(torch.zeros((), device="cpu")))
+
+
 def run_eagerly() -> None:
     def wrap(function: Callable[..., Any], model: object) -> Callable[..., Any]:
         torch.compiler.set_stance("force_eager")
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with seeming_compiled():
+            with seeming_compiled(exported=_dynamo_claims_to_export()):
                 return function(*args, **kwargs)
 
         return call
