@@ -1,4 +1,7 @@
 import gc
+import os
+import signal
+import subprocess
 
 import pytest
 import torch
@@ -16,6 +19,20 @@ def unread(monkeypatch):
             monkeypatch.setattr(switch, name, fresh)
 
     return reset
+
+
+@pytest.fixture
+def told(monkeypatch, caplog):
+    """What each program that `trace` or `apply` starts has written to its standard error."""
+
+    def execvpe(program, words, environment):
+        texts.append(subprocess.run(words, env=environment, capture_output=True, text=True).stderr)
+
+    texts = []
+    caplog.set_level("INFO", "kernelgauge")
+    monkeypatch.setattr(os, "execvpe", execvpe)
+    monkeypatch.setattr(signal, "signal", lambda *handler: None)
+    return texts
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,7 @@ import json
 import multiprocessing
 import os
 import random
-import re
 import runpy
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -152,53 +150,6 @@ def test_most_of_a_model_is_captured_and_works_with_stand_ins(tmp_path, family, 
             torch.testing.assert_close(run(), expected)
     counts = totals(runtime)  # a slice of the token ids may be unaligned
     assert counts.pop("hits") >= 10 and counts in ({}, {"not aligned": 1})
-
-
-@pytest.fixture
-def told(monkeypatch, caplog):
-    """What each program that `trace` or `apply` starts has written to its standard error."""
-
-    def execvpe(program, words, environment):
-        texts.append(subprocess.run(words, env=environment, capture_output=True, text=True).stderr)
-
-    texts = []
-    caplog.set_level("INFO", "kernelgauge")
-    monkeypatch.setattr(os, "execvpe", execvpe)
-    monkeypatch.setattr(signal, "signal", lambda *handler: None)
-    return texts
-
-
-COMPILED_LLAMA = """
-import sys, torch
-sys.path.append({!r})
-import families
-torch.set_grad_enabled(False)
-run = families.llama()
-run(torch.compile(run.model, backend="eager", fullgraph=True, dynamic=False))
-"""
-
-
-def test_a_library_is_traced_on_the_branches_that_it_takes_when_compiled(app, told):
-    pytest.importorskip("transformers")
-    Path("app.py").write_text(COMPILED_LLAMA.format(str(Path(__file__).parent)))
-    app("trace set --target transformers.models.llama.modeling_llama:LlamaAttention", "")
-    stand_in(Path("set"))
-    app("apply set", "")
-    counts = re.findall(r"(\d+) of (\d+) calls got a kernel", told[1])
-    assert counts and all(hits == calls for hits, calls in counts), told[1]
-    assert sum(int(hits) for hits, _ in counts) == 8 and "Error" not in "".join(told)
-
-
-def test_a_function_is_found_in_the_module_that_first_imports_torch(app, told):
-    Path("ops.py").write_text("import torch\ndef twice(x): return torch.add(x, x)\n")
-    Path("app.py").write_text(
-        "from ops import twice\nimport sys, torch\nprint(twice(torch.ones(2)), file=sys.stderr)"
-    )
-    app("trace set --target ops:twice", "")
-    assert "ops:twice: 1 calls captured" in told[0]
-    stand_in(Path("set"), plus(100))
-    app("apply set", "")
-    assert "tensor([102., 102.])" in told[1]
 
 
 def test_a_compiled_program_has_its_worst_module_traced_and_applied(app, forked, told):

@@ -12,11 +12,18 @@ _FRAMEWORKS = {"torch", "kernelgauge", "sympy", "mpmath", "numpy", *sys.stdlib_m
 
 
 @constant_when_compiled
+def main_key() -> str:
+    """Where `sys.modules` has the program's main module, which a spawned child runs again."""
+    is_spawned = getattr(sys.modules.get("__mp_main__"), "__name__", "") == "__mp_main__"
+    return "__mp_main__" if is_spawned else "__main__"
+
+
+@constant_when_compiled
 def module_name(name: str) -> str:
     """The program's main module goes by the name under which it would be imported."""
     if name not in _MAIN:
         return name
-    main = vars(sys.modules["__main__"])
+    main = vars(sys.modules[main_key()])
     return str(main["__spec__"].name) if main.get("__spec__") else _stem(main.get("__file__"))
 
 
@@ -29,7 +36,7 @@ def loaded_module(name: str) -> Any:
     """None if it has not been imported."""
     if "." in name and name in sys.modules:  # the usual case, and much quicker
         return sys.modules[name]
-    return sys.modules.get("__main__" if module_name("__main__") == name else name)
+    return sys.modules.get(main_key() if module_name("__main__") == name else name)
 
 
 def member(owner: Any, dotted: str) -> Any:

@@ -8,6 +8,7 @@ import functools
 import inspect
 import re
 import sys
+import traceback
 import types
 from collections.abc import Callable, Collection
 from typing import Any
@@ -15,7 +16,13 @@ from typing import Any
 import torch
 
 from kernelgauge.import_watch import ImportWatch
-from kernelgauge.runtime.capturing.names import loaded_module, member, module_name, plain_name
+from kernelgauge.runtime.capturing.names import (
+    loaded_module,
+    main_key,
+    member,
+    module_name,
+    plain_name,
+)
 from kernelgauge.runtime.switch import MISS, switch
 from kernelgauge.torch_internals import (
     custom_op_function,
@@ -49,11 +56,15 @@ def set_targets(targets: Collection[str]) -> None:
         _on_class(kind)
     for target in sorted(_wanted):
         module = target.partition(":")[0]
-        if loaded_module(module) is sys.modules["__main__"] or module.startswith(_OPERATORS):
+        if loaded_module(module) is sys.modules[main_key()] or module.startswith(_OPERATORS):
             _look_for(target)
         else:
             _imports.on_import(module, functools.partial(_look_for, target))
-    _watch_main()
+    stack = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    if any(map(_is_locating_main, stack)):
+        _await_main()
+    else:
+        _watch_main(stack)
 
 
 def wrap_target(target: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -116,11 +127,30 @@ def _watch_new_kernels(is_on: bool) -> None:
     base.register_kernel = register_kernel if is_on else plain
 
 
-def _watch_main() -> None:
+def _is_locating_main(frame: types.FrameType) -> bool:
+    """`python -m` imports the main module's packages first, and those may import torch."""
+    return _is_runpy(frame) and frame.f_code.co_name == "_get_module_details"
+
+
+def _is_runpy(frame: types.FrameType | None) -> bool:
+    return frame is not None and frame.f_globals.get("__name__") == "runpy"
+
+
+def _await_main() -> None:
+    def on_call(frame: types.FrameType, event: str, argument: object) -> Any:
+        if frame.f_code.co_name == "<module>" and _is_runpy(frame.f_back):
+            sys.settrace(None)
+            set_targets([*_wanted])
+        return frame.f_trace
+
+    if sys.gettrace() is None:
+        sys.settrace(on_call)
+
+
+def _watch_main(stack: list[types.FrameType]) -> None:
     """The main script is never imported, so its lines are followed until it has its targets."""
-    main, frame = vars(sys.modules["__main__"]), inspect.currentframe()
-    while frame and frame.f_locals is not main:
-        frame = frame.f_back
+    main = vars(sys.modules[main_key()])
+    frame = next((each for each in stack if each.f_locals is main), None)
     defined = {
         f"{module_name('__main__')}:{name}" for name in (frame.f_code.co_names if frame else ())
     }
