@@ -124,11 +124,11 @@ def printed(capsys):
     ("family", "autocast"),
     [
         *((name, False) for name in ("llama", "gpt2", "bert", "vit", "whisper", "resnet")),
-        ("mixtral", False),
+        pytest.param("mixtral", False, marks=pytest.mark.skipif(torch.__version__ < "2.11", reason="transformers then reads the experts' addresses")),
         ("llama", True),
         ("resnet_with_channels_last", True),
     ],
-)
+)  # fmt: skip
 def test_most_of_a_model_is_captured_and_works_with_stand_ins(tmp_path, family, autocast):
     pytest.importorskip("transformers")
     from runtime import families
