@@ -12,6 +12,9 @@ from kernelgauge.cli.declaring import (
     not_negative,
 )
 
+FEWEST_ROUNDS = 3
+"""The fewest pairs of runs from which `prove` gives an interval."""
+
 
 def _add_dataset(command: ArgumentParser) -> None:
     add = command.add_argument
@@ -103,7 +106,11 @@ def _add_prove(command: ArgumentParser) -> None:
     add = command.add_argument
     add("--step", metavar="MODULE:NAME", help="what to time (default: the outermost module)")
     add(
-        "--rounds", type=between(3, 1000), default=5, metavar="N", help="pairs of runs (default: 5)"
+        "--rounds",
+        type=between(FEWEST_ROUNDS, 1000),
+        default=5,
+        metavar="N",
+        help="pairs of runs (default: 5)",
     )
     add(
         "--tolerance",

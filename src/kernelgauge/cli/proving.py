@@ -12,6 +12,7 @@ from typing import Any
 from kernelgauge.cli.applying import launch_with_winners
 from kernelgauge.cli.console import show, tell
 from kernelgauge.cli.measured_program import ProgramFailed, measured
+from kernelgauge.cli.program_flags import FEWEST_ROUNDS
 from kernelgauge.dataset.writing import save_file
 from kernelgauge.formats.measurement import format_time
 from kernelgauge.report.output import finite, plain
@@ -22,7 +23,6 @@ from kernelgauge.runtime.measuring.log import Log
 from kernelgauge.runtime.measuring.proof import Difference, Proof, Run, difference, proof_of
 
 _VERSION = 1
-_FEWEST_ROUNDS = 3
 _log = logging.getLogger(__name__)
 Kernels = tuple[str, ...]
 """The definitions that get their winners in a run."""
@@ -51,7 +51,7 @@ class _Trials:
                         proofs[kernels] = Proof(False, failed, 0)
                         left.remove(kernels)
             except ProgramFailed as failure:
-                if number < _FEWEST_ROUNDS:
+                if number < FEWEST_ROUNDS:
                     raise
                 _log.warning("only %d rounds count, since without any kernel %s", number, failure)
                 break

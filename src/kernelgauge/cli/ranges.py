@@ -16,7 +16,7 @@ from kernelgauge.evaluating.ranges import parse_bounds
 from kernelgauge.formats import Trace
 from kernelgauge.report.output import plain
 from kernelgauge.report.run_table import render_ranges
-from kernelgauge.runtime.capturing.bindings import read_bindings
+from kernelgauge.runtime.capturing.bindings import Stored, read_bindings
 from kernelgauge.runtime.choosing.decisions import decide, hardware_in
 from kernelgauge.runtime.choosing.range_search import RangePlan, RangeSearch, plan_ranges
 from kernelgauge.runtime.choosing.range_summary import range_lines, title_of
@@ -43,7 +43,8 @@ class RangeRun:
             for (dataset, results), plans in zip(runs, self._plans, strict=True):
                 ranged = RangeSearch(coordinator, self._config, dataset, *how).run(plans, results)
                 lines += _winners(ranged, {plan.definition.name for plan in plans})
-                notes += (note for plan in plans for note in _untraced_ones(dataset, plan))
+                stored = read_bindings(dataset.root) if dataset.root and plans else []
+                notes += (note for plan in plans for note in _size_one_notes(plan, stored))
         if not lines:
             tell("No range was checked: only a solution that passes its workloads is tried.")
         show(lines, sys.stderr if as_json else sys.stdout)
@@ -54,10 +55,9 @@ class RangeRun:
                 tell(f'apply goes by {lock}; run "kernelgauge lock" to add the ranges to it.')
 
 
-def _untraced_ones(dataset: TraceSet, plan: RangePlan) -> Iterator[str]:
+def _size_one_notes(plan: RangePlan, stored: Sequence[Stored]) -> Iterator[str]:
     """Code may branch on a size of 1, so each choice of axes that are 1 needs its own binding."""
     name, axes = plan.definition.name, plan.definition.var_axes
-    stored = read_bindings(dataset.root) if dataset.root else []
     bound = {binding.ones for one in stored if one.definition == name for binding in one.bindings}
     wanted = {(*(axis for axis in axes if load.axes.get(axis) == 1),) for load in plan.workloads}
     for ones in sorted(wanted - bound - {()}) if bound else ():

@@ -13,10 +13,8 @@ Order = tuple[int, ...]
 """A tensor's axes, from the outermost in memory. Empty if that is their own order."""
 
 
-def order_of(value: Any, earlier: Order = ()) -> Order:
+def order_of(value: torch.Tensor, earlier: Order = ()) -> Order:
     """With an axis of size 1, several orders fit. That of an `earlier` call is then kept."""
-    if not torch.is_tensor(value):
-        return ()
     if earlier and len(earlier) == value.dim() and value.permute(earlier).is_contiguous():
         return earlier
     if value.is_contiguous() or 0 in value.stride():

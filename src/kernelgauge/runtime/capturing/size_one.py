@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kernelgauge.runtime.capturing.capture import Capture, capture
 from kernelgauge.runtime.capturing.objects import Uncapturable
 from kernelgauge.runtime.capturing.replay import isolated
+from kernelgauge.torch_internals import map_tensors
 
 _MOST_AXES = 2
 
@@ -33,7 +33,7 @@ def at_size_one(
         for chosen in itertools.combinations(sizes, count):
             with isolated():
                 shorten = functools.cache(functools.partial(_shortened, chosen))
-                short = tree_map_only(torch.Tensor, shorten, arguments)
+                short = map_tensors(shorten, arguments)
             with contextlib.suppress(Uncapturable):
                 made = capture(target, function, short, like=general.orders)
                 values = made.replay.inputs_in(short)
