@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from runtime.captured import plus, stand_in
 
 from kernelgauge.cli.main import main
@@ -61,17 +62,19 @@ import sys, torch
 sys.path.append({!r})
 import families
 torch.set_grad_enabled(False)
+torch.manual_seed(0)
 run = families.llama()
-run(torch.compile(run.model, backend="eager", fullgraph=True, dynamic=False))
+torch.save(run(torch.compile(run.model, backend="aot_eager", fullgraph=True, dynamic=False)), sys.argv[1])
 """
 
 
 def test_a_library_is_traced_on_the_branches_that_it_takes_when_compiled(run, told):
     pytest.importorskip("transformers")
     Path("app.py").write_text(COMPILED_LLAMA.format(str(Path(__file__).parent)))
-    run("trace set --target transformers.models.llama.modeling_llama:LlamaAttention", "app.py")
+    run("trace set --target transformers.models.llama.modeling_llama:LlamaAttention", "app.py eager.pt")  # fmt: skip
     stand_in(Path("set"))
-    run("apply set", "app.py")
+    run("apply set", "app.py applied.pt")
+    torch.testing.assert_close(torch.load("applied.pt"), torch.load("eager.pt"))
     counts = re.findall(r"(\d+) of (\d+) calls got a kernel", told[1])
     assert counts and all(hits == calls for hits, calls in counts), told[1]
     assert sum(int(hits) for hits, _ in counts) == 8 and "Error" not in "".join(told)
