@@ -1,4 +1,4 @@
-"""What importing the package loads, and the import hook that keeps it so."""
+"""What importing the package loads."""
 
 import subprocess
 import sys

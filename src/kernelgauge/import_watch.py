@@ -87,7 +87,10 @@ def _matching(pattern: str) -> list[str]:
 
 
 def _when_finished(module: ModuleType, then: Callable[[], None]) -> None:
-    """It is too late to wrap its loader, but Python clears a flag of its spec when it ends."""
+    """Calls `then` when a running import of the module ends; does nothing if none is running.
+
+    The loader has already started, so this hooks importlib's reset of `spec._initializing`.
+    """
     spec = getattr(module, "__spec__", None)
     if not getattr(spec, "_initializing", False):
         return

@@ -65,7 +65,7 @@ class Inputs:
         shapes = {span.name: span.shape for span in layout.inputs}
         self._fills = {name: fill_for(definition, name, shapes) for name in definition.inputs}
         self._generate = make and functools.partial(
-            generate, _in_one_place(make), definition, workload, layout, self.generator
+            generate, _on_the_same_devices(make), definition, workload, layout, self.generator
         )
         self._new_tables = functools.partial(
             make_tables, definition, shapes, _bounds(definition, workload)
@@ -338,9 +338,11 @@ def generate(
     return values
 
 
-def _in_one_place(make: Make) -> Make:
-    """A file's generator turns to the CPU while the GPU is full. There the same seed gives other
-    values, so a solution would get other inputs than the reference had.
+def _on_the_same_devices(make: Make) -> Make:
+    """Raises MemoryError if a later call makes its tensors on other devices than the first did.
+
+    A generator falls back to the CPU when the GPU is full. The same seed gives other values there,
+    so a solution would get other inputs than the reference had.
     """
     places: set[frozenset[str]] = set()
 

@@ -25,7 +25,7 @@ _PARAMETERS = {
         "min": ("dim",),
     }.items()
 }
-_LAST_FIRST, _MOST_TURNS = -1, 8
+_REVERSED, _MOST_SHIFTS = -1, 8
 
 
 def nearest_order(found: Outputs, run: Callable[[], Outputs | None]) -> Outputs | None:
@@ -34,9 +34,9 @@ def nearest_order(found: Outputs, run: Callable[[], Outputs | None]) -> Outputs 
         answers = [run()]
     if first.most_tied < 2:
         return None
-    turns = range(1, min(first.most_tied, _MOST_TURNS))
-    for turn in [*turns, _LAST_FIRST] if len(turns) > 1 else turns:
-        with _BreakingTies(turn):
+    shifts = range(1, min(first.most_tied, _MOST_SHIFTS))
+    for shift in [*shifts, _REVERSED] if len(shifts) > 1 else shifts:
+        with _BreakingTies(shift):
             answers.append(run())
     nearest = {}
     for name, got in found.items():
@@ -55,11 +55,11 @@ def _by_rows(got: torch.Tensor, answers: Sequence[torch.Tensor], width: int) -> 
 
 
 class _BreakingTies(TorchFunctionMode):
-    """Equal scores come in the order of their indices, rotated by `turn` places or reversed."""
+    """Equal scores come in the order of their indices, rotated by `shift` places or reversed."""
 
-    def __init__(self, turn: int) -> None:
+    def __init__(self, shift: int) -> None:
         super().__init__()
-        self._turn = turn
+        self._shift = shift
         self.most_tied = 0
         """The most scores that were equal to one that was taken."""
         self.has_rows = False
@@ -100,5 +100,5 @@ class _BreakingTies(TorchFunctionMode):
         first = torch.searchsorted(groups, groups)
         tied = torch.searchsorted(groups, groups, right=True) - first
         rank = torch.arange(scores.shape[-1], device=scores.device) - first
-        moved = tied - 1 - rank if self._turn == _LAST_FIRST else (rank + self._turn) % tied
+        moved = tied - 1 - rank if self._shift == _REVERSED else (rank + self._shift) % tied
         return indices.gather(-1, first + moved), tied

@@ -85,7 +85,8 @@ def compare(data: ReferenceData, call: ReferenceCall, found: Outputs, limits: Li
             break
         elif words := recheck.fault_in(span, got, errors, finding):
             if tied and _errors(tied, span, found, limits).within(rule):
-                span, words = _first_fault(tied, found, limits)  # the choice itself is none
+                # This output differs only by a valid choice among ties, so name the wrong one.
+                span, words = _first_fault(tied, found, limits)
             what = "output" if span in data.layout.outputs else "in-place input"
             finding.fault = f'{what} "{span.name}"{words}'
             break

@@ -36,14 +36,14 @@ def variable_sizes(
 
 
 def _is_filter(weight: torch.Tensor) -> bool:
-    """Unlike a buffer that is broadcast over the batch, such as a causal mask."""
+    """Whether it is a convolution's weight, and not a 4-D buffer such as a causal mask."""
     return weight.dim() > 3 and (isinstance(weight, torch.nn.Parameter) or weight.shape[0] > 1)
 
 
 def _widths(activations: Sequence[torch.Tensor]) -> set[int]:
     """The sizes that only last axes have. Kernels build them in.
 
-    An attention mask's last axis is none: it spans the cached tokens and the new ones.
+    An attention mask's last axis is left out, since it spans the cached tokens and the new ones.
     """
     wide = [t for t in activations if t.dim() > 1 and t.is_floating_point()]
     leading = {size for tensor in wide for size in tensor.shape[:-1]}

@@ -25,7 +25,7 @@ from kernelgauge.runtime.capturing.code_log import CodeLog
 from kernelgauge.runtime.capturing.guards import Guards, Reached
 from kernelgauge.runtime.capturing.hooks import has_global_hooks
 from kernelgauge.runtime.capturing.layouts import Order, in_memory, inverse, order_of, permuting
-from kernelgauge.runtime.capturing.modes import autocast_check, autocast_on
+from kernelgauge.runtime.capturing.modes import autocast_check, autocast_dtype
 from kernelgauge.runtime.capturing.names import loaded
 from kernelgauge.runtime.capturing.objects import (
     Change,
@@ -57,11 +57,11 @@ class Capture:
     """Why no kernel can take such a call's place, in words that follow "it"."""
     may_index: bool
     why_fixed: str | None = None
-    """Why sizes that would be variable are constant, in such words too."""
+    """Why the capture with variable sizes failed, also in words that follow "it"."""
 
     @property
     def orders(self) -> dict[Path, Order]:
-        """Of the tensors that are permuted, by their paths from the result (0) or arguments (1)."""
+        """The layout of each permuted tensor, by its path in the pair (result, arguments)."""
         paths = [*((1, *path) for path in self.replay.inputs), *self.replay.outputs]
         pairs = zip(paths, self.replay.input_orders + self.replay.output_orders, strict=True)
         return {path: order for path, order in pairs if order}
@@ -72,13 +72,14 @@ def capture(
     function: Callable[..., Any],
     arguments: dict[Any, Any],
     name: str | None = None,
-    like: Mapping[Path, Order] | None = None,
+    earlier_orders: Mapping[Path, Order] | None = None,
 ) -> Capture:
     """Raises Uncapturable. With `name`, the definition has the function's own parameters.
 
-    `like` has the `orders` of earlier captures.
+    A tensor with an axis of size 1 fits several layouts. `earlier_orders` picks the one that an
+    earlier capture had, so that both calls can share a definition.
     """
-    attempt = functools.partial(_capture, target, function, arguments, name, like or {})
+    attempt = functools.partial(_capture, target, function, arguments, name, earlier_orders or {})
     *choices, fixed = variable_sizes(*_activations_and_weights(arguments))
     why_fixed = None
     for variable in choices:
@@ -110,15 +111,17 @@ def _capture(
     function: Callable[..., Any],
     arguments: dict[Any, Any],
     name: str | None,
-    like: Mapping[Path, Order],
+    earlier_orders: Mapping[Path, Order],
     variable: frozenset[int],
 ) -> Capture:
     with isolated(), _quietly():
-        call = _Call(function, arguments, variable, name is not None, like)
+        call = _Call(function, arguments, variable, name is not None, earlier_orders)
         if call.counts and all(type(change.old) is int for change in call.counts):
             # A binding can keep a count, such as a cache's length, if no tensor depends on it.
             with contextlib.suppress(Uncapturable):
-                counting = _Call(function, arguments, variable, name is not None, like, call.counts)
+                counting = _Call(
+                    function, arguments, variable, name is not None, earlier_orders, call.counts
+                )
                 return _checked(counting, target, name)
         return _checked(call, target, name)
 
@@ -182,13 +185,13 @@ class _Call:
         arguments: dict[Any, Any],
         variable: frozenset[int],
         is_named: bool,
-        like: Mapping[Path, Order],
+        earlier_orders: Mapping[Path, Order],
         kept: Sequence[Change] = (),
     ) -> None:
         """The counts that are `kept` become symbols too. One below 2 stays as it is."""
         self.function, self.arguments, self._is_named = function, arguments, is_named
         self.variable, self._symbols, self._code = variable, Symbols(), CodeLog(has_values=False)
-        self._attributes, self._like = TensorAttributes(), like
+        self._attributes, self._earlier_orders = TensorAttributes(), earlier_orders
         self._orders = {id(t): self._order((1, *path), t) for path, t in tensors_in(arguments)}
         self.obstacles: list[str] = []
         self._kept = {
@@ -222,15 +225,15 @@ class _Call:
         self._inputs = self._find_inputs()
         self._input_orders = [self._orders.get(id(r.value), ()) for r in self._inputs.values()]
         self._output_orders: list[Order] = [() for _ in self._outputs]
-        if is_named and autocast_on(self._device):  # its other calls would get the same kernel
+        if is_named and autocast_dtype(self._device):  # its other calls would get the same kernel
             raise Uncapturable("is called under autocast; name it with --target instead")
 
     def _order(self, path: Path, tensor: torch.Tensor) -> Order:
-        """A named definition has the function's own arguments and results."""
-        return () if self._is_named else order_of(tensor, self._like.get(path, ()))
+        """Nothing is permuted under `apply("name")`, whose kernels get the arguments as given."""
+        return () if self._is_named else order_of(tensor, self._earlier_orders.get(path, ()))
 
     def lay_out_like(self, outputs: Sequence[torch.Tensor]) -> bool:
-        """Returns whether any of them is permuted."""
+        """Gives the definition's outputs these real ones' layouts. True if any is permuted."""
         self._output_orders = [*map(self._order, self._outputs, outputs)]
         return any(self._output_orders)
 
@@ -419,7 +422,7 @@ class _Call:
                 *(rebuilder.update(c, self._guards.reached.get(c.owner)) for c in self._changes),
             ),
             result=rebuilder.source(self._result),
-            autocast=self._device.type if autocast_on(self._device) else None,
+            autocast=self._device.type if autocast_dtype(self._device) else None,
         )
 
     def _outside_checks(self, target: str) -> list[str]:

@@ -24,13 +24,13 @@ def mode_checks(function: Any, own: bool) -> Iterator[str]:
     return (f"torch.{name}() == {member(torch, name)()!r}" for name in asked)
 
 
-def autocast_on(device: torch.device) -> torch.dtype | None:
-    """The type that products are cast to, if any."""
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None if autocast is off for this kind of device."""
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def autocast_check(device: torch.device) -> str:
     is_on = f"torch.is_autocast_enabled({device.type!r})"
-    if (dtype := autocast_on(device)) is None:
+    if (dtype := autocast_dtype(device)) is None:
         return f"not {is_on}"
     return f"{is_on} and torch.get_autocast_dtype({device.type!r}) is {dtype}"

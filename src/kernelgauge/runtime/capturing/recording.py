@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from kernelgauge.runtime.capturing.modes import autocast_on
+from kernelgauge.runtime.capturing.modes import autocast_dtype
 from kernelgauge.runtime.capturing.objects import Uncapturable
 from kernelgauge.torch_internals import operator_body, operator_path, version_of
 
@@ -81,7 +81,7 @@ class Recorder(TorchFunctionMode):
             raise Uncapturable("uses a tensor that is neither an argument nor an attribute of one")
         versions = [*map(version_of, operands)]
         is_grouped = name.endswith("grouped_mm") and "scaled" not in name
-        result = _grouped(func, *args, **kwargs) if is_grouped else func(*args, **kwargs)
+        result = _fake_grouped_mm(func, *args, **kwargs) if is_grouped else func(*args, **kwargs)
         statement.result = _frozen(result)
         statement.mutates = versions != [*map(version_of, operands)]
         made = [*flat_tensors(result)]
@@ -95,7 +95,7 @@ class Recorder(TorchFunctionMode):
     def _add(self, func: Any, statement: Statement, made: list[torch.Tensor]) -> None:
         if len(self.statements) >= _MOST_STATEMENTS:
             raise Uncapturable(f"calls more than {_MOST_STATEMENTS:,} functions of torch")
-        statement.function, statement.autocast = _full_name(func), autocast_on(self._device)
+        statement.function, statement.autocast = _full_name(func), autocast_dtype(self._device)
         statement.kwargs = _without_defaults(func, statement.kwargs)
         if not statement.operands and made[0].device == self._device:
             statement.kwargs["device"] = self._device
@@ -103,8 +103,10 @@ class Recorder(TorchFunctionMode):
         self.statements.append(statement)
 
 
-def _grouped(func: Any, mat_a: torch.Tensor, mat_b: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """torch multiplies experts of any float type, but without memory only those of bfloat16."""
+def _fake_grouped_mm(
+    func: Any, mat_a: torch.Tensor, mat_b: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """The real `grouped_mm` takes any float type, but on fake tensors it takes only bfloat16."""
     return func(mat_a.bfloat16(), mat_b.bfloat16(), *args, **kwargs).to(mat_a.dtype)
 
 

@@ -103,9 +103,9 @@ class Target:
         try:
             if self._tries[place] > _MOST_AT_ONE_SIZE or len(self.kinds) >= _MOST_CAPTURES:
                 raise Uncapturable("has too many kinds of call, as when a number is new in each")
-            like = {path: o for kind in self.kinds for path, o in kind.capture.orders.items()}
+            orders = {path: o for kind in self.kinds for path, o in kind.capture.orders.items()}
             name = self.name if self.is_named else None
-            made = capture(self.name, function, arguments, name, like)
+            made = capture(self.name, function, arguments, name, orders)
             kinds = [*self.kinds, Kind(made)]
             cases = [(k.capture.binding.checks, [f"return {at}"]) for at, k in enumerate(kinds)]
             match = compile_cases(cases, "None")

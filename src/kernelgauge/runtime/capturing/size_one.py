@@ -35,7 +35,7 @@ def at_size_one(
                 shorten = functools.cache(functools.partial(_shortened, chosen))
                 short = map_tensors(shorten, arguments)
             with contextlib.suppress(Uncapturable):
-                made = capture(target, function, short, like=general.orders)
+                made = capture(target, function, short, earlier_orders=general.orders)
                 values = made.replay.inputs_in(short)
                 yield made, made.definition.get_axes_values_from_inputs(values)
 

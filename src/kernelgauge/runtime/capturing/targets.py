@@ -137,6 +137,8 @@ def _is_runpy(frame: types.FrameType | None) -> bool:
 
 
 def _await_main() -> None:
+    """Sets the targets again when the main module starts to run, and so has its name."""
+
     def on_call(frame: types.FrameType, event: str, argument: object) -> Any:
         if frame.f_code.co_name == "<module>" and _is_runpy(frame.f_back):
             sys.settrace(None)

@@ -50,7 +50,7 @@ def before_compile(action: Callable[[], None]) -> None:
 
 @functools.cache
 def _dynamo_claims_to_export() -> bool:
-    """That of torch 2.11 does so under any `torch.compile`, and that of 2.13 does not."""
+    """What `is_exporting()` gives under `torch.compile`: True in torch 2.11, False in 2.13."""
     with torch.compiler.set_stance("default"):
         asking = _plain_compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")
         return bool(asking(torch.zeros((), device="cpu")))
