@@ -94,12 +94,16 @@ def test_a_seed_repeats_the_inputs_and_no_process_lasts_into_the_next_run(tmp_pa
 
 
 def test_judges_share_the_work_and_never_measure_at_once_on_one_device(tmp_path):
-    source = noting(tmp_path / "calls")
-    opened = dataset(tmp_path / "set", *(solution(f"{source} # {i}", str(i)) for i in range(6)))
+    # Calls are noted by solution, since a clean process may serve two in a row.
+    solutions = [
+        solution(noting(tmp_path / "calls", f"time.sleep(0.002) or {name}"), name)
+        for name in "012345"
+    ]
+    opened = dataset(tmp_path / "set", *solutions)
     with fib.Benchmark(opened, fib.BenchmarkConfig(devices=["cpu:0", "cpu:1"])) as benchmark:
         assert sorted(by_solution(benchmark.run_all())) == list("012345")
-    pids = (tmp_path / "calls").read_text().split()
-    assert sum(first != second for first, second in itertools.pairwise(pids)) == 5
+    turns = [name for name, _ in itertools.groupby((tmp_path / "calls").read_text().split())]
+    assert sorted(turns) == list("012345")
 
 
 def test_one_references_settings_do_not_reach_the_next(tmp_path):
