@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from making import check_files, cli, dataset, definition, evaluate, json_lines, solution
+from making import check_files, cli, dataset, definition, evaluate, json_lines, solution, tensor
 
 GRAD = "requires_grad=True"
 NORM = """
@@ -227,3 +227,12 @@ def test_a_reference_without_gradients_is_a_skip_that_says_why(tmp_path):
     done = cli("run", tmp_path, "--device", "cpu", "--backward", "--json")
     assert done.returncode == 2 and not json_lines(done.stdout)
     assert "autograd gives no gradient through the reference; fix that, or drop" in done.stderr
+
+
+def test_a_definition_that_returns_its_updated_input_has_its_gradients_checked(tmp_path, device):
+    source = "def run(x, steps): return {}, steps + 1"
+    inputs = {"x": "float32 rows width", "steps": tensor("float32 width", in_place=True)}
+    task = definition(source.format("x * x"), inputs).model_copy(update={"returns": ["y", "steps"]})
+    right, halved = (solution(source.format(y), y) for y in ("x.square()", "x * x.detach()"))
+    found = evaluate(dataset(tmp_path, task, right, halved), device, backward=True)
+    assert [found[s.name][0].kernelgauge.phase for s in (right, halved)] == [None, "backward"]

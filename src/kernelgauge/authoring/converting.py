@@ -87,6 +87,8 @@ def _obstacle(definition: Definition) -> str | None:
     dtypes = {spec.dtype for spec in (definition.inputs | definition.outputs).values()}
     if lacking := sorted(dtype.value for dtype in dtypes & _INEXPRESSIBLE_DTYPES):
         return f"FlashInfer-Trace has no {lacking[0]}; use the source dataset as it is"
+    if definition.result:
+        return "FlashInfer-Trace has no nested results; use the source dataset as it is"
     return None if definition.reference else "it has no reference; add one"
 
 

@@ -46,7 +46,7 @@ def build_on(path: BuildPath, definition: Definition, solution: Solution) -> Run
     target = (on_cuda and architecture.local_architecture()) or architecture.WITHOUT_GPU
     key = digest([definition_hash(definition), solution_hash(solution), target, path])
     # A task's tensors differ from workload to workload. Its solution's module is loaded only once.
-    built = digest([key, definition.const_axes, definition.arguments])
+    built = digest([key, definition.const_axes, definition.arguments, definition.result])
     with _building:
         if built not in _built:
             if needs.is_compiled(solution):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelgauge.building.returns import ReturnError, returned_values
+from kernelgauge.building.returns import ReturnError, returned_values, returning_outputs
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.checking.guards import POISONS
 from kernelgauge.checking.layout import bytes_of, copy_with_strides
@@ -141,6 +141,7 @@ def taking_inputs(function: _Function, definition: Definition) -> _Function:
         return function
     if definition.arguments is not None:
         function = _with_arguments(function, definition)
+    function = returning_outputs(function, definition)
     if definition.returns:
         function = _with_updates(function, definition, definition.returns)
     return _with_gradients(function, definition) if uses_autograd(definition) else function

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 Weights = dict[str, torch.Tensor]
 
@@ -100,8 +101,7 @@ class SharedWeights:
         copies = [value.clone() if torch.is_tensor(value) else value for value in inputs]
         with _keeping_random_state(_device_of(inputs)):
             result = self.problem.kernelgauge_caller(model)(*copies)
-        values = result if isinstance(result, tuple | list) else [result]
-        flat = (value.flatten() for value in values if torch.is_tensor(value))
+        flat = (value.flatten() for value in tree_leaves(result) if torch.is_tensor(value))
         return [value[:: len(value) // _COMPARED + 1].double() for value in flat]
 
 

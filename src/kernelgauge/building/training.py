@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kernelgauge.building.returns import returned_values
+from kernelgauge.building.returns import returned_values, returning_outputs
 from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import optional_outputs
 from kernelgauge.torch_internals import gradients_of
@@ -67,9 +67,11 @@ def requiring_gradients(names: Sequence[str], outputs: Sequence[Any]) -> list[st
     return [n for n, t in zip(names, outputs, strict=True) if getattr(t, "requires_grad", False)]
 
 
-def model_function(model: Any, problem: Any) -> Callable[..., Any]:
+def model_function(model: Any, problem: Any, definition: Definition) -> Callable[..., Any]:
     """A KernelBench model as a function of its inputs, in whichever grad mode it is called."""
-    return lambda *inputs: model(*problem.kernelgauge_arguments(inputs))
+    return returning_outputs(
+        lambda *inputs: model(*problem.kernelgauge_arguments(inputs)), definition
+    )
 
 
 def same_parameters(model: Any, wanted: Mapping[str, torch.Tensor]) -> dict[str, str]:

@@ -14,6 +14,7 @@ from kernelgauge.backends.base import Backend, is_out_of_memory
 from kernelgauge.backends.signals import Signals
 from kernelgauge.building.blame import blame_machine
 from kernelgauge.building.builder import unload_all
+from kernelgauge.building.returns import ReturnError
 from kernelgauge.building.tracebacks import describe, users_traceback
 from kernelgauge.checking.allocations import GuardedAllocations, has_compiled
 from kernelgauge.errors import BuildError, UnavailableError
@@ -184,6 +185,8 @@ class _Candidate:
             words += "; a solution runs in an empty folder, so give the file's whole path"
         if entering.is_inside and getattr(origin, "errno", 0) in _OF_THE_SANDBOX:
             words += "; the sandbox does not allow that"
+        if isinstance(origin, ReturnError):
+            return Rejection("wrong_return", str(origin))
         if isinstance(origin, SystemExit):
             return Rejection("exit", f"tried to exit its process: {words}")
         return Rejection("build_error" if self._solution is None else "exception", words)

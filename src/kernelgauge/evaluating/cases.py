@@ -133,7 +133,8 @@ def _modes(case: Case) -> dict[str, Any]:
 def _kind_of(case: Case, definition: Definition) -> str:
     """Equal for cases that one definition can hold."""
     modes = {n: repr(v) if is_literal(v) else id(v) for n, v in sorted(_modes(case).items())}
-    structure = definition.model_dump(mode="json", include={"inputs", "outputs", "arguments"})
+    keys = {"inputs", "outputs", "arguments", "result"}
+    structure = definition.model_dump(mode="json", include=keys)
     return digest([modes, sorted(case.sizes()), case.is_placed, structure])
 
 

@@ -37,7 +37,7 @@ from kernelgauge.evaluating.messages import Derive, Derived
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.user_modules import ImportLog
 from kernelgauge.formats import Definition, DType
-from kernelgauge.formats.arguments import flatten
+from kernelgauge.formats.arguments import flatten, flatten_result
 from kernelgauge.formats.base import digest
 from kernelgauge.formats.definition import (
     ADDED_BELOW,
@@ -124,6 +124,8 @@ def _size_task(order: Derive, device: torch.device) -> Derived:
             continue
         if not found.outputs:
             raise InputError("returns nothing; return its results")
+        if found.result:  # its own check would get them in another form
+            raise InputError(f"returns {found.result}; return a tensor, or a tuple of tensors")
         for spec in found.inputs.values():  # what it writes there, it also returns
             spec.in_place = False
         derived.definitions.append(found)
@@ -264,10 +266,9 @@ def _described(
     has_gradients = any(map(calls_autograd, python_texts(order.source, order.files)))
     started = time.monotonic()
 
-    def results_of(arguments: dict[str, Any]) -> list[Any]:
+    def results_of(arguments: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
         with torch.set_grad_enabled(has_gradients):
-            result = run(*arguments.values())
-        return [] if result is None else [*result] if isinstance(result, tuple | list) else [result]
+            return flatten_result(run(*arguments.values()), stem)
 
     axes: dict[str, object] = {}
     inputs, expressions = flatten(arguments := draw())
@@ -278,14 +279,13 @@ def _described(
         specs[name]["requires_grad"] = tensor.requires_grad
         if not tensor.is_contiguous():
             specs[name]["strides"] = _new_axes(f"{name}_stride", tensor.stride(), axes)
-    results = results_of(arguments)
+    stem = "result" if any(name.startswith("output") for name in inputs) else "output"
+    results, result = results_of(arguments)
     for name, tensor in tensors.items():
         specs[name]["in_place"] = not torch.equal(_state(tensor), before[name])
     if not results and not any(spec.get("in_place") for spec in specs.values()):
         raise InputError("run returns nothing and changes no input; return its results")
-    stem = "result" if any(name.startswith("output") for name in inputs) else "output"
-    names = [stem] if len(results) == 1 else [f"{stem}{i}" for i in range(len(results))]
-    outputs = {name: _spec(name, value, axes) for name, value in zip(names, results, strict=True)}
+    outputs = {name: _spec(name, value, axes) for name, value in results.items()}
     shapes = [_shapes_of(results)]
     largest_input = max((tensor.numel() for tensor in tensors.values()), default=0)
     is_real = not any(tensor.is_meta for tensor in tensors.values())
@@ -295,8 +295,8 @@ def _described(
         is_steady = len(shapes) > 1 and all(seen == shapes[0] for seen in shapes)
         if is_steady and time.monotonic() - started > _DRAWING_S:
             break
-        shapes.append(_shapes_of(results_of(draw())))
-    for name, seen in zip(names, zip(*shapes, strict=False), strict=False):
+        shapes.append(_shapes_of(results_of(draw())[0]))
+    for name, seen in zip(outputs, zip(*shapes, strict=False), strict=False):
         if len(set(seen)) > 1:
             bound = _bound(seen, largest_input)
             outputs[name] |= {"shape": _new_axes(name, bound, axes), "variable_size": True}
@@ -312,12 +312,13 @@ def _described(
             "reference_files": order.files,
             "custom_inputs_entrypoint": GENERATOR,
             "arguments": None if is_plain else expressions,
+            "result": result if outputs else None,
         }
     )
 
 
-def _shapes_of(results: Sequence[Any]) -> list[tuple[int, ...]]:
-    return [tuple(getattr(value, "shape", ())) for value in results]
+def _shapes_of(results: Mapping[str, Any]) -> list[tuple[int, ...]]:
+    return [tuple(getattr(value, "shape", ())) for value in results.values()]
 
 
 def _bound(seen: Sequence[tuple[int, ...]], largest_input: int) -> list[int]:

@@ -14,6 +14,7 @@ from kernelgauge.building.builder import build_on
 from kernelgauge.building.cache import extensions_folder
 from kernelgauge.building.extensions import building_extensions, builds_extension
 from kernelgauge.building.live_parameters import Constant, live_solution, updated_buffers
+from kernelgauge.building.returns import returning_outputs
 from kernelgauge.building.runnable import entry_function
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.building.training import (
@@ -118,6 +119,7 @@ class LoadedSolution:
         if order.is_live and self._live is not None and weights:
             model, self._live = weights.place(self._live, self._device), None
             function = weights.problem.kernelgauge_caller(model)
+            function = returning_outputs(function, self._order.definition)
         if self._gradients:
             function, takes_destinations = self._step(self._gradients, inputs, model), False
         room = _GUARDED_ALLOCATION_BYTES + (0 if order.low_memory else 2 * size)
@@ -223,7 +225,8 @@ class LoadedSolution:
         parameters = []
         if weights := getattr(function, "kernelgauge_weights", None):
             model = weights.model if model is None else model
-            function, held = model_function(model, weights.problem), tensors_of(model)
+            function = model_function(model, weights.problem, gradients.definition)
+            held = tensors_of(model)
             parameters = [held[self._parameters(inputs)[name]] for name in gradients.parameters]
         elif takes_destinations:
             function = self._runnable.call_value_returning

@@ -119,7 +119,7 @@ def _remembered(definition: Definition, workload: Workload | None = None) -> Def
 def _remember(
     definition: Definition, found: Definition, workload: Workload | None = None
 ) -> Definition:
-    keys = {"axes", "inputs", "outputs", *(["arguments"] if workload else [])}
+    keys = {"axes", "inputs", "outputs", "result", *(["arguments"] if workload else [])}
     text = found.model_dump_json(include=keys)
 
     def write(folder: Path) -> None:

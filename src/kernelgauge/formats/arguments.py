@@ -1,6 +1,8 @@
-"""A call's arguments where they are more than its inputs: None, text, and containers of both.
+"""A call's arguments and result where they are more than its inputs and outputs: None, text, and
+containers of those.
 
-Each is written as a Python expression, in which a name stands for an input. No code of it runs.
+Each is written as a Python expression, in which a name stands for an input or an output. No code of
+it runs.
 """
 
 import ast
@@ -40,7 +42,8 @@ def arranger(expression: str, inputs: Sequence[str]) -> Arrange:
                 pairs = [(read(key), read(item)) for key, item in zip(keys, items, strict=True)]
                 return lambda values: {key(values): item(values) for key, item in pairs}
         raise InputError(
-            f'"{expression}" is no argument; use inputs, constants, tuples, lists and dicts'
+            f'"{expression}" is no argument or result; use the names of its tensors, constants, '
+            "tuples, lists and dicts"
         )
 
     return read(syntax_of(expression))
@@ -51,15 +54,36 @@ def flatten(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str
 
     Every tensor is an input, and so is a number that is an argument by itself.
     """
-    inputs: dict[str, Any] = {}
-    return inputs, {name: _spell(name, value, inputs, True) for name, value in arguments.items()}
+    inputs, expressions = dict[str, Any](), dict[str, str]()
+    for name, value in arguments.items():
+        if isinstance(value, int | float):
+            inputs[name], expressions[name] = value, name
+        else:
+            expressions[name] = _spell(name, value, inputs, is_result=False)
+    return inputs, expressions
 
 
-def _spell(name: str, value: Any, inputs: dict[str, Any], is_argument: bool = False) -> str:
-    """Adds to `inputs`. As a recursive closure it would keep them alive until the next GC."""
-    is_number = isinstance(value, bool | int | float)
-    if hasattr(value, "dtype") or (is_number and is_argument):
-        inputs[name] = value
+def flatten_result(result: Any, stem: str) -> tuple[dict[str, Any], str | None]:
+    """The outputs in a result by name, and its expression unless it is just those in a row.
+
+    Every tensor and every number is an output.
+    """
+    values = [] if result is None else [*result] if isinstance(result, tuple | list) else [result]
+    names = [stem] if len(values) == 1 else [f"{stem}{at}" for at in range(len(values))]
+    outputs: dict[str, Any] = {}
+    parts = [_spell(name, value, outputs, True) for name, value in zip(names, values, strict=True)]
+    if parts == [*outputs]:
+        return outputs, None
+    return outputs, _listed(parts, result) if isinstance(result, tuple | list) else parts[0]
+
+
+def _spell(name: str, value: Any, found: dict[str, Any], is_result: bool) -> str:
+    """Adds to `found`. As a recursive closure it would keep them alive until the next GC."""
+    is_number = isinstance(value, int | float)
+    if hasattr(value, "dtype") or (is_number and is_result):
+        while is_result and name in found:
+            name += "_"
+        found[name] = value
         return name
     if is_number or value is None or isinstance(value, str):
         return repr(value)
@@ -70,10 +94,17 @@ def _spell(name: str, value: Any, inputs: dict[str, Any], is_argument: bool = Fa
             f'"{name}" is a {type(value).__name__}; use tensors, numbers, None, strings, dtypes, '
             "and tuples, lists or dicts of those"
         )
-    items = value.values() if isinstance(value, dict) else value
-    parts = [_spell(f"{name}_{at}", item, inputs) for at, item in enumerate(items)]
-    if isinstance(value, dict):
-        entries = (f"{key!r}: {part}" for key, part in zip(value, parts, strict=True))
-        return f"{{{', '.join(entries)}}}"
+    if not isinstance(value, dict):
+        parts = [_spell(f"{name}_{at}", item, found, is_result) for at, item in enumerate(value)]
+        return _listed(parts, value)
+    entries = []
+    for at, (key, item) in enumerate(value.items()):
+        # Stored definitions number their inputs, and those names are in their hashes.
+        word = key if is_result and isinstance(key, str) and key.isidentifier() else at
+        entries.append(f"{key!r}: {_spell(f'{name}_{word}', item, found, is_result)}")
+    return f"{{{', '.join(entries)}}}"
+
+
+def _listed(parts: Sequence[str], like: Sequence[Any]) -> str:
     listed = "".join(f"{part}, " for part in parts)
-    return f"({listed})" if isinstance(value, tuple) else f"[{listed}]"
+    return f"({listed})" if isinstance(like, tuple) else f"[{listed}]"

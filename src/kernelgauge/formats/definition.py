@@ -117,6 +117,8 @@ class Definition(Model):
     """Whose conventions hold for inputs and solutions, if not FlashInfer-Bench's."""
     arguments: dict[Text, Text] | None = unwritten(None)
     """What each parameter gets, where that is more than the inputs: see `formats.arguments`."""
+    result: Text | None = unwritten(None)
+    """How a call returns its outputs, where that is more than a row of them, written likewise."""
     returns: list[Text] | None = unwritten(None)
     """What a call may return instead of the outputs alone: those, and in-place inputs' values."""
 
@@ -186,6 +188,19 @@ class Definition(Model):
                 arranger(expression, [*self.inputs])
             except InputError as error:
                 raise ValueError(f"arguments.{name}: {error}") from None
+        return self
+
+    @model_validator(mode="after")
+    def _result_resolves(self) -> "Definition":
+        if self.result is None:
+            return self
+        try:
+            arranger(self.result, [*self.outputs])
+        except InputError as error:
+            raise ValueError(f"result: {error}") from None
+        names = [getattr(node, "id", None) for node in ast.walk(syntax_of(self.result))]
+        if self.returns or any(names.count(name) != 1 for name in self.outputs):
+            raise ValueError('result: name each output once, and leave "returns" out')
         return self
 
     @model_validator(mode="after")
@@ -397,6 +412,7 @@ def definition_hash(definition: Definition) -> str:
         "dialect": definition.dialect,
         "family": family(definition),
         "arguments": definition.arguments,
+        "result": definition.result,
         "returns": definition.returns,
         "defaults": {n: s.default for n, s in definition.inputs.items() if s.default is not None},
         "files": files,

@@ -105,7 +105,9 @@ def training_job(job: Job, gradients: Gradients) -> Job:
 
     inputs = given.inputs | of(gradients.outputs)
     outputs = given.outputs | of([*gradients.inputs, *gradients.parameters])
-    definition = given.model_copy(update={"axes": axes, "inputs": inputs, "outputs": outputs})
+    # A training step returns its outputs in a row, however the call itself does.
+    changes = {"axes": axes, "inputs": inputs, "outputs": outputs, "result": None, "returns": None}
+    definition = given.model_copy(update=changes)
     return job.model_copy(update={"definition": definition, "gradients": gradients})
 
 
@@ -138,7 +140,7 @@ def problems_model(definition: Definition, device: torch.device) -> Any:
 def _function(definition: Definition, model: Any) -> Callable[..., Any]:
     if model is None:
         return build_reference(with_gradients_on(definition))
-    return model_function(model, reference_module(definition))
+    return model_function(model, reference_module(definition), definition)
 
 
 def _require_plain(definition: Definition) -> None:

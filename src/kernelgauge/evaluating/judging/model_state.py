@@ -16,6 +16,7 @@ from kernelgauge.building.live_parameters import (
     other_values,
     updated_buffers,
 )
+from kernelgauge.building.returns import returning_outputs
 from kernelgauge.evaluating.judging.backward import ReferenceStep, problems_model
 from kernelgauge.evaluating.judging.reference_call import Reference
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
@@ -59,4 +60,4 @@ def live_reference(
         return caller(torch.get_default_dtype() is torch.float64)(*inputs)
 
     caller(False)  # in an older dataset this draws inputs, which must not follow a seeding
-    return replace(data.source, function=run)
+    return replace(data.source, function=returning_outputs(run, data.definition))

@@ -102,7 +102,8 @@ def warm_up(
     """Raises whatever the build or the solution does."""
     needs.check_device(solution, on_gpu=device.type == "cuda")
     specs = (definition.inputs | definition.outputs).values()
-    if definition.arguments or any(spec.strides or spec.variable_size for spec in specs):
+    is_nested = definition.arguments or definition.result
+    if is_nested or any(spec.strides or spec.variable_size for spec in specs):
         raise BuildError("only contiguous inputs and outputs of known sizes are served")
     checked = CheckedConfigs(pick.provenance.configs if pick.provenance else None)
     with _isolated(device):
