@@ -80,6 +80,8 @@ class Recorder(TorchFunctionMode):
         if any(id(tensor) not in self._known for tensor in operands):
             raise Uncapturable("uses a tensor that is neither an argument nor an attribute of one")
         versions = [*map(version_of, operands)]
+        if name.startswith("conv_transpose"):
+            _fix_channels(*args, **kwargs)
         is_grouped = name.endswith("grouped_mm") and "scaled" not in name
         result = _fake_grouped_mm(func, *args, **kwargs) if is_grouped else func(*args, **kwargs)
         statement.result = _frozen(result)
@@ -101,6 +103,14 @@ class Recorder(TorchFunctionMode):
             statement.kwargs["device"] = self._device
         self._known.update(map(id, made))
         self.statements.append(statement)
+
+
+def _fix_channels(input: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    """On fake tensors, torch 2.8 does not compare a transposed convolution's channels with its
+    weight's, so they would stay a variable size.
+    """
+    if input.shape[1 - weight.dim()] != weight.shape[0]:
+        raise Uncapturable("has a transposed convolution whose channels differ from its weight's")
 
 
 def _fake_grouped_mm(
