@@ -32,8 +32,10 @@ import kernelgauge as kg
 from kernelgauge.authoring import converting
 from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.cli.main import main
+from kernelgauge.dataset.kernelbench import definition_from
 from kernelgauge.dataset.writing import save_file
-from kernelgauge.errors import StorageError, UnavailableError
+from kernelgauge.errors import InputError, StorageError, UnavailableError
+from kernelgauge.evaluating.sizing import SharedSizing
 from kernelgauge.limits import peaks
 from kernelgauge.serving.bodies import Submission
 from kernelgauge.serving.store import TaskStore
@@ -68,8 +70,8 @@ def test_children_that_nobody_waits_for_use_up_the_time_limit():
     assert len(polls) < 16  # four, if it never waits for a core itself
 
 
-@pytest.mark.parametrize(("name", "status"), [("SIGKILL", "PASSED"), ("SIGSEGV", "RUNTIME_ERROR")])
-def test_a_kill_that_may_be_from_outside_must_happen_twice(tmp_path, name, status):
+@pytest.mark.parametrize(("name", "status"), [*((name, "PASSED") for name in ("SIGKILL", "SIGINT", "SIGSTOP")), ("SIGSEGV", "RUNTIME_ERROR")])  # fmt: skip
+def test_a_signal_that_may_be_from_outside_must_happen_twice(tmp_path, name, status):
     mark = str(tmp_path / "mark")
     source = f"""
         import os, signal
@@ -78,7 +80,14 @@ def test_a_kill_that_may_be_from_outside_must_happen_twice(tmp_path, name, statu
             os.kill(os.getpid(), signal.{name})
         def run(x): return x + x
     """
-    assert evaluate(dataset(tmp_path, solution(source)))["sum"][0].status == status
+    assert (
+        evaluate(dataset(tmp_path, solution(source)), timeout_seconds=3)["sum"][0].status == status
+    )
+
+
+def test_a_solution_that_always_stops_itself_times_out(tmp_path):
+    stops = solution("import os, signal\nos.kill(os.getpid(), signal.SIGSTOP)")
+    assert evaluate(dataset(tmp_path, stops), timeout_seconds=1)["sum"][0].status == "TIMEOUT"
 
 
 def test_peaks_from_a_busy_moment_do_not_last(tmp_path, monkeypatch):
@@ -112,6 +121,12 @@ def test_an_interrupted_convert_leaves_an_empty_folder(tmp_path, monkeypatch):
     assert not [*(tmp_path / "new").iterdir()]
 
 
+def test_the_draft_of_a_killed_convert_is_named(tmp_path):
+    (tmp_path / "new/.a1b2.part").mkdir(parents=True)
+    with pytest.raises(kg.KernelgaugeError, match=r"a1b2\.part: .*was killed; remove it"):
+        converting.convert(dataset(tmp_path / "old"), tmp_path / "new")
+
+
 def test_two_writers_of_one_file_do_not_collide(tmp_path):
     versions = [bytes([n]) * 200_000 for n in range(4)] * 20
     with ThreadPoolExecutor(4) as threads:
@@ -129,6 +144,7 @@ def test_a_full_disk_gives_a_message_and_leaves_no_draft(tmp_path):
                 [*command, *flags], stdout=full, stderr=subprocess.PIPE, text=True
             )
         assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "free space" in done.stderr
+    assert subprocess.run(["sh", "-c", '"$@" >&-', "sh", *command]).returncode == 0
     page = [*COMMAND, "report", "html", tmp_path / "set", "--output", tmp_path / "out/page.html"]
     assert subprocess.run(["prlimit", "--fsize=1000", *page], capture_output=True).returncode == 1
     assert os.listdir(tmp_path / "out") == []  # noqa: PTH208
@@ -139,10 +155,11 @@ def test_the_store_says_when_it_cannot_be_written(tmp_path):
         store._database.execute("PRAGMA busy_timeout = 0")
         with closing(sqlite3.connect(tmp_path / "tasks")) as other, pytest.raises(StorageError):
             other.execute("BEGIN IMMEDIATE")
-            store.add(Submission(solution=solution()), "key", 9)
-        assert store.count_unfinished() == 0 and "can't be used" in store.fault
-        store.add(Submission(solution=solution()), "key", 9)
-        assert store.fault is None
+            try:
+                store.add(Submission(solution=solution()), "key", 9)
+            finally:
+                assert store.count_unfinished() == 0 and "can't be used" in store.current_fault()
+        assert store.current_fault() is None
 
 
 def test_another_makers_gpu_is_refused_and_not_timed_by_its_launch(monkeypatch):
@@ -187,9 +204,25 @@ def test_a_reference_that_hangs_is_not_tried_on_larger_workloads(tmp_path):
             while len(x) > 2: ctypes.CDLL(None).sleep(99)
             return x * 2
     """
-    sizes = [workload(rows=rows) for rows in (3, 4, 2)]
+    sizes = [workload(rows=rows) for rows in (5, 6, 4, 3, 2)]
     found = evaluate(dataset(tmp_path / "set", definition(hangs), *sizes), timeout_seconds=0.5)
-    assert len(found["sum"]) == 1 and set(log.read_text().split()) == {"2", "3"}
+    assert len(found["sum"]) == 1 and set(log.read_text().split()) == {"5", "2", "3"}
+
+
+def test_tasks_that_wait_for_one_hanging_problem_share_its_fault():
+    def hang(order, limit_s):
+        attempts.append(order)
+        time.sleep(1)
+        raise InputError("its process ran out of time")
+
+    attempts, sizing = [], SharedSizing(hang)
+    problem = definition_from("hangs", "class Model: pass\ndef get_inputs(): hang()")
+    with ThreadPoolExecutor(4) as threads:
+        tasks = [threads.submit(sizing.size, problem, 1) for _ in range(4)]
+    assert all("ran out of time" in str(task.exception()) for task in tasks) and len(attempts) == 1
+    with pytest.raises(InputError):
+        sizing.size(problem, 1)
+    assert len(attempts) == 2
 
 
 def test_a_solutions_children_end_with_a_killed_fork_server(tmp_path):

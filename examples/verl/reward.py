@@ -19,7 +19,8 @@ def compute_score(
     data_source, solution_str, ground_truth, extra_info=None, url="http://127.0.0.1:8000"
 ):
     """0 for a wrong kernel or a decoy, and from 0.5 to 1 for a right one, by its speedup."""
-    blocks = re.findall(r"```(?:python)?\n(.*?)```", solution_str, re.DOTALL)
+    fenced = re.findall(r"```[^`\n]*\n(.*?)```", solution_str, re.DOTALL)
+    blocks = [code for code in fenced if re.search(r"class ModelNew|ModelNew =", code)]
     body = {
         "task_id": uuid.uuid4().hex,
         "reference_code": ground_truth,

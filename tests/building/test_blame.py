@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -11,9 +12,11 @@ import torch
 from making import COMMAND, QUICK_C, dataset, definition, evaluate, native, solution
 
 import kernelgauge as kg
-from kernelgauge.building.blame import blame_machine, extension_fault
+from kernelgauge.building.blame import blame_machine, error_from, extension_fault
+from kernelgauge.building.running import run
+from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.building.tracebacks import describe
-from kernelgauge.errors import UnavailableError
+from kernelgauge.errors import BuildError, UnavailableError
 
 
 def inline(source="int one;", name="inline", options="", **spec):
@@ -96,18 +99,62 @@ def test_an_extensions_flags_are_its_own_and_its_toolkit_is_the_machines(output,
         assert extension_fault(output, solution(source)) in output.splitlines()[-1]
 
 
-def test_a_cache_from_which_nothing_may_run_is_a_skip(tmp_path):
+def with_mounted_cache(tmp_path, mount_options, *command):
     (cache := tmp_path / "cache").mkdir()
-    script = 'mount -t tmpfs -o noexec tmpfs "$KERNELGAUGE_CACHE_PATH" && exec "$@"'
+    script = f'mount -t tmpfs -o {mount_options} tmpfs "$KERNELGAUGE_CACHE_PATH" && exec "$@"'
     mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
     options = {"env": os.environ | {"KERNELGAUGE_CACHE_PATH": str(cache)}, "capture_output": True}
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], **options).returncode:
         pytest.skip("needs a mount namespace of its own")
+    return subprocess.run([*mounted, *command], **options).stdout
+
+
+def test_a_cache_from_which_nothing_may_run_is_a_skip(tmp_path):
     dataset(tmp_path / "data", inline(), native(QUICK_C))
-    done = subprocess.run(
-        [*mounted, *COMMAND, "run", tmp_path / "data", "--device", "cpu"], **options
-    )
-    assert done.stdout.count(b"mounted noexec") == 2 and b"0 rejected, 2 skipped" in done.stdout
+    printed = with_mounted_cache(tmp_path, "noexec", *COMMAND, "run", tmp_path / "data", "--device", "cpu")  # fmt: skip
+    assert printed.count(b"mounted noexec") == 2 and b"0 rejected, 2 skipped" in printed
+
+
+FILLS_UP = """
+import pathlib, tempfile
+from kernelgauge.building import cache, running, time_limit
+from kernelgauge.serving.control import can_build
+for free in range(0, 72, 4):
+    with tempfile.TemporaryDirectory(dir=cache.cache_root()) as name:
+        (folder := pathlib.Path(name)).joinpath("a.c").write_text("char many[9999] = {1};")
+        (folder / "filler").write_bytes(bytes((124 - free) << 10))
+        try:
+            running.run([["cc", "-shared", "a.c"]], folder, time_limit.TimeLimit(60))
+            print("built")
+        except Exception as error:
+            print(type(error).__name__)
+print(can_build("triton", True))
+"""
+
+
+def test_a_disk_that_fills_up_at_any_step_of_a_build_is_a_skip(tmp_path):
+    printed = with_mounted_cache(tmp_path, "size=128k", sys.executable, "-c", FILLS_UP)
+    assert set(printed.split()) == {b"UnavailableError", b"built", b"False"}
+
+
+@pytest.mark.parametrize("signal", ["KILL", "TERM", "STOP", "SEGV"])
+@pytest.mark.parametrize("program", ["c++", "cc1plus", "as", "ld"])
+def test_a_compiler_that_is_ended_from_outside_is_a_skip(tmp_path, program, signal):
+    (tmp_path / program).write_text(f"#!/bin/sh\nkill -{signal} $$")
+    (tmp_path / program).chmod(0o755)
+    (tmp_path / "a.cpp").write_text("int main() {}")
+    command = ["./c++" if program == "c++" else "g++", "-B.", "a.cpp"]
+    with pytest.raises(BuildError if signal == "SEGV" else UnavailableError):
+        run([command], tmp_path, TimeLimit(1 if signal == "STOP" else 60))
+
+
+@pytest.mark.parametrize(
+    "output",
+    ["", "nvcc: Terminated", "\nCompilation terminated.", "Failed to preprocess host compiler properties."],
+)  # fmt: skip
+def test_what_nvcc_says_when_it_is_cut_short_counts_only_with_no_error_beside_it(output):
+    assert isinstance(error_from(output), UnavailableError)
+    assert isinstance(error_from(f"a.cu(1): catastrophic error: no\n{output}"), BuildError)
 
 
 @pytest.fixture

@@ -351,6 +351,8 @@ def test_a_large_file_is_hashed_again_only_once_it_is_touched(tmp_path, monkeypa
     time.sleep(0.02)  # a file's times are no finer than the kernel's tick
     file.write_bytes(b"wrong")
     assert not checksums.match(tmp_path)
+    (tmp_path / "checksums.json").write_text("[]")
+    assert not checksums.match(tmp_path)
 
 
 def test_without_gcc_preparing_says_what_to_do(tmp_path):

@@ -153,6 +153,13 @@ def test_sol_leaves_shared_negative_infinities_out_of_the_share():
     assert accepts(wanted.clamp(max=0), wanted * 1e-3, **settings)  # its norm is not zero
 
 
+def test_a_finite_value_in_place_of_an_infinity_is_the_one_that_is_named():
+    found, wanted = torch.ones(3), torch.tensor([1, 1, -math.inf])
+    limits = rule(torch.float32, rule="sol", allow_negative_inf=True)
+    (errors,) = errors_of(found[None], wanted[None], limits)
+    assert "[2]: expected -inf, found 1" in explain(found, wanted, limits, errors, 0.0)
+
+
 def test_flashinfers_rule_wants_95_percent_of_any_mixture_of_experts():
     tasks = [definition().model_copy(update={"op_type": kind}) for kind in ("moe", "gemm")]
     rules = [rule_for(task, Settings(rule="flashinfer"), DType.FLOAT32) for task in tasks]

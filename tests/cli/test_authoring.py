@@ -246,11 +246,12 @@ def test_doctor_says_what_works_and_how_to_get_the_rest():
     assert "install g++" in lacking["cpp, torch"][1]
 
 
-def test_a_suffix_in_capitals_is_not_taken_for_python(tmp_path, capsys):
-    (tmp_path / "kernel.CPP").write_text("#include <cstdio>")
-    command = ["pack", str(tmp_path / "kernel.CPP"), "--definition", "double"]
+@pytest.mark.parametrize(("suffix", "better"), [("CPP", ".cpp"), ("c++", "one of"), ("hpp", "one of")])  # fmt: skip
+def test_an_unknown_suffix_is_not_taken_for_python(tmp_path, capsys, suffix, better):
+    (tmp_path / f"kernel.{suffix}").write_text("#include <cstdio>")
+    command = ["pack", str(tmp_path / f"kernel.{suffix}"), "--definition", "double"]
     assert main([*command, "--output", str(tmp_path / "s.json")]) == 2
-    assert "rename it to end in .cpp" in capsys.readouterr().err
+    assert f"rename it to end in {better}" in capsys.readouterr().err
 
 
 def test_an_autotuner_under_the_interpreter_is_not_told_to_set_its_variable(tmp_path):

@@ -29,6 +29,8 @@ def test_what_yaml_writes_is_read(value):
         ("extra: &a {b: *a}", "within itself"),
         ("atol: 1\nrtol: 1\natol: 2", 'line 3 repeats the key "atol"'),
         ("op_type_config: {moe: {atol: 1}, moe: {}}", 'repeats the key "moe"'),
+        ("atol: !!bool x", "does not fit its !! tag"),
+        ("atol: !!timestamp x", "does not fit its !! tag"),
         ("iterations: 1000000000000", "iterations"),
     ],
     ids=lambda text: text[:20],

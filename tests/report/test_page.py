@@ -283,6 +283,16 @@ def test_the_view_survives_a_reload_and_follows_back(two):
     assert chosen(two) == first
 
 
+def test_a_tables_order_survives_a_reload(two):
+    before = cells(two, "ranking")
+    for _ in range(2):
+        two.click("#ranking th button[name=solution]")
+    ordered = cells(two, "ranking")
+    two.reload()
+    two.wait_for_selector("body[data-ready]")
+    assert cells(two, "ranking") == ordered != before
+
+
 def test_filters_and_words_do_not_mislead(two):
     two.fill("#rejection-filter", "absent")
     assert two.text_content("#rejections") == "None of the 1 rejection matches."
@@ -300,8 +310,13 @@ def test_it_can_be_read_wide_narrow_and_zoomed(two):
     two.set_viewport_size({"width": 1440, "height": 900})
     is_cut = "links => links.some(link => link.scrollWidth > link.clientWidth)"
     assert not two.eval_on_selector_all("#ranking button.link", is_cut)
+    two.eval_on_selector("#definition option", "option => option.text = 'm'.repeat(60)")
+    assert two.locator("#definition").bounding_box()["width"] > 700
     two.set_viewport_size({"width": 500, "height": 900})
     reason = two.locator("#rejections td.words").bounding_box()
     assert reason["width"] > 400 and reason["x"] + reason["width"] < 500
     two.evaluate("Plotly.relayout('latency', {'xaxis.range': [1, 1.1], 'yaxis.range': [1.1, 1.2]})")
     two.wait_for_function("() => document.querySelectorAll('#latency .xtick, #latency .ytick').length >= 4")  # fmt: skip
+    two.evaluate("plot('latency', [{x: [0, 29], y: [1, 2]}], namedAxis([...'abcdefghijklmnopqrstuvwxyz']), {})")  # fmt: skip
+    two.evaluate("Plotly.relayout('latency', {'xaxis.range': [0.5, 3.5]})")
+    two.wait_for_function("() => [...document.querySelectorAll('#latency .xtick')].map(t => t.textContent).join('') === 'bcd'")  # fmt: skip

@@ -45,6 +45,7 @@ CALLS = {
     "slow": ("evaluate", {"definition": "double", "source": SLOW}),
     "fast": ("evaluate", {"definition": "double", "source": FAST, "files": HELPER}),
     "best": ("best_so_far", {"definition": "double", "with_source": True}),
+    "stray": ("evaluate", {"definition": "double", "source": "def run(x): return x", "atol": 9}),
     "no name": ("profile", {"solution": "absent"}),
     "no gpu": ("sanitize", {"solution": "sum"}),
 }
@@ -113,6 +114,11 @@ def test_answers_are_short_and_say_what_to_do(session, key, is_error, pattern):
     (text,) = (part.text for part in answer.content)
     assert answer.is_error == is_error and re.search(pattern, text, re.DOTALL), text
     assert len(text) < 2000
+
+
+def test_an_unknown_argument_gets_a_warning(session):
+    verdict, warning = (part.text for part in session[2]["stray"].content)
+    assert verdict.startswith("REJECTED") and '"atol" was ignored; put it in "settings"' in warning
 
 
 def test_only_solutions_that_pass_all_workloads_are_saved(session):

@@ -1,5 +1,6 @@
 """A server without a dataset: problems and settings come with each request."""
 
+import json
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -252,10 +253,25 @@ def test_the_reward_function_for_verl(server):
     score = runpy.run_path(Path(__file__).parents[2] / "examples/verl/reward.py")["compute_score"]
     answers = [
         f"First:\n```python\n{MODEL.format('x')}```\nBetter:\n```python\n{RIGHT}```",
+        f"```cpp\nint one;\n```\nSo:\n```py \n{RIGHT}```\nUse it:\n```\nModelNew()(x)\n```",
         "Sorry.",
     ]
-    right, absent = (score("kernels", text, PROBLEM, {}, url=server.url) for text in answers)
-    assert 0.5 < right["score"] <= 1 and absent["score"] == 0
+    *right, absent = (score("kernels", text, PROBLEM, {}, url=server.url) for text in answers)
+    assert all(0.5 < each["score"] <= 1 for each in right) and absent["score"] == 0
+
+
+def test_half_a_surrogate_pair_costs_a_candidate_nothing(server):
+    body = {"task_id": "half", "reference_code": PROBLEM, "kernel_code": f"{RIGHT}# \ud83d"}
+    headers = {"Content-Type": "application/json"}
+    assert server.http.post("/evaluate", content=json.dumps(body), headers=headers).json()["correctness"]  # fmt: skip
+
+
+def test_a_cast_works_here_and_on_a_server(server, tmp_path):
+    assert statuses(evaluate(server, RIGHT, {"reference": PROBLEM}, settings={"cast": "bf16"})) == ["PASSED"]  # fmt: skip
+    for name, text in (("problem.py", PROBLEM), ("kernel.py", RIGHT)):
+        (tmp_path / name).write_text(text)
+    files = [str(tmp_path / "kernel.py"), "--reference", str(tmp_path / "problem.py")]
+    assert main(["check", *files, "--cast", "fp16", "--device", "cpu"]) == 0
 
 
 @pytest.mark.gpu

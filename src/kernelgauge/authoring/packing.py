@@ -44,7 +44,8 @@ SOLUTION_FILE = "solution.json"
 _log = logging.getLogger(__name__)
 _Table = dict[str, Any]
 
-_SOURCE_SUFFIXES = (*COMPILED_SUFFIXES, ".py", ".h", ".hpp", ".cuh", ".inl", ".inc")
+_ENTRY_SUFFIXES = (*COMPILED_SUFFIXES, ".py")
+_SOURCE_SUFFIXES = (*_ENTRY_SUFFIXES, ".h", ".hpp", ".cuh", ".inl", ".inc")
 
 _EXPORTED = re.compile(r'(?:TVM_FFI_DLL_EXPORT_TYPED_FUNC\s*\(\s*|\.def\s*\(\s*")(\w+)')
 _PYTHON_STATEMENT = re.compile(r"^(import \w|from [\w.]+ import |def \w+\()", re.MULTILINE)
@@ -138,14 +139,10 @@ def _read(path: Path, reference: Path | None) -> tuple[_Table, _Table, dict[str,
         stored = read_solution(path).model_dump(mode="json")
         build, listed = stored.pop("spec"), stored.pop("sources")
         return stored, build, {source["path"]: source["content"] for source in listed}
-    if (
-        path.suffix not in _SOURCE_SUFFIXES
-        and path.suffix.lower() in _SOURCE_SUFFIXES
-        and path.is_file()
-    ):
-        raise InputError(
-            f"{path}: compilers go by the suffix; rename it to end in {path.suffix.lower()}"
-        )
+    if path.is_file() and path.suffix not in _ENTRY_SUFFIXES:
+        lower = path.suffix.lower()
+        suffix = lower if lower in _ENTRY_SUFFIXES else f"one of {', '.join(_ENTRY_SUFFIXES)}"
+        raise InputError(f"{path}: compilers go by the suffix; rename it to end in {suffix}")
     stored, build = _read_config(path)
     root = _source_root(path, build)
     files = files_in(root, any_suffix=root != path) if path.is_dir() else files_used_by(path)

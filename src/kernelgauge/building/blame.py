@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -38,9 +39,16 @@ _MACHINE_FAULTS = {
     r"cannot execute 'cc1|unrecognized command.line option '-std=c\+\+(17|20)'": (
         "the C++ compiler is incomplete or too old ({}); install g++ 10 or later, or set CXX"
     ),
-    r"No space left on device": "the disk is full ({}); free space",
-    r"Killed signal terminated|virtual memory exhausted|died due to signal 9": (
-        "the compiler ran out of memory ({}); free some"
+}
+_CUT_SHORT = re.compile(r"\A\s*\Z|Compilation terminated|nvcc: Terminated|Failed to preprocess")
+# These may come from any program of the toolchain, before or after an error that follows from them.
+_ACCIDENTS = {
+    r"No space left on device|Disk quota exceeded": "the disk is full ({}); free space",
+    r"Killed signal terminated|virtual memory exhausted|(due to|terminated with) signal 9\b"
+    r"|(^|command: )Killed$": "the compiler ran out of memory or was killed ({}); free some",
+    r"(Terminated|Interrupt|Hangup) signal terminated|(due to|terminated with) signal (1|2|15)\b"
+    r"|(^|command: )(Terminated|Hangup)$|build stopped: interrupted": (
+        "the compiler was ended from outside ({}); run it again"
     ),
 }
 
@@ -130,7 +138,7 @@ def _blame_dependency(error: BaseException, solution: Solution) -> None:
             name = re.split(r"[^a-z0-9]", dependency.lower())[0]
             if name and (lacking[1] or lacking[2]).lower().startswith(name):
                 raise UnavailableError(
-                    f"{dependency} was not found ({error}); install it"
+                    f"{dependency} was not found ({error}); install it if you trust it"
                 ) from None
     # Anyone can publish a package under a name that a solution has made up.
     unknown = "the solution declares it, so install it if you trust it"
@@ -143,10 +151,12 @@ def _blame_dependency(error: BaseException, solution: Solution) -> None:
         raise UnavailableError(f"{missing} is not installed; {installs[missing]}") from None
 
 
-def error_from(output: str) -> KernelgaugeError:
+def error_from(output: str, status: int = 1) -> KernelgaugeError:
+    """`status` is the compiler's exit status, or minus the signal that ended it."""
+    output += f"\nthe compiler terminated with signal {-status}" * (status < 0)
     words, place = first_error(output)[1], error_place(output, rf"{SOURCES}/(?P<file>.+?)")
     where = f"{place[0]}:{place[1]}: " if place else ""
-    return _machine_fault(words) or BuildError(where + words, log=output)
+    return _accident(output) or _machine_fault(words) or BuildError(where + words, log=output)
 
 
 def quoted_output(error: BaseException) -> str | None:
@@ -163,6 +173,8 @@ def printed_output(reason: str, log: str) -> str | None:
 
 def extension_error(output: str, sources: str) -> KernelgaugeError:
     """As `error_from`, for a build with torch's toolkit and the flags that `sources` name."""
+    if accident := _accident(output):
+        return accident
     _, words = first_error(output)
     refused = _REFUSED_TARGET.search(words)
     names_it = refused and re.search(rf"(sm|compute)_{refused[1]}\b", sources)
@@ -178,19 +190,37 @@ def extension_error(output: str, sources: str) -> KernelgaugeError:
 
 def first_error(output: str) -> tuple[int, str]:
     """Its line's number, and its words."""
-    # Indented lines quote the source, and a warning's text can hold the word "error" too.
-    faults = [
+    return next(_errors_in(output), (0, output.strip()[-300:] or "the compiler failed"))
+
+
+def _errors_in(output: str) -> Iterator[tuple[int, str]]:
+    return (
         (number, found[0] if pattern is _LINKER else found[1])
-        for number, line in enumerate(output.splitlines())
-        if not line.startswith(" ") and not re.search(r"\b(warning|note)( #\S+)?:", line)
+        for number, line in _own_lines(output)
         for pattern in (_LINKER, _ERROR)
         if (found := pattern.search(line))
-    ]
-    return faults[0] if faults else (0, output.strip()[-300:] or "the compiler failed")
+    )
 
 
-def _machine_fault(words: str) -> UnavailableError | None:
-    remedy = next((text for sign, text in _MACHINE_FAULTS.items() if re.search(sign, words)), None)
+def _own_lines(output: str) -> Iterator[tuple[int, str]]:
+    """Indented lines quote the source, and a warning's text can hold any words."""
+    for number, line in enumerate(output.splitlines()):
+        if not line.startswith(" ") and not re.search(r"\b(warning|note)( #\S+)?:", line):
+            yield number, line
+
+
+def _accident(output: str) -> UnavailableError | None:
+    if _CUT_SHORT.search(output) and not any(_errors_in(output)):
+        return UnavailableError(
+            f"the compiler ended without naming an error ({first_error(output)[1]}); "
+            "check that the disk has room, and run it again"
+        )
+    faults = (_machine_fault(line[-300:].strip(), _ACCIDENTS) for _, line in _own_lines(output))
+    return next(filter(None, faults), None)
+
+
+def _machine_fault(words: str, signs: dict[str, str] = _MACHINE_FAULTS) -> UnavailableError | None:
+    remedy = next((text for sign, text in signs.items() if re.search(sign, words)), None)
     return UnavailableError(remedy.format(words)) if remedy else None
 
 

@@ -35,7 +35,7 @@ def match(folder: Path) -> bool:
     try:
         sums = json.loads((folder / _LIST).read_bytes())
         return all(_hash_of(folder / name) == known for name, known in sums.items())
-    except (OSError, ValueError):
+    except (OSError, ValueError, AttributeError):
         return False
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kernelgauge.building.blame import error_from
 from kernelgauge.building.time_limit import TimeLimit
+from kernelgauge.errors import UnavailableError
 
 TIME_LIMIT_S = 600.0
 
@@ -23,7 +24,8 @@ def run(commands: Sequence[Sequence[str]], folder: Path, limit: TimeLimit) -> st
         environment = os.environ | {"LC_ALL": "C", "TMPDIR": Path(scratch).name}
         running = []
         for command in commands:
-            output = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            # In memory, since on a full disk the compiler could not say that the disk is full.
+            output = stack.enter_context(open(os.memfd_create("printed"), "rb"))  # noqa: PTH123
             process = subprocess.Popen(
                 command,
                 cwd=folder,
@@ -36,11 +38,16 @@ def run(commands: Sequence[Sequence[str]], folder: Path, limit: TimeLimit) -> st
             stack.callback(_kill_if_running, process)
             running.append((process, output))
         for process, output in running:
-            status = limit.wait(process.pid, process.wait)
+            try:
+                status = limit.wait(process.pid, process.wait)
+            except TimeoutError:
+                if limit.was_stopped:
+                    raise UnavailableError("a signal stopped the compiler; run it again") from None
+                raise
             output.seek(0)
             printed.append(output.read(1 << 24).decode(errors="replace"))
             if status:
-                raise error_from(printed[-1])
+                raise error_from(printed[-1], status)
     return "".join(printed)
 
 

@@ -10,8 +10,8 @@ from typing import TypeVar
 import psutil
 
 _T = TypeVar("_T")
-_Progress = dict[psutil.Process, tuple[float, bool]]
-"""For a process and each descendant, its CPU time and whether it is ready to run."""
+_Progress = dict[psutil.Process, tuple[float, str]]
+"""For a process and each descendant, its CPU time and its status."""
 _POLL_S = 0.25
 _LONGEST_POLL_S = 2 * _POLL_S  # in a longer one, this process was stopped too, as by `docker pause`
 
@@ -20,6 +20,8 @@ class TimeLimit:
     def __init__(self, seconds: float, stop: threading.Event | None = None) -> None:
         """Setting `stop` uses it up at once."""
         self.seconds, self._left_s, self._stop = seconds, seconds, stop or threading.Event()
+        self.was_stopped = False
+        """Some of the time went by while a signal had stopped one of the processes."""
 
     def wait(self, pid: int, attempt: Callable[[float], _T]) -> _T:
         """For a process and its descendants. `attempt` waits for at most so many seconds, and
@@ -35,7 +37,9 @@ class TimeLimit:
             spent_s = min(now_s - polled_s, _LONGEST_POLL_S)
             # What a short-lived process has used can't be known, so it earns no time.
             lasting = now.keys() & before.keys()
-            if any(now[member][1] for member in lasting):
+            statuses = {now[member][1] for member in lasting}
+            self.was_stopped |= psutil.STATUS_STOPPED in statuses
+            if psutil.STATUS_RUNNING in statuses:
                 spent_s = min(spent_s, sum(now[m][0] - before[m][0] for m in lasting))
             self._left_s, polled_s, before = self._left_s - spent_s, now_s, now
             if self._left_s <= 0:
@@ -50,5 +54,5 @@ def _progress(pid: int) -> _Progress:
         for member in (root, *root.children(recursive=True)):
             with suppress(psutil.Error):
                 cpu_s = sum(member.cpu_times()[:4])  # with those of its children that have ended
-                found[member] = cpu_s, member.status() == psutil.STATUS_RUNNING
+                found[member] = cpu_s, member.status()
     return found

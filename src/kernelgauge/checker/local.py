@@ -11,7 +11,7 @@ from kernelgauge.authoring.sizes import Sizes
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
-from kernelgauge.evaluating.plan import Skip
+from kernelgauge.evaluating.plan import Skip, in_order
 from kernelgauge.formats import Solution, Trace
 
 _CLOSING_S = 0.1
@@ -46,16 +46,7 @@ class LocalEvaluator:
         with self._with_current_imports():
             dataset = self.lookup.dataset_for(solutions, reference, sizes, config.timeout_seconds)
             self._coordinator.run(dataset, keep, planned, compile_anyway=True, config=config)
-        order = [
-            (name, trace.workload.uuid, solution.name)
-            for name, workloads in dataset.workloads.items()
-            for trace in workloads
-            for solution in dataset.solutions[name]
-        ]
-        places = {key: place for place, key in enumerate(order)}
-        return sorted(
-            results, key=lambda r: places[r.definition, r.workload.uuid, r.solution or ""]
-        )
+        return in_order(results, dataset)
 
     def close(self) -> None:
         """Evaluations that are under way fail."""

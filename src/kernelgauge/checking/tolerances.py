@@ -91,7 +91,7 @@ class Tolerance(Rule):
         got, wanted = self._as_floats(found, expected)
         wrong = self.outside(got, wanted)
         if self.rejects_non_finite:
-            wrong |= ~got.isfinite()
+            wrong |= ~got.isfinite() | ~wanted.isfinite()
         return (2 + (got - wanted).abs().nan_to_num(math.inf, math.inf)).where(wrong, 0)
 
     def accepts(self, errors: Errors) -> bool:

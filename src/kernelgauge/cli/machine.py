@@ -1,5 +1,6 @@
 """`doctor` and `cache`."""
 
+import signal
 import sys
 from argparse import Namespace
 
@@ -9,7 +10,7 @@ from rich.table import Table
 from kernelgauge.authoring.doctor import examine
 from kernelgauge.building import cache as build_cache
 from kernelgauge.building.fast.machine import prepare
-from kernelgauge.cli.console import show, tell
+from kernelgauge.cli.console import show, stop_as_on_ctrl_c, tell
 from kernelgauge.report.output import plain
 
 
@@ -26,6 +27,7 @@ def cache(arguments: Namespace) -> None:
     if arguments.action == "clear":
         build_cache.clear()
     elif arguments.action == "prepare":
+        stop_as_on_ctrl_c(signal.SIGTERM, signal.SIGHUP)
         tell("compiling what fast builds share", "dim")
         prepare(lambda name, done, total: tell(f"[{done}/{total}] {name}", "dim"))
     table = Table("", "entries", "size", "", box=None, header_style="dim")

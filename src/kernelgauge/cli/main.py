@@ -18,6 +18,7 @@ from kernelgauge.errors import KernelgaugeError, StorageError
 def main(argv: Sequence[str] | None = None) -> int:
     """0 when done, 1 for a wrong kernel or a failure to write, 2 on bad input."""
     top = parser()
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: PTH123, SIM115 - None if it is closed
     arguments = top.parse_args(argv)
     if arguments.command is None:
         top.print_help(sys.stderr)

@@ -151,5 +151,10 @@ def save_file(path: Path, data: bytes) -> None:
 
 def require_new_folder(folder: Path, remedy: str = "name a new folder") -> None:
     """An empty one will do."""
+    if draft := next(folder.glob(".*.part"), None):
+        raise InputError(
+            f"{draft}: is the draft of a command that still runs or was killed; "
+            f"remove it, or {remedy}"
+        )
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: is not empty; {remedy}")

@@ -167,19 +167,21 @@ class Executor:
             self._advance()
 
     def _judge(self, batch: JobBatch) -> None:
-        handle, run, undone, is_begun = batch.worker.handle, batch.run, list(batch.jobs), False
+        handle, run, undone, is_begun = batch.worker.handle, batch.run, [*batch.assignments], False
         try:
             handle.ping()  # a loss that came before the work is not held against it
             is_begun = True
-            for assignment in batch.assignments:
-                given_up = Report(skipped=_GIVEN_UP) if run.gives_up_on(assignment.job) else None
-                run.results.put(_result(assignment.job, given_up or handle.evaluate(assignment)))
-                del undone[0]
+            while undone:
+                given_up = Report(skipped=_GIVEN_UP) if run.gives_up_on(undone[0].job) else None
+                report = given_up or handle.evaluate(undone[0])
+                run.results.put(_result(undone.pop(0).job, report))
+                if report.has_hung:  # from the smallest up, it hangs once more at the most
+                    undone.sort(key=lambda assignment: assignment.job.size_bytes)
         except UnavailableError as error:
             self._lose(batch.worker, error)
         with self._changed:
             run.losses[batch.jobs[0].solution_hash] += is_begun and bool(undone)
-            self._scheduler.judged(batch, undone)
+            self._scheduler.judged(batch, [assignment.job for assignment in undone])
             self._advance()
 
     def _lose(self, worker: ReadyWorker, error: Exception) -> None:

@@ -49,7 +49,7 @@ _MOST_SPARES = 8
 _USUAL_BUFFERS, _LOW_MEMORY_BUFFERS = 10, 2
 # Rechecks run the reference a dozen times, in float64 too, and may build a model first.
 _VARIANT_S, _CALLS_PER_VARIANT = 120, 200
-_KILLED_FROM_OUTSIDE = re.compile(r"its process was killed by SIG(KILL|TERM|HUP|INT)\b")
+_FROM_OUTSIDE = re.compile(r"its process was (stopped|killed by SIG(KILL|TERM|HUP|INT)\b)")
 _USUAL_TYPES = {DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16}
 
 
@@ -143,7 +143,7 @@ class _Judge:
         except (Rejection, UnavailableError) as error:
             is_short = is_out_of_memory(error) or getattr(error, "cause", "") == "out_of_memory"
             # Spares and other workloads may have taken the memory, and anyone can send a signal.
-            if (is_short or _KILLED_FROM_OUTSIDE.match(str(error))) and not is_alone:
+            if (is_short or _FROM_OUTSIDE.match(str(error))) and not is_alone:
                 traceback.clear_frames(error.__traceback__)
                 self.pool.kill(spares_too=True)
                 self._references.clear_for(job)

@@ -18,6 +18,7 @@ from kernelgauge.formats import (
     Trace,
     Workload,
 )
+from kernelgauge.formats.definition import call_bytes
 from kernelgauge.formats.ownership import Owner
 from kernelgauge.formats.provenance import BuildPath, Provenance
 from kernelgauge.timing.sampling import Sample
@@ -145,6 +146,10 @@ class Job(Message):
     """Set in the job that a judge makes for the backward pass, whose definition is the step's."""
 
     @property
+    def size_bytes(self) -> int:
+        return call_bytes(self.definition, self.workload.axes)
+
+    @property
     def reference_key(self) -> tuple[object, ...]:
         workload = (self.workload.uuid, self.workload_hash, self.seed)
         step = self.gradients and (*self.gradients.outputs, *self.gradients.parameters)
@@ -192,6 +197,8 @@ class Report(Message):
     """Why there is no verdict: a fault of the reference, the workload or the machine."""
     spent: bool = False
     """The judge can't go on, and must be replaced."""
+    has_hung: bool = False
+    """The reference did not finish, so larger workloads will be skipped."""
     resend: bool = False
     """The job was not begun; the next judge gets it."""
     seconds: dict[str, float] = {}

@@ -15,7 +15,7 @@ from kernelgauge.errors import InputError, suggestion
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.messages import Job
 from kernelgauge.evaluating.sizing import Deriver, by_tensors, sized
-from kernelgauge.formats import Definition, Evaluation, EvaluationStatus, Solution, Workload
+from kernelgauge.formats import Definition, Evaluation, EvaluationStatus, Solution, Trace, Workload
 from kernelgauge.formats.definition import definition_hash
 from kernelgauge.formats.solution import solution_hash
 from kernelgauge.formats.workload import check_fit
@@ -71,6 +71,24 @@ def select(
                 reason = _NO_REFERENCE if isinstance(found, Definition) else str(found)
                 planned += [Skip(name, w, s.name, reason) for w in group for s in chosen[name]]
     return planned
+
+
+def in_order(results: Iterable[Trace | Skip], dataset: TraceSet) -> list[Trace | Skip]:
+    """By workload and then by solution, as the dataset lists them."""
+    listed = (
+        (name, trace.workload.uuid, solution.name)
+        for name, workloads in dataset.workloads.items()
+        for trace in workloads
+        for solution in dataset.solutions.get(name, ())
+    )
+    places = {key: place for place, key in enumerate(listed)}
+
+    def place_of(result: Trace | Skip) -> int:
+        name, uuid, solution = result.definition, result.workload.uuid, result.solution or ""
+        uncast = uuid if (name, uuid, solution) in places else uuid.rpartition(",")[0]
+        return places[name, uncast, solution]
+
+    return sorted(results, key=place_of)
 
 
 def _jobs(

@@ -110,7 +110,8 @@ class CandidateHandle:
         try:
             reply = limit.wait(pid, functools.partial(self.process.receive, Reply))
         except TimeoutError:
-            raise Rejection("timeout", f"did not finish within {limit.seconds:g} s") from None
+            stop = "its process was stopped by a signal, and " * limit.was_stopped
+            raise Rejection("timeout", f"{stop}did not finish within {limit.seconds:g} s") from None
         except Ended as ended:
             if self._is_confined and (breach := breach_of(ended.status)):
                 raise Rejection("exit", breach) from None

@@ -16,7 +16,6 @@ from kernelgauge.evaluating.precompiling.orders import needs_building, order_for
 from kernelgauge.evaluating.schedule import reference_bytes
 from kernelgauge.evaluating.worker import Worker
 from kernelgauge.formats import Trace
-from kernelgauge.formats.definition import call_bytes
 
 _GUARDS_BYTES = 1 << 18  # enough for the bands of a buffer with many tensors
 
@@ -91,7 +90,7 @@ def _grouped(workloads: list[list[Job]], shares: int, budget_bytes: int) -> list
 
 def _held_bytes(jobs: list[Job], budget_bytes: int) -> int:
     """What a workload's reference data takes while it waits for its other solutions."""
-    buffer_bytes = call_bytes(jobs[0].definition, jobs[0].workload.axes) + _GUARDS_BYTES
+    buffer_bytes = jobs[0].size_bytes + _GUARDS_BYTES
     return reference_bytes(buffer_bytes, budget_bytes) if len(jobs) > 1 else 0
 
 

@@ -5,6 +5,8 @@ import contextlib
 import json
 import socket
 import subprocess
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from kernelgauge.formats.definition import conventions, definition_hash
 from kernelgauge.formats.record import VERSION
 
 _LEAST_LIMIT_S = 120  # the first answer waits for torch's import
+_LOCKS = 16
 
 Deriver = Callable[[Derive, float], Derived]
 """Runs a reference on a worker's device, within a time limit."""
@@ -56,6 +59,27 @@ def size_ahead(definition: Definition, derive: Deriver, limit_s: float) -> None:
             _remember(definition, derive(order, max(limit_s, _LEAST_LIMIT_S)).definitions[0])
         except InputError as error:
             raise InputError(f"reference: {error}; fix the problem's file") from None
+
+
+class SharedSizing:
+    """`size_ahead` for many threads: those that wait for one problem share its answer or fault."""
+
+    def __init__(self, derive: Deriver) -> None:
+        self._derive, self._locks = derive, [threading.Lock() for _ in range(_LOCKS)]
+        self._faults: dict[int, tuple[str, float, str]] = {}
+        """By lock, the last problem that failed, when, and why."""
+
+    def size(self, definition: Definition, limit_s: float) -> None:
+        key, asked_s = definition_hash(definition), time.monotonic()
+        with self._locks[slot := hash(key) % _LOCKS]:
+            failed, failed_s, fault = self._faults.get(slot, ("", 0, ""))
+            if failed == key and failed_s > asked_s:
+                raise InputError(fault)
+            try:
+                size_ahead(definition, self._derive, limit_s)
+            except InputError as error:
+                self._faults[slot] = key, time.monotonic(), str(error)
+                raise
 
 
 def by_tensors(

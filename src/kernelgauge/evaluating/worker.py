@@ -20,7 +20,6 @@ from kernelgauge.evaluating.messages import (
     Devices,
     FindDevices,
     Hello,
-    Job,
     Ready,
     Report,
 )
@@ -29,7 +28,6 @@ from kernelgauge.evaluating.processes.children import STOPPED, Child, Ended, Los
 from kernelgauge.evaluating.processes.launching import ForkServer, fork_server
 from kernelgauge.evaluating.sandbox.warden import breach_of
 from kernelgauge.formats import Solution
-from kernelgauge.formats.definition import call_bytes
 
 
 class Worker(Protocol):
@@ -183,7 +181,7 @@ class LocalWorker:
         fatal = self._fatal.get((None, job.reference_key)) or self._fatal.get(
             (job.run, job.reference_key)
         )
-        if _size_of(job) >= self._hung.get((job.run, job.definition_hash), math.inf):
+        if job.size_bytes >= self._hung.get((job.run, job.definition_hash), math.inf):
             fatal = fatal or _HUNG_BEFORE
         report = Report(skipped=fatal)
         with self._minding_the_server():
@@ -282,13 +280,10 @@ class LocalWorker:
             # A death may be the machine's doing, and costs little to try again in a later run.
             self._fatal[job.run if isinstance(error, Ended) else None, job.reference_key] = reason
             if isinstance(error, TimeoutError):
-                self._hung[job.run, job.definition_hash] = _size_of(job)
+                self._hung[job.run, job.definition_hash] = job.size_bytes
+                report.has_hung = True
         self._process.take_output()
         return report
-
-
-def _size_of(job: Job) -> int:
-    return call_bytes(job.definition, job.workload.axes)
 
 
 def _build_slots() -> int:

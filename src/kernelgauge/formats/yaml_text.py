@@ -17,6 +17,8 @@ def read_yaml(text: str | bytes, origin: object) -> Any:
         return yaml.safe_load(text)
     except RecursionError:
         raise InputError(f"{origin}: is nested too deeply, or within itself; flatten it") from None
+    except (LookupError, AttributeError):  # PyYAML's, as for "!!bool x"
+        raise InputError(f"{origin}: has a value that does not fit its !! tag; fix it") from None
     except (yaml.YAMLError, ValueError) as error:
         words = (
             str(error).replace('in "<unicode string>",', "at").replace('in "<byte string>",', "at")

@@ -21,6 +21,15 @@ Status = Literal["pending", "running", "completed", "failed", "cancelled"]
 Backend = Literal["triton", "cuda"]
 
 
+def warnings_about(unknown: list[str], known: list[str]) -> list[str]:
+    def remedy(name: str) -> str:
+        is_setting = "settings" in known and name in BenchmarkConfig.model_fields
+        return 'put it in "settings"' if is_setting else suggestion(name, known)
+
+    names = (name[:100] for name in unknown[:_MOST_WARNINGS])
+    return [f'the unknown field "{name}" was ignored; {remedy(name)}' for name in names]
+
+
 class Request(BaseModel):
     model_config = ConfigDict(extra="allow")
 
@@ -28,13 +37,7 @@ class Request(BaseModel):
         return [*(self.model_extra or ())]
 
     def warnings(self) -> list[str]:
-        def remedy(name: str) -> str:
-            if name in BenchmarkConfig.model_fields:
-                return 'put it in "settings"'
-            return suggestion(name, [*type(self).model_fields])
-
-        unknown = (name[:100] for name in self.unknown_fields()[:_MOST_WARNINGS])
-        return [f'the unknown field "{name}" was ignored; {remedy(name)}' for name in unknown]
+        return warnings_about(self.unknown_fields(), [*type(self).model_fields])
 
     @model_validator(mode="after")
     def _is_unicode(self) -> Any:

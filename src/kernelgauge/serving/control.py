@@ -1,14 +1,18 @@
 """Whether a candidate that got no verdict, or the machine or the problem, is to blame.
 
 A candidate can raise the very errors of a missing GPU. So the problem's own model is evaluated as
-a control, and the server itself looks for what the candidate's language needs.
+a control, and the server itself looks for the tools and the disk space that a build needs.
 """
 
 import importlib.util
+import os
+import shutil
+import tempfile
 from datetime import datetime
+from pathlib import Path
 
 from kernelgauge.backends import is_triton_interpreted
-from kernelgauge.building import toolchain
+from kernelgauge.building import cache, toolchain
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.plan import Skip
 from kernelgauge.formats import Evaluation, EvaluationStatus, Record, Solution, Trace
@@ -17,9 +21,26 @@ from kernelgauge.serving.bodies import Backend
 
 SOURCE = "class ModelNew(Model): pass\n"
 _KEPT = {"version", "definition_hash", "workload_hash", "seed", "settings"}
+_BUILD_BYTES = 256 << 20
 
 
-def has_tools(backend: Backend, has_gpu: bool) -> bool:
+def can_build(backend: Backend, has_gpu: bool) -> bool:
+    """The control is no evidence of that: it compiles nothing, and its source may be cached."""
+    try:
+        triton = os.environ.get("TRITON_CACHE_DIR") or os.environ.get("TRITON_HOME")
+        places = [cache.cache_root(), Path(tempfile.gettempdir())]
+        places += [Path(triton) if triton else Path.home() / ".triton"] * (backend == "triton")
+        return all(map(_has_room, places)) and _has_tools(backend, has_gpu)
+    except OSError:
+        return False
+
+
+def _has_room(place: Path) -> bool:
+    folder = next(filter(Path.exists, (place, *place.absolute().parents)))
+    return shutil.disk_usage(folder).free >= _BUILD_BYTES
+
+
+def _has_tools(backend: Backend, has_gpu: bool) -> bool:
     if backend == "triton":
         return (has_gpu or is_triton_interpreted()) and bool(importlib.util.find_spec("triton"))
     try:

@@ -47,6 +47,12 @@ class Candidate(Request):
     run_triton_detection: bool | None = None
     settings: dict[str, Any] = {}
 
+    @field_validator("kernel_code")
+    @classmethod
+    def _as_unicode(cls, code: str) -> str:
+        """A model's text may stop in the middle of a surrogate pair, and still needs a verdict."""
+        return code.encode(errors="replace").decode()
+
     @field_validator("entry_point")
     @classmethod
     def _names_a_class(cls, name: str) -> str:

@@ -11,11 +11,12 @@ from typing import Any
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import CallToolResult, TextContent, ToolAnnotations
 
 from kernelgauge import __version__
 from kernelgauge.agents.mcp_tools import McpTools
 from kernelgauge.errors import KernelgaugeError
+from kernelgauge.serving.bodies import warnings_about
 
 _INSTRUCTIONS = """\
 Checks and times GPU kernels. Read a definition with get_definition, start from get_stub, and call
@@ -25,9 +26,21 @@ For an operator that list_definitions lacks, call add_problem first."""
 _LAST_ANSWERS_S = 3
 
 
+class _Server(MCPServer[Any]):
+    async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
+        """The SDK drops an argument that the tool does not have, in silence."""
+        result = await super().call_tool(name, arguments, context)
+        (tool,) = (tool for tool in await self.list_tools() if tool.name == name)
+        known = [*tool.input_schema["properties"]]
+        if isinstance(result, CallToolResult):
+            for warning in warnings_about([key for key in arguments if key not in known], known):
+                result.content.append(TextContent(type="text", text=f"Warning: {warning}"))
+        return result
+
+
 def serve(tools: McpTools) -> None:
     """Until the client closes standard input."""
-    server = MCPServer(
+    server = _Server(
         "kernelgauge", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING"
     )
     reading = (

@@ -83,7 +83,7 @@ def _add_server_routes(app: FastAPI, service: Service, stop: Callable[[], None])
         return {
             **(
                 {"status": "error", "detail": fault}
-                if (fault := service.store.fault)
+                if (fault := service.store.current_fault())
                 else {"status": "ok"}
             ),
             "workers": [{"device": name, "healthy": works} for name, works in devices.items()],

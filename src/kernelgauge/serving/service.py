@@ -12,8 +12,8 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, KernelgaugeError, StorageError, UnavailableError
 from kernelgauge.evaluating.config import BenchmarkConfig, for_one_request
 from kernelgauge.evaluating.coordinator import Coordinator
-from kernelgauge.evaluating.plan import Skip
-from kernelgauge.evaluating.sizing import size_ahead
+from kernelgauge.evaluating.plan import Skip, in_order
+from kernelgauge.evaluating.sizing import SharedSizing
 from kernelgauge.formats import Solution, Trace
 from kernelgauge.formats.reading import parse
 from kernelgauge.serving import control
@@ -28,7 +28,6 @@ _TASKS_PER_DEVICE, _TASKS_PRECOMPILING = 4, 12
 # A task may be what kills the server. After this many crashes it runs alone, and then it fails.
 _SUSPECT_STARTS, _MOST_STARTS = 2, 4
 _RETRY_S, _EXPIRING_S = 2, 5
-_SIZING_LOCKS = 16
 
 
 class Service:
@@ -52,7 +51,7 @@ class Service:
         """By the number of the work. Cancelling one stops that."""
         self._is_alone = self._has_gpu = False
         self._reviving, self._devices = threading.Lock(), dict[str, bool]()
-        self._sizing = [threading.Lock() for _ in range(_SIZING_LOCKS)]
+        self._sizing = SharedSizing(self._coordinator.derive)
         self.on_finish: Callable[[int], None] = lambda number: None
         """Called from another thread, with the number of work that has ended or lost a task."""
 
@@ -181,7 +180,7 @@ class Service:
         key, solution = self._key(submission), submission.solution
         results = self._results(submission, solution, wanted)
         skip = next((result for result in results if isinstance(result, Skip)), None)
-        if skip and submission.backend and control.has_tools(submission.backend, self._has_gpu):
+        if skip and submission.backend and control.can_build(submission.backend, self._has_gpu):
             controls = self._results(submission, model_solution(control.SOURCE), wanted)
             # Only a skip that comes again after a sound control is the candidate's doing.
             results = self._results(submission, solution, wanted)
@@ -206,9 +205,7 @@ class Service:
                 self._coordinator.run(
                     task_set, results.append, compile_anyway=True, config=config, wanted=wanted
                 )
-                listed = (trace for traces in task_set.workloads.values() for trace in traces)
-                places = {(t.definition, t.workload.uuid): at for at, t in enumerate(listed)}
-                return sorted(results, key=lambda r: places[r.definition, r.workload.uuid])
+                return in_order(results, task_set)
             except UnavailableError as error:
                 with self._reviving:  # so that the tasks try again in turn
                     if not self._stopping.wait(_RETRY_S):
@@ -229,9 +226,7 @@ class Service:
                 f"No workloads found for definition: {name}; check workload_uuids against {known}"
             )
         for definition in task_set.definitions.values():
-            # One process finds a problem's tensors, not one for each task.
-            with self._sizing[hash(definition.reference) % _SIZING_LOCKS]:
-                size_ahead(definition, self._coordinator.derive, limit_s)
+            self._sizing.size(definition, limit_s)
         return task_set
 
 

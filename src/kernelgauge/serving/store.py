@@ -4,12 +4,13 @@ A task is one submission. Identical submissions share one piece of work, which h
 """
 
 import logging
+import shutil
 import sqlite3
 import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from kernelgauge.errors import InputError, KernelgaugeError, StorageError
+from kernelgauge.formats.text import MOST_BYTES
 from kernelgauge.serving.bodies import Outcome, Submission, Task
 
 VERSION = 2
@@ -204,6 +206,14 @@ class TaskStore:
             for task_id in task_ids
         )
         return {int(number) for number, is_unfinished in rows if is_unfinished}
+
+    def current_fault(self) -> str | None:
+        """As `fault`, without waiting for a task to show that it has passed."""
+        with suppress(StorageError, OSError):
+            if self.fault and shutil.disk_usage(self._path).free >= MOST_BYTES:
+                self._execute(f"PRAGMA user_version = {VERSION}")
+                self.fault = None
+        return self.fault
 
     def count_unfinished(self) -> int:
         return int(self._execute(_COUNT_UNFINISHED)[0])

@@ -165,7 +165,8 @@ class _Server:
             _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
             _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its helpers stay its own while it lives
             signal.set_wakeup_fd(-1)
-            for number in (signal.SIGCHLD, signal.SIGTERM):
+            # A KeyboardInterrupt would look like the solution's own exception.
+            for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_DFL)
             for inherited in (
                 self._requests,

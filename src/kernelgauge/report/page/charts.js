@@ -18,7 +18,7 @@ function seriesColor(place) {
 }
 
 function plot(id, traces, xaxis, yaxis, message = "") {
-  const axis = ({ title, show, ...rest }) => ({
+  const axis = ({ title, ticksWithin, ...rest }) => ({
     title: { text: title, font: { size: 12, color: style("--quiet") } },
     gridcolor: style("--line"),
     zeroline: false,
@@ -45,16 +45,24 @@ function plot(id, traces, xaxis, yaxis, message = "") {
   });
 }
 
-// After a zoom, a logarithmic axis whose round ticks are out of view gets finer ones.
+// A zoom may leave an axis's ticks out of view.
 function retick(chart, axes) {
   const changes = {};
-  for (const [name, { show, tickvals }] of Object.entries(axes).filter(([, axis]) => axis.show)) {
-    const [low, high] = chart.layout[name].range.map((power) => 10 ** power);
-    const finer = [0.1, 0.5, 0.9].map((share) => Number((low * (high / low) ** share).toPrecision(3)));
-    const ticks = tickvals.filter((tick) => low <= tick && tick <= high).length > 1 ? tickvals : finer.map((tick, at) => (low <= tick && tick <= high ? tick : [low, high][at % 2]));
-    Object.assign(changes, { [`${name}.tickvals`]: ticks, [`${name}.ticktext`]: ticks.map(show) });
+  for (const [name, { ticksWithin }] of Object.entries(axes).filter(([, axis]) => axis.ticksWithin)) {
+    const { tickvals, ticktext } = ticksWithin(...chart.layout[name].range);
+    Object.assign(changes, { [`${name}.tickvals`]: tickvals, [`${name}.ticktext`]: ticktext });
   }
   return Plotly.relayout(chart, changes);
+}
+
+// An axis whose whole numbers stand for these names. Up to six are in view.
+function namedAxis(names) {
+  const ticksWithin = (low, high) => {
+    const within = [...names.keys()].filter((place) => low <= place && place <= high);
+    const tickvals = within.filter((_, at) => at % Math.ceil(within.length / 6) === 0);
+    return { tickvals, ticktext: tickvals.map((place) => names[place]) };
+  };
+  return { type: "linear", ...ticksWithin(0, names.length), ticksWithin };
 }
 
 // A logarithmic axis, with round ticks that `show` writes out. Two or more are always in view.
@@ -69,7 +77,14 @@ function logAxis(title, values, show, base = 10) {
   for (let at = Math.floor(low / stride) * stride; at <= high; at += stride) {
     tickvals.push(...steps.map((step) => step * base ** at));
   }
-  const axis = { title, type: "log", show, tickvals, ticktext: tickvals.map(show) };
+  const ticksWithin = (...powers) => {
+    const [from, to] = powers.map((at) => 10 ** at);
+    const isIn = (tick) => from <= tick && tick <= to;
+    const finer = [0.1, 0.5, 0.9].map((share) => Number((from * (to / from) ** share).toPrecision(3)));
+    const ticks = tickvals.filter(isIn).length > 1 ? tickvals : finer.map((tick, at) => (isIn(tick) ? tick : [from, to][at % 2]));
+    return { tickvals: ticks, ticktext: ticks.map(show) };
+  };
+  const axis = { title, type: "log", ticksWithin, tickvals, ticktext: tickvals.map(show) };
   if (tickvals.filter((tick) => least <= tick && tick <= most).length > 1) return axis;
   const ends = [tickvals.findLast((tick) => tick <= least) / 1.1, tickvals.find((tick) => tick >= most * 1.05) * 1.1];
   return { ...axis, range: ends.map(Math.log10) };

@@ -133,8 +133,7 @@ function measuresOfSize(cases) {
   const moved = ({ limit }) => (limit?.time_ms ? limit.read_bytes + limit.written_bytes : undefined);
   sizes.push({ name: "bytes moved", of: moved, show: (bytes) => amount(bytes, "B") });
   const places = new Map(cases.map((workload, place) => [workload, place]));
-  const ticked = cases.filter((_, place) => place % Math.ceil(cases.length / 6) === 0);
-  const ticks = { type: "linear", tickvals: ticked.map((workload) => places.get(workload)), ticktext: ticked.map((workload) => label(workload.axes.map(([, size]) => size).join(", ") || workload.label)) };
+  const ticks = namedAxis(cases.map((workload) => label(workload.axes.map(([, size]) => size).join(", ") || workload.label)));
   const told = ({ of }) => new Set(cases.map(of)).size;
   const usable = sizes.filter((size) => cases.every((workload) => size.of(workload) !== undefined) && told(size) > 1);
   return [...usable.sort((a, b) => told(b) - told(a)), { name: "workload", of: (workload) => places.get(workload), ticks }];

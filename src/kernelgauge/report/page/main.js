@@ -32,6 +32,7 @@ class Page {
 
   async restore() {
     for (const [id, otherwise] of [["board", 0], ["kind", "solutions"], ["curve", "fast"], ["filter"], ["only-right"]]) recall(id, otherwise);
+    for (const id of ["ranking", "winners", "rejections"]) byId(id).dataset.order = remembered(id) ?? "";
     this.definition.contest = null;
     this.listDefinitions();
     recall("definition", byId("definition").value);

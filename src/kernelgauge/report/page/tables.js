@@ -7,7 +7,16 @@ const collator = new Intl.Collator("en", { numeric: true });
 
 class Table {
   constructor(home, pageSize, whenEmpty) {
-    Object.assign(this, { home, pageSize, whenEmpty, sortKey: null, descending: false });
+    Object.assign(this, { home, pageSize, whenEmpty });
+  }
+
+  // The order is a column's key, after a minus if it descends. The address keeps it.
+  get sortKey() {
+    return this.home.dataset.order?.replace(/^-/, "");
+  }
+
+  get descending() {
+    return this.home.dataset.order?.startsWith("-");
   }
 
   show(columns, rows) {
@@ -47,8 +56,9 @@ class Table {
 
   header({ key, title, help = "", isNumber, className }) {
     const onclick = () => {
-      this.descending = this.sortKey === key ? !this.descending : isNumber && className !== "name";
-      this.sortKey = key;
+      const descends = this.sortKey === key ? !this.descending : isNumber && className !== "name";
+      this.home.dataset.order = descends ? `-${key}` : key;
+      remember(false);
       this.sort();
       this.focus(key);
     };
