@@ -119,7 +119,7 @@ def test_solutions_get_their_verdicts_in_either_style(tmp_path):
     assert {name: trace.evaluation.kernelgauge.cause for name, trace in found.items()} == {
         **dict.fromkeys(["updates", "updates_and_returns", "returns", "takes_the_default"]),
         "forgets_the_sum": "wrong_values",
-        "broadcasts": "exception",
+        "broadcasts": "wrong_return",
     }
 
 

@@ -11,7 +11,7 @@ from kernelgauge.authoring.sizes import Sizes
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.config import BenchmarkConfig
 from kernelgauge.evaluating.coordinator import Coordinator
-from kernelgauge.evaluating.plan import Skip, in_order
+from kernelgauge.evaluating.plan import Skip, by_workload
 from kernelgauge.formats import Solution, Trace
 
 _CLOSING_S = 0.1
@@ -46,7 +46,9 @@ class LocalEvaluator:
         with self._with_current_imports():
             dataset = self.lookup.dataset_for(solutions, reference, sizes, config.timeout_seconds)
             self._coordinator.run(dataset, keep, planned, compile_anyway=True, config=config)
-        return in_order(results, dataset)
+        names = {name: [s.name for s in listed] for name, listed in dataset.solutions.items()}
+        results.sort(key=lambda result: names[result.definition].index(result.solution or ""))
+        return by_workload(results, dataset)
 
     def close(self) -> None:
         """Evaluations that are under way fail."""

@@ -73,20 +73,14 @@ def select(
     return planned
 
 
-def in_order(results: Iterable[Trace | Skip], dataset: TraceSet) -> list[Trace | Skip]:
-    """By workload and then by solution, as the dataset lists them."""
-    listed = (
-        (name, trace.workload.uuid, solution.name)
-        for name, workloads in dataset.workloads.items()
-        for trace in workloads
-        for solution in dataset.solutions.get(name, ())
-    )
-    places = {key: place for place, key in enumerate(listed)}
+def by_workload(results: Iterable[Trace | Skip], dataset: TraceSet) -> list[Trace | Skip]:
+    """In the dataset's order. A cast workload takes the place of the one that it was made from."""
+    listed = (trace for traces in dataset.workloads.values() for trace in traces)
+    places = {(trace.definition, trace.workload.uuid): at for at, trace in enumerate(listed)}
 
     def place_of(result: Trace | Skip) -> int:
-        name, uuid, solution = result.definition, result.workload.uuid, result.solution or ""
-        uncast = uuid if (name, uuid, solution) in places else uuid.rpartition(",")[0]
-        return places[name, uncast, solution]
+        name, uuid = result.definition, result.workload.uuid
+        return places[name, uuid if (name, uuid) in places else uuid.rpartition(",")[0]]
 
     return sorted(results, key=place_of)
 

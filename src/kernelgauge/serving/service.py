@@ -12,7 +12,7 @@ from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.errors import InputError, KernelgaugeError, StorageError, UnavailableError
 from kernelgauge.evaluating.config import BenchmarkConfig, for_one_request
 from kernelgauge.evaluating.coordinator import Coordinator
-from kernelgauge.evaluating.plan import Skip, in_order
+from kernelgauge.evaluating.plan import Skip, by_workload
 from kernelgauge.evaluating.sizing import SharedSizing
 from kernelgauge.formats import Solution, Trace
 from kernelgauge.formats.reading import parse
@@ -205,7 +205,7 @@ class Service:
                 self._coordinator.run(
                     task_set, results.append, compile_anyway=True, config=config, wanted=wanted
                 )
-                return in_order(results, task_set)
+                return by_workload(results, task_set)
             except UnavailableError as error:
                 with self._reviving:  # so that the tasks try again in turn
                     if not self._stopping.wait(_RETRY_S):
