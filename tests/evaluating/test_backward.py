@@ -54,6 +54,24 @@ class Double(torch.autograd.Function):
 def run(x, w): return Double.apply(x, w)
 """
 DOUBLE = f"def run(x, w): return 2 * x + w\ndef get_inputs(): return [torch.randn(64, {GRAD}), torch.randn(64)]"
+RESIDUAL = f"""
+def run(x, residual): return residual.add_(x), residual.tanh()
+def get_inputs(): return [torch.randn(8, 64, {GRAD}) for _ in range(2)]
+"""
+RESIDUAL_KERNEL = """
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, residual):
+        ctx.mark_dirty(residual.add_(x))
+        ctx.save_for_backward(y := residual.tanh(), residual)
+        return residual, y
+    @staticmethod
+    def backward(ctx, d_residual, dy):
+        through = dy * (1 - ctx.saved_tensors[0] ** 2)
+        return through + d_residual, {}
+def run(x, residual): return Fused.apply(x, residual)
+"""
+SCALES = "def run(x, w): return x.mul_({}).sum(0)\ndef get_inputs(): return [torch.randn(8, 64), torch.randn(64)]"
 TWO = f"""
 def run(x): return x.sin(), x.cos()
 def get_inputs(): return [torch.randn(8, 64, {GRAD})]
@@ -130,6 +148,9 @@ CASES = {
     "breaks_near_ties_otherwise": (None, (POOL, POOL_KERNEL.format("y.max(-1)[0]"))),
     "spreads_a_maximums_gradient": ('output "x.grad"', (POOL, POOL_KERNEL.format("y.mean(-1)"))),
     "overwrites_an_activation": (None, (DOUBLE, IN_PLACE.format("w"))),
+    "updates_a_residual": (None, (RESIDUAL, RESIDUAL_KERNEL.format("through + d_residual"))),
+    "reuses_a_residual": (None, (RESIDUAL, RESIDUAL_KERNEL.format("ctx.saved_tensors[1].data.copy_(through + d_residual)"))),
+    "drops_a_residuals_gradient": ('output "residual.grad"', (RESIDUAL, RESIDUAL_KERNEL.format("through"))),
     "no_backward": (None, (SQUARE, "def run(x): return x.detach() ** 2")),
     "fails_under_autograd": (None, (SQUARE, "def run(x): return torch.mul(x, x, out=torch.empty_like(x))")),
     "no_formula": (None, (SQUARE, CUSTOM_OP)),
@@ -138,6 +159,8 @@ CASES = {
 REQUIRED = {
     "no_backward": ("has no backward", CASES["no_backward"][1]),
     "one_output_detached": ('no backward for "output1"', CASES["one_output_detached"][1]),
+    "scales_in_place": (None, (SCALES.format("w"), SCALES.format("w"))),
+    "scales_in_place_and_halves": ('"w.grad"', (SCALES.format("w"), SCALES.format("(w + w.detach()) / 2"))),
     "model": (None, model()),
     "model_with_other_names": (None, model("dense")),
     "model_without_a_bias_gradient": ('"linear.bias.grad"', model(bias="self.{}.bias.detach()")),

@@ -11,6 +11,25 @@ from kernelgauge.formats.definition import optional_outputs
 from kernelgauge.torch_internals import gradients_of
 
 
+class _Activation(torch.autograd.Function):
+    """A leaf's own memory, as a tensor that may be updated in place. A leaf may not be."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return gradients[0]
+
+
+def updatable_inputs(definition: Definition) -> list[str]:
+    """Those whose update autograd can follow. With `returns`, the update may be the harness's
+    copy, which would overwrite what the call has saved for its backward pass.
+    """
+    return [n for n, spec in definition.inputs.items() if spec.in_place and not definition.returns]
+
+
 class TrainingStep:
     """Takes the inputs, and then a gradient for each of `outputs`. Gives all of the outputs, and
     then the gradients of `inputs` and `parameters`. `forward` and `backward` are its two halves.
@@ -26,6 +45,8 @@ class TrainingStep:
     ) -> None:
         self._function, self._parameters = function, parameters
         self._is_leaf = [name in inputs for name in definition.inputs]
+        updated = updatable_inputs(definition)
+        self._updated = [at for at, name in enumerate(definition.inputs) if name in updated]
         self._names, self._optional = [*definition.outputs], optional_outputs(definition)
         self.count = len(self._names)
         """Of the outputs that `forward` gives."""
@@ -42,10 +63,13 @@ class TrainingStep:
             value.detach().requires_grad_() if is_leaf else value
             for value, is_leaf in zip(values, self._is_leaf, strict=False)
         ]
+        leaves = [value for value, is_leaf in zip(arguments, self._is_leaf, strict=True) if is_leaf]
         with torch.enable_grad():
+            for at in self._updated:
+                enter = _Activation.apply if self._is_leaf[at] else torch.Tensor.detach
+                arguments[at] = enter(arguments[at])
             result = self._function(*arguments)
         outputs = returned_values(result, self._names, self._optional)
-        leaves = [value for value, is_leaf in zip(arguments, self._is_leaf, strict=True) if is_leaf]
         ends = [outputs[place] for place in self._places]
         self._pending = ends, values[len(arguments) :], [*leaves, *self._parameters]
         return outputs

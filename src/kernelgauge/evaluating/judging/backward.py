@@ -14,7 +14,12 @@ import torch
 
 from kernelgauge.building.builder import build_reference, reference_module
 from kernelgauge.building.tracebacks import describe
-from kernelgauge.building.training import TrainingStep, model_function, requiring_gradients
+from kernelgauge.building.training import (
+    TrainingStep,
+    model_function,
+    requiring_gradients,
+    updatable_inputs,
+)
 from kernelgauge.checking.dataflow import is_wide_float
 from kernelgauge.checking.variants import listed
 from kernelgauge.errors import InputError
@@ -43,7 +48,9 @@ def gradients_of_reference(
     inputs = [name for name, spec in specs.items() if spec.requires_grad] or [
         name for name, value in arguments.items() if is_wide_float(value)
     ]
-    inputs = [name for name in inputs if not specs[name].in_place]
+    # An updated input that does not ask for a gradient is state, such as a running mean.
+    asking = [name for name in updatable_inputs(definition) if specs[name].requires_grad]
+    inputs = [name for name in inputs if not specs[name].in_place or name in asking]
     model = problems_model(definition, device)
     parameters = dict(model.named_parameters()) if model is not None else {}
 

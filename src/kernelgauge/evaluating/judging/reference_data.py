@@ -71,8 +71,11 @@ class ReferenceData:
         self.backend = backend
         device = self.device = backend.device
         in_place = tuple(span for span in layout.inputs if definition.inputs[span.name].in_place)
+        # A backward pass may write over an updated activation, which the first trial has judged.
+        activations = job.gradients.inputs if job.gradients else []
+        judged = tuple(span for span in in_place if span.name not in activations)
         self.rules = {
-            span: rule_for(definition, settings, span.dtype) for span in layout.outputs + in_place
+            span: rule_for(definition, settings, span.dtype) for span in layout.outputs + judged
         }
         self.read_only = [span for span in layout.inputs if span not in in_place]
         if conventions(definition).may_overwrite_inputs:
