@@ -87,6 +87,11 @@ def gradients_of(outputs: Sequence[Any], incoming: Sequence[Any], leaves: Sequen
         )
 
 
+def is_zero_without_memory(tensor: Any) -> bool:
+    """Autograd gives such a gradient through `sgn`. Reading its bytes is a segmentation fault."""
+    return bool(tensor._is_zerotensor())
+
+
 @contextlib.contextmanager
 def cpu_allocations() -> Iterator[list[int]]:
     """On exit, the size of each block that this thread took, or the negative of one it freed.

@@ -72,6 +72,11 @@ class Fused(torch.autograd.Function):
 def run(x, residual): return Fused.apply(x, residual)
 """
 SCALES = "def run(x, w): return x.mul_({}).sum(0)\ndef get_inputs(): return [torch.randn(8, 64), torch.randn(64)]"
+SIGN = f"def run(x): return x.sgn()\ndef get_inputs(): return [torch.randn(8, 64, {GRAD})]"
+EMBEDDING = f"""
+def run(ids, table): return F.embedding(ids, table, sparse={{}})
+def get_inputs(): return [torch.randint(0, 50, (9,)), torch.randn(50, 16, {GRAD})]
+"""
 TWO = f"""
 def run(x): return x.sin(), x.cos()
 def get_inputs(): return [torch.randn(8, 64, {GRAD})]
@@ -148,6 +153,9 @@ CASES = {
     "breaks_near_ties_otherwise": (None, (POOL, POOL_KERNEL.format("y.max(-1)[0]"))),
     "spreads_a_maximums_gradient": ('output "x.grad"', (POOL, POOL_KERNEL.format("y.mean(-1)"))),
     "overwrites_an_activation": (None, (DOUBLE, IN_PLACE.format("w"))),
+    "zeros_without_memory": (None, (SIGN, SIGN)),
+    "sparse_for_dense": (None, (EMBEDDING.format(False), EMBEDDING.format(True))),
+    "dense_for_sparse": (None, (EMBEDDING.format(True), EMBEDDING.format(False))),
     "updates_a_residual": (None, (RESIDUAL, RESIDUAL_KERNEL.format("through + d_residual"))),
     "reuses_a_residual": (None, (RESIDUAL, RESIDUAL_KERNEL.format("ctx.saved_tensors[1].data.copy_(through + d_residual)"))),
     "drops_a_residuals_gradient": ('output "residual.grad"', (RESIDUAL, RESIDUAL_KERNEL.format("through"))),

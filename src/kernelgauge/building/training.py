@@ -8,7 +8,7 @@ import torch
 from kernelgauge.building.returns import returned_values, returning_outputs
 from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import optional_outputs
-from kernelgauge.torch_internals import gradients_of
+from kernelgauge.torch_internals import gradients_of, is_zero_without_memory
 
 
 class _Activation(torch.autograd.Function):
@@ -75,9 +75,13 @@ class TrainingStep:
         return outputs
 
     def backward(self) -> list[torch.Tensor]:
-        """A gradient that it leaves out counts as zeros."""
-        found = self.gradients()
-        return [torch.zeros_like(leaf) if given is None else given for leaf, given in found]
+        """Dense gradients. One that it leaves out counts as zeros."""
+        return [
+            torch.zeros_like(leaf)
+            if given is None or is_zero_without_memory(given)
+            else given.to_dense()
+            for leaf, given in self.gradients()
+        ]
 
     def gradients(self) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
         """Each leaf of the last forward pass, with its gradient if it gets one."""

@@ -340,7 +340,9 @@ def _spec(name: str, value: Any, axes: dict[str, object]) -> dict[str, object]:
     dtype = next((d for d in DType if torch_dtype(d) is getattr(value, "dtype", None)), None)
     if dtype is None:
         kind = value.dtype if torch.is_tensor(value) else type(value).__name__
-        raise InputError(f'"{name}" is a {kind}; use numbers, and tensors of the usual types')
+        is_complex = torch.is_tensor(value) and value.is_complex()
+        remedy = "torch.view_as_real" if is_complex else "numbers, and tensors of the usual types"
+        raise InputError(f'"{name}" is a {kind}; use {remedy}')
     return {"shape": _new_axes(name, value.shape, axes), "dtype": dtype}
 
 
