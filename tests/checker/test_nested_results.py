@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import kernelgauge as kg
+
 
 def inputs():
     return [torch.randn(5, 64)]
@@ -78,3 +80,12 @@ def test_a_models_parameters_are_varied_and_trained_behind_a_nested_result(check
         "self.norm(out)", "nn.functional.layer_norm(out, [16])"
     )
     assert checker.check(without_weights, PROBLEM).reason.startswith("hard inputs")
+
+
+def test_a_complex_result_is_refused_with_a_way_to_check_it(checker):
+    def real(x):
+        return torch.view_as_real(torch.fft.rfft(x))
+
+    with pytest.raises(kg.KernelgaugeError, match=r"use torch\.view_as_real"):
+        checker.check(real, lambda x: torch.fft.rfft(x), inputs=lambda: [torch.randn(64)])
+    assert checker.check(real, real, inputs=lambda: [torch.randn(64)])

@@ -112,6 +112,18 @@ def test_a_solutions_file_without_its_class_gets_a_verdict(tmp_path, caplog):
     assert "notes.py" not in caplog.text
 
 
+def test_a_problem_that_no_solution_could_pass_is_refused_with_its_remedy():
+    nested = problem("", "x[0] * x[1]").replace(
+        "[torch.rand(6, 16)]", "[torch.rand(2), [torch.rand(6)] * 2]"
+    )
+    problems = {
+        "lazy": problem("self.fc = nn.LazyLinear(4)", "self.fc(x)"),
+        "nested": nested.replace("(self, x)", "(self, n, x)"),
+    }
+    found = check_files({name: (p, "class ModelNew(Model): pass") for name, p in problems.items()})
+    assert "give it its sizes" in found["lazy"] and "give each by itself" in found["nested"]
+
+
 def test_loading_a_solution_imports_no_sympy(device):
     """It takes seconds, and torch.randn on the meta device would import it."""
     drawing = problem("", "x.abs()").replace("torch.rand(", "torch.randn(")

@@ -77,14 +77,16 @@ def kernelgauge_arguments(inputs):
     import inspect, torch
 
     if not kernelgauge_others:
-        kernelgauge_others["kept"] = []
-        parameters = inspect.signature(Model.forward).parameters.values()
+        kept, parameters = [], inspect.signature(Model.forward).parameters.values()
         # Drawing on the meta device imports sympy, which takes seconds.
         if len(parameters) != len(inputs) + 1 or any("*" in str(p)[:1] for p in parameters):
             gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
             with torch.random.fork_rng(devices=gpus):
                 drawn = enumerate(kernelgauge_draw("meta"))
-            kernelgauge_others["kept"] = [(at, v) for at, (v, is_input) in drawn if not is_input]
+            kept = [(at, v) for at, (v, is_input) in drawn if not is_input]
+        if any(torch.is_tensor(v) and v.is_meta for v in torch.utils._pytree.tree_leaves(kept)):
+            raise ValueError("get_inputs gives tensors within a container; give each by itself")
+        kernelgauge_others["kept"] = kept
     arguments = list(inputs)
     for place, value in kernelgauge_others["kept"]:
         arguments.insert(place, value)
@@ -112,6 +114,8 @@ def run(*inputs):
     is_wide = torch.get_default_dtype() is torch.float64
     if (place, is_wide) not in kernelgauge_models:
         model = kernelgauge_model(Model)[0].to(place)
+        if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+            raise ValueError("no solution can share a lazy module's weights; give it its sizes")
         model = model.double() if is_wide else model
         kernelgauge_models[place, is_wide] = kernelgauge_caller(model)
     return kernelgauge_models[place, is_wide](*inputs)
