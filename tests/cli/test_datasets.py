@@ -199,3 +199,14 @@ def test_neighbouring_sizes_keep_the_constraints():
     made.constraints = ["ends == rows + 1", "even % 2 == 0"]
     variants = variants_of(made, workload(rows=1, ends=2, even=4).workload)
     assert [variant.axes for variant in variants] == [{"rows": 2, "ends": 3, "even": 4}]
+
+
+def test_a_packed_reference_file_runs_after_convert(tmp_path, monkeypatch, capsys):
+    kernel = "import torch\ndef run(x, w): x.mul_(w)\n"
+    reference = f"{kernel}def get_inputs(): return [torch.randn(8, 64), torch.randn(64)]"
+    monkeypatch.chdir(write(tmp_path, {"kernel.py": kernel, "scale.py": reference}))
+    assert main(["pack", "kernel.py", "--reference", "scale.py", "--output", "old", "--device", "cpu"]) == 0  # fmt: skip
+    assert main(["convert", "old", "--output", "new"]) == 0
+    assert main(["run", "new", "--device", "cpu"]) == 0
+    printed = "".join(capsys.readouterr())
+    assert "1 passed" in printed and "calling style" not in printed

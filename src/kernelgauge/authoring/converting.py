@@ -16,6 +16,7 @@ from kernelgauge.dataset.layout import results_file, workloads_file
 from kernelgauge.dataset.traceset import TraceSet
 from kernelgauge.dataset.writing import append, new_folder, write_definition, write_solution
 from kernelgauge.errors import InputError
+from kernelgauge.evaluating.cases import GENERATOR
 from kernelgauge.evaluating.sizing import sized
 from kernelgauge.formats import (
     AxisConst,
@@ -192,6 +193,8 @@ def _explicit_solution(solution: Solution, definition: Definition) -> Solution:
 
 
 def _positional_reference(definition: Definition) -> str:
+    if definition.custom_inputs_entrypoint == GENERATOR:  # which reads the signature of `run`
+        return definition.reference
     inputs, run = parameters_of(definition), functions_in(definition.reference)["run"]
     by_name = keyword_places(written_signature(run), inputs, inputs)
     return _positional(definition.reference, "run", definition, by_name)
@@ -215,7 +218,7 @@ def _settle_python(entry: SourceFile, symbol: str, definition: Definition) -> bo
     if not (by_name or binds(signature, len(inputs))):
         return binds(signature, len(inputs) + len(definition.outputs)) or None
     if not _returns_something(function):
-        return None
+        return None if definition.outputs else True
     entry.content = _positional(entry.content, symbol, definition, by_name)
     return False
 
