@@ -217,6 +217,7 @@ def test_a_pass_has_both_times_and_the_peak_memory_beside_the_references(device)
         ("fails_under_autograd", "it fails where gradients are required"),
         ("no_formula", "it has no backward (RuntimeError"),
         ("one_output_detached", 'it has no backward for "output1"'),
+        ("updates_a_residual", '"residual" have gradients; those gradients were not checked'),
         ("overwrites_an_activation", 'it writes over "x"'),
         ("reuses_its_buffers", 'its training step writes over "output.grad" and "x"'),
     ],

@@ -45,8 +45,9 @@ class TrainingStep:
     ) -> None:
         self._function, self._parameters = function, parameters
         self._is_leaf = [name in inputs for name in definition.inputs]
-        updated = updatable_inputs(definition)
-        self._updated = [at for at, name in enumerate(definition.inputs) if name in updated]
+        self._updated = {n: [*definition.inputs].index(n) for n in updatable_inputs(definition)}
+        self.tracked_updates: list[str] = []
+        """The inputs that the last forward pass updated, and that then required gradients."""
         self._names, self._optional = [*definition.outputs], optional_outputs(definition)
         self.count = len(self._names)
         """Of the outputs that `forward` gives."""
@@ -65,11 +66,12 @@ class TrainingStep:
         ]
         leaves = [value for value, is_leaf in zip(arguments, self._is_leaf, strict=True) if is_leaf]
         with torch.enable_grad():
-            for at in self._updated:
+            for at in self._updated.values():
                 enter = _Activation.apply if self._is_leaf[at] else torch.Tensor.detach
                 arguments[at] = enter(arguments[at])
             result = self._function(*arguments)
         outputs = returned_values(result, self._names, self._optional)
+        self.tracked_updates = [n for n, at in self._updated.items() if arguments[at].requires_grad]
         ends = [outputs[place] for place in self._places]
         self._pending = ends, values[len(arguments) :], [*leaves, *self._parameters]
         return outputs

@@ -118,6 +118,8 @@ class Gradients(Message):
     """Of the forward pass."""
     inputs: list[str]
     outputs: list[str]
+    tracked_updates: list[str] = []
+    """Updated inputs whose later uses would send gradients back. A step has no such uses."""
     parameters: dict[str, tuple[DType, list[int]]]
     """A KernelBench model's, with their types and shapes."""
 

@@ -74,6 +74,7 @@ def gradients_of_reference(
         definition=definition,
         inputs=[name for name in inputs if name in reached],
         outputs=outputs,
+        tracked_updates=whole.tracked_updates,
         parameters={n: (_dtype_of(t), [*t.shape]) for n, t in parameters.items() if n in reached},
     )
 
@@ -90,6 +91,9 @@ def in_common(wanted: Gradients, reply: Reply, is_required: bool) -> tuple[Gradi
         warning += ", so those gradients were not checked"
     elif lost := [name for name in wanted.parameters if name not in parameters]:
         warning = f"it holds {listed(lost)} in another form, so those gradients were not checked"
+    elif updated := wanted.tracked_updates:
+        warning = f"later uses of {listed(updated)} have gradients; "
+        warning += "those gradients were not checked"
     if not (outputs and (wanted.inputs or parameters)):
         if is_required:
             raise Rejection("no_backward", f"{warning}; keep the problem's parameters as they are")
