@@ -27,3 +27,13 @@ def test_it_runs_exactly_if_no_written_tensor_shares_an_element(spans):
 def test_what_a_kernel_returns_beside_its_destinations_is_dropped():
     run = writing(lambda x, y: y, [4, 4], [1], lambda reason: reason, returns=False)
     assert run(torch.ones(1), torch.ones(1)) is None
+
+
+def test_a_kernel_may_save_what_it_has_written_for_its_backward_pass():
+    def run(weight, state):
+        state.data.fill_(3)
+        return weight * state
+
+    weight, state = torch.ones((), requires_grad=True), torch.zeros(())
+    writing(run, [4, 4], [1], lambda reason: reason, returns=True)(weight, state).backward()
+    assert weight.grad == 3

@@ -296,6 +296,32 @@ def test_hidden_writes_are_found_and_drawn_inputs_stay_valid(tmp_path):
     assert [result.status for each in making.evaluate(dataset).values() for result in each[-1:]] == ["PASSED"] * 2  # fmt: skip
 
 
+def test_a_batch_norm_trains_with_a_kernel_also_when_it_is_called_twice_in_a_step(tmp_path, device):
+    def step():
+        torch.manual_seed(0)
+        norm, x = nn.BatchNorm1d(8).to(device), torch.randn(6, 8, device=device, requires_grad=True)
+        (norm(x) * norm(x.sin())).sum().backward()
+        return x.grad, norm.weight.grad, norm.running_var
+
+    trace(tmp_path, step, "torch.nn:BatchNorm1d", mode=torch.enable_grad)
+    with kg.enable_apply(stand_in(tmp_path, on=device, step_us=10)) as runtime:
+        found = step()
+    torch.testing.assert_close(found, step())
+    assert totals(runtime) == {"hits": 2}
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_torchs_own_named_tuples_come_back(tmp_path, device, compiles):
+    model = Calling(lambda self, x: (x * self.weight).topk(2)).to(device)
+    x = torch.randn(4, 8, device=device)
+    trace(tmp_path, lambda: model(x), Calling)
+    with torch.no_grad():
+        with kg.enable_apply(stand_in(tmp_path, on=device)) as runtime:
+            found = (compiled(model) if compiles else model)(x)
+        assert type(found) is torch.return_types.topk and totals(runtime) == {"hits": 1}
+        torch.testing.assert_close(found, model(x))
+
+
 @torch.library.custom_op("capturing::cubed", mutates_args=())
 def cubed(x: torch.Tensor, shift: float) -> torch.Tensor:
     return x**3 + shift

@@ -19,6 +19,7 @@ from kernelgauge.cli.main import main
 from kernelgauge.errors import InputError
 from kernelgauge.evaluating.ranges import parse_bounds, range_workloads, sizes_between
 from kernelgauge.formats.reading import parse
+from kernelgauge.runtime.capturing import size_one
 from kernelgauge.runtime.choosing.range_search import midpoints
 
 GRID = making.definition(
@@ -231,3 +232,13 @@ def test_a_captured_targets_range_has_size_one_unless_its_code_differs_there(
     with kg.enable_apply(captured.stand_in(tmp_path)) as runtime, torch.no_grad():
         assert torch.equal(model(row), expected)
     assert captured.totals(runtime) == {"hits" if is_served else captured.UNLIKE: 1}
+
+
+@pytest.mark.parametrize(("dilation", "is_tried"), [(1, True), ((1, 2), False), (2, False)])
+def test_a_dilated_pool_is_never_tried_at_size_one(tmp_path, monkeypatch, dilation, is_tried):
+    """Torch's backward pass would write out of bounds, in the user's own program."""
+    tried = []
+    monkeypatch.setattr(size_one, "_shortened", lambda sizes, x: (tried.append(sizes), x)[1])
+    pool = torch.nn.MaxPool2d(3, padding=1, dilation=dilation, ceil_mode=True)
+    captured.trace(tmp_path, lambda: pool(torch.ones(2, 6, 9)), type(pool))
+    assert captured.definitions(tmp_path) and bool(tried) == is_tried

@@ -15,6 +15,7 @@ from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import conventions
 from kernelgauge.runtime.applying.warm_up import Kernel
 from kernelgauge.runtime.arguments import Call
+from kernelgauge.runtime.capturing.capture import HIDDEN_WRITE
 from kernelgauge.runtime.switch import MISS, Args, without_adapters
 from kernelgauge.torch_internals import current_gpu_query
 
@@ -29,10 +30,8 @@ def wrap(run, on_miss, {sizes}):
         {addresses}
         if {overlap}:
             return on_miss("overlapping arguments")
+        increment_version([{versioned}])
         result = run({arguments})
-        if result is MISS:
-            return MISS
-        increment_version(({written}))
         return {result}
     return writing
 """
@@ -63,7 +62,9 @@ def bind(
         run = functools.partial(without_adapters, run)
     if written := written_indices(definition, call):
         sizes = _sizes_in_bytes(definition, call)
-        run = writing(run, sizes, written, on_miss, returns=not call.with_destinations)
+        names = enumerate(definition.inputs)
+        hidden = tuple(at for at, name in names if HIDDEN_WRITE + name in definition.tags)
+        run = writing(run, sizes, written, on_miss, not call.with_destinations, hidden)
     if device.type == "cuda" and torch.cuda.device_count() > 1:
         run = functools.partial(_on_gpu, run, device.index, current_gpu_query())
     return run
@@ -191,16 +192,24 @@ def _sizes_in_bytes(definition: Definition, call: Call) -> list[int | None]:
 
 
 def writing(
-    run: Run, sizes: list[int | None], written: list[int], on_miss: OnMiss, returns: bool
+    run: Run,
+    sizes: list[int | None],
+    written: list[int],
+    on_miss: OnMiss,
+    returns: bool,
+    hidden: tuple[int, ...] = (),
 ) -> Run:
-    """Falls back where `overlaps` holds, and tells autograd of the tensors that `run` wrote."""
-    wrap = _writing_wrapper(tuple(size is not None for size in sizes), tuple(written), returns)
-    return wrap(run, on_miss, *sizes)
+    """Falls back where `overlaps` holds, and tells autograd of the writes that are not `hidden`.
+
+    It tells first, since `run` may save a written tensor for its own backward pass.
+    """
+    is_tensor = tuple(size is not None for size in sizes)
+    return _writing_wrapper(is_tensor, tuple(written), returns, hidden)(run, on_miss, *sizes)
 
 
 @functools.cache
 def _writing_wrapper(
-    is_tensor: tuple[bool, ...], written: tuple[int, ...], returns: bool
+    is_tensor: tuple[bool, ...], written: tuple[int, ...], returns: bool, hidden: tuple[int, ...]
 ) -> Callable[..., Run]:
     tensors = [at for at, holds in enumerate(is_tensor) if holds]
     pairs = sorted({(min(a, b), max(a, b)) for a in written for b in tensors if a != b})
@@ -209,8 +218,8 @@ def _writing_wrapper(
         arguments=", ".join(f"a{at}" for at in range(len(is_tensor))),
         addresses="; ".join(f"p{at} = a{at}.data_ptr()" for at in tensors),
         overlap=" or ".join(f"-n{a} < p{a} - p{b} < n{b}" for a, b in pairs) or "False",
-        written=", ".join(f"a{at}" for at in written),
-        result="result" if returns else "None",
+        versioned=", ".join(f"a{at}" for at in written if at not in hidden),
+        result="result" if returns else "MISS if result is MISS else None",
     )
     scope: dict[str, Any] = {"MISS": MISS, "increment_version": increment_version}
     exec(compile(source, "<kernelgauge writing>", "exec"), scope)

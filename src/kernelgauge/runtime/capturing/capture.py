@@ -45,6 +45,8 @@ from kernelgauge.runtime.capturing.tensor_attributes import TensorAttributes
 from kernelgauge.torch_internals import Symbols, is_intercepted, version_of
 
 TAG = "captured"
+HIDDEN_WRITE = "hidden_write:"
+"""A tag's start, before the name of an input that the original updates behind autograd's back."""
 AUTOCAST_TAGS = {"autocast:float16": torch.float16, "autocast:bfloat16": torch.bfloat16}
 
 
@@ -133,7 +135,9 @@ def _checked(call: "_Call", target: str, name: str | None) -> Capture:
         definition, replay = call.definition(target), call.replay()
         replay.check(definition, arguments)
     for key in seen.written:  # such as batch_norm's statistics, which torch does not declare
-        definition.inputs[key].in_place = True
+        if not definition.inputs[key].in_place:
+            definition.inputs[key].in_place = True
+            definition.tags.append(HIDDEN_WRITE + key)
     for spec in definition.inputs.values():
         spec.requires_grad &= not spec.in_place
     for place, (key, spec) in enumerate(definition.inputs.items()):

@@ -38,6 +38,10 @@ class Statement:
     @property
     def may_index(self) -> bool:
         """By integers in a tensor or a list, whose range only the device checks."""
+        # A dilated window can miss a short axis, and torch's backward pass then writes past it.
+        if "max_pool" in self.function:
+            dilation = self.kwargs.get("dilation", self.args[4] if len(self.args) > 4 else 1)
+            return {*(dilation if isinstance(dilation, tuple | list) else [dilation])} != {1}
         if self.function.endswith("etitem__"):
             index = self.args[1]
             if list in map(type, index if isinstance(index, tuple) else [index]):

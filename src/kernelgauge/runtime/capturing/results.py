@@ -49,6 +49,8 @@ class Rebuilder:
             return f"loaded({plain_name(value)!r})"
         if kind is tuple:
             return f"({''.join(f'{self.source(item)}, ' for item in value).strip()})"
+        if kind.__module__ == "torch.return_types":  # as from topk
+            return f"{self.source(kind)}({self.source((*value,))})"
         parts = members(value)
         # Made twice, a mutable object would no longer be one object.
         if parts is None or id(value) in self._seen or isinstance(value, torch.nn.Module):
