@@ -176,8 +176,12 @@ REQUIRED = {
 }  # fmt: skip
 
 
-@functools.cache
 def results(device, backward=None):
+    return cached_results(device, backward)
+
+
+@functools.cache
+def cached_results(device, backward):
     cases = REQUIRED if backward else CASES
     return check_files({n: pair for n, (_, pair) in cases.items()}, device, seed=3, backward=backward)  # fmt: skip
 
