@@ -150,7 +150,8 @@ def test_a_full_disk_gives_a_message_and_leaves_no_draft(tmp_path):
     assert os.listdir(tmp_path / "out") == []  # noqa: PTH208
 
 
-def test_the_store_says_when_it_cannot_be_written(tmp_path):
+@pytest.mark.parametrize("gets_a_task", [True, False])
+def test_the_store_says_when_it_cannot_be_written(tmp_path, gets_a_task):
     with closing(TaskStore(tmp_path / "tasks")) as store:
         store._database.execute("PRAGMA busy_timeout = 0")
         with closing(sqlite3.connect(tmp_path / "tasks")) as other, pytest.raises(StorageError):
@@ -159,6 +160,10 @@ def test_the_store_says_when_it_cannot_be_written(tmp_path):
                 store.add(Submission(solution=solution()), "key", 9)
             finally:
                 assert store.count_unfinished() == 0 and "can't be used" in store.current_fault()
+        assert store.count_unfinished() == 0 and "can't be used" in store.fault
+        if gets_a_task:
+            store.add(Submission(solution=solution()), "key", 9)
+            assert store.fault is None
         assert store.current_fault() is None
 
 
