@@ -193,7 +193,8 @@ def _explicit_solution(solution: Solution, definition: Definition) -> Solution:
 
 
 def _positional_reference(definition: Definition) -> str:
-    if definition.custom_inputs_entrypoint == GENERATOR:  # which reads the signature of `run`
+    # Our generator names the inputs after the parameters of `run`, which a wrapper would hide.
+    if definition.custom_inputs_entrypoint == GENERATOR:
         return definition.reference
     inputs, run = parameters_of(definition), functions_in(definition.reference)["run"]
     by_name = keyword_places(written_signature(run), inputs, inputs)

@@ -40,9 +40,10 @@ _MACHINE_FAULTS = {
         "the C++ compiler is incomplete or too old ({}); install g++ 10 or later, or set CXX"
     ),
 }
+# All that nvcc prints when it is killed or can't write. It may print the same after a real error.
 _CUT_SHORT = re.compile(r"\A\s*\Z|Compilation terminated|nvcc: Terminated|Failed to preprocess")
 # These may come from any program of the toolchain, before or after an error that follows from them.
-_ACCIDENTS = {
+_INTERRUPTIONS = {
     r"No space left on device|Disk quota exceeded": "the disk is full ({}); free space",
     r"Killed signal terminated|virtual memory exhausted|(due to|terminated with) signal 9\b"
     r"|(^|command: )Killed$": "the compiler ran out of memory or was killed ({}); free some",
@@ -153,10 +154,11 @@ def _blame_dependency(error: BaseException, solution: Solution) -> None:
 
 def error_from(output: str, status: int = 1) -> KernelgaugeError:
     """`status` is the compiler's exit status, or minus the signal that ended it."""
-    output += f"\nthe compiler terminated with signal {-status}" * (status < 0)
+    if status < 0:
+        output += f"\nthe compiler terminated with signal {-status}"
     words, place = first_error(output)[1], error_place(output, rf"{SOURCES}/(?P<file>.+?)")
     where = f"{place[0]}:{place[1]}: " if place else ""
-    return _accident(output) or _machine_fault(words) or BuildError(where + words, log=output)
+    return _interruption(output) or _machine_fault(words) or BuildError(where + words, log=output)
 
 
 def quoted_output(error: BaseException) -> str | None:
@@ -173,8 +175,8 @@ def printed_output(reason: str, log: str) -> str | None:
 
 def extension_error(output: str, sources: str) -> KernelgaugeError:
     """As `error_from`, for a build with torch's toolkit and the flags that `sources` name."""
-    if accident := _accident(output):
-        return accident
+    if interruption := _interruption(output):
+        return interruption
     _, words = first_error(output)
     refused = _REFUSED_TARGET.search(words)
     names_it = refused and re.search(rf"(sm|compute)_{refused[1]}\b", sources)
@@ -196,26 +198,28 @@ def first_error(output: str) -> tuple[int, str]:
 def _errors_in(output: str) -> Iterator[tuple[int, str]]:
     return (
         (number, found[0] if pattern is _LINKER else found[1])
-        for number, line in _own_lines(output)
+        for number, line in _message_lines(output)
         for pattern in (_LINKER, _ERROR)
         if (found := pattern.search(line))
     )
 
 
-def _own_lines(output: str) -> Iterator[tuple[int, str]]:
-    """Indented lines quote the source, and a warning's text can hold any words."""
+def _message_lines(output: str) -> Iterator[tuple[int, str]]:
+    """All but indented lines, which quote the source, and warnings, which can hold any words."""
     for number, line in enumerate(output.splitlines()):
         if not line.startswith(" ") and not re.search(r"\b(warning|note)( #\S+)?:", line):
             yield number, line
 
 
-def _accident(output: str) -> UnavailableError | None:
+def _interruption(output: str) -> UnavailableError | None:
     if _CUT_SHORT.search(output) and not any(_errors_in(output)):
         return UnavailableError(
             f"the compiler ended without naming an error ({first_error(output)[1]}); "
             "check that the disk has room, and run it again"
         )
-    faults = (_machine_fault(line[-300:].strip(), _ACCIDENTS) for _, line in _own_lines(output))
+    faults = (
+        _machine_fault(line[-300:].strip(), _INTERRUPTIONS) for _, line in _message_lines(output)
+    )
     return next(filter(None, faults), None)
 
 

@@ -11,8 +11,8 @@ from kernelgauge.formats.definition import optional_outputs
 from kernelgauge.torch_internals import gradients_of, is_zero_without_memory
 
 
-class _Activation(torch.autograd.Function):
-    """A leaf's own memory, as a tensor that may be updated in place. A leaf may not be."""
+class _NonLeafAlias(torch.autograd.Function):
+    """A non-leaf alias of a leaf, without a copy. Autograd refuses in-place updates of a leaf."""
 
     @staticmethod
     def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
@@ -67,7 +67,7 @@ class TrainingStep:
         leaves = [value for value, is_leaf in zip(arguments, self._is_leaf, strict=True) if is_leaf]
         with torch.enable_grad():
             for at in self._updated.values():
-                enter = _Activation.apply if self._is_leaf[at] else torch.Tensor.detach
+                enter = _NonLeafAlias.apply if self._is_leaf[at] else torch.Tensor.detach
                 arguments[at] = enter(arguments[at])
             result = self._function(*arguments)
         outputs = returned_values(result, self._names, self._optional)

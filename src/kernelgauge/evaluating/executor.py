@@ -175,7 +175,7 @@ class Executor:
                 given_up = Report(skipped=_GIVEN_UP) if run.gives_up_on(undone[0].job) else None
                 report = given_up or handle.evaluate(undone[0])
                 run.results.put(_result(undone.pop(0).job, report))
-                if report.has_hung:  # from the smallest up, it hangs once more at the most
+                if report.has_hung:  # smallest first, so that one more hang skips all the rest
                     undone.sort(key=lambda assignment: assignment.job.size_bytes)
         except UnavailableError as error:
             self._lose(batch.worker, error)

@@ -110,8 +110,10 @@ class CandidateHandle:
         try:
             reply = limit.wait(pid, functools.partial(self.process.receive, Reply))
         except TimeoutError:
-            stop = "its process was stopped by a signal, and " * limit.was_stopped
-            raise Rejection("timeout", f"{stop}did not finish within {limit.seconds:g} s") from None
+            reason = f"did not finish within {limit.seconds:g} s"
+            if limit.was_stopped:
+                reason = f"its process was stopped by a signal, and {reason}"
+            raise Rejection("timeout", reason) from None
         except Ended as ended:
             if self._is_confined and (breach := breach_of(ended.status)):
                 raise Rejection("exit", breach) from None

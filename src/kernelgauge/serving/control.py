@@ -25,11 +25,12 @@ _BUILD_BYTES = 256 << 20
 
 
 def can_build(backend: Backend, has_gpu: bool) -> bool:
-    """The control is no evidence of that: it compiles nothing, and its source may be cached."""
+    """Whether the tools and the disk space are there. The control passes without either."""
     try:
-        triton = os.environ.get("TRITON_CACHE_DIR") or os.environ.get("TRITON_HOME")
         places = [cache.cache_root(), Path(tempfile.gettempdir())]
-        places += [Path(triton) if triton else Path.home() / ".triton"] * (backend == "triton")
+        if backend == "triton":
+            named = os.environ.get("TRITON_CACHE_DIR") or os.environ.get("TRITON_HOME")
+            places.append(Path(named) if named else Path.home() / ".triton")
         return all(map(_has_room, places)) and _has_tools(backend, has_gpu)
     except OSError:
         return False

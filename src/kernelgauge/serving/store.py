@@ -18,13 +18,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from kernelgauge.errors import InputError, KernelgaugeError, StorageError
-from kernelgauge.formats.text import MOST_BYTES
 from kernelgauge.serving.bodies import Outcome, Submission, Task
 
 VERSION = 2
 
 _log = logging.getLogger(__name__)
 _GROWTH_BYTES = 1 << 30
+_LEAST_FREE_BYTES = 64 << 20  # on a full disk, a small write can still fit in SQLite's log
 _APPLICATION_ID = int.from_bytes(b"KGts", "big")
 _SCHEMA = f"""
 BEGIN;
@@ -208,9 +208,9 @@ class TaskStore:
         return {int(number) for number, is_unfinished in rows if is_unfinished}
 
     def current_fault(self) -> str | None:
-        """As `fault`, without waiting for a task to show that it has passed."""
+        """`fault`, which a test write clears if the store can be written again."""
         with suppress(StorageError, OSError):
-            if self.fault and shutil.disk_usage(self._path).free >= MOST_BYTES:
+            if self.fault and shutil.disk_usage(self._path).free >= _LEAST_FREE_BYTES:
                 self._execute(f"PRAGMA user_version = {VERSION}")
                 self.fault = None
         return self.fault

@@ -48,9 +48,9 @@ def gradients_of_reference(
     inputs = [name for name, spec in specs.items() if spec.requires_grad] or [
         name for name, value in arguments.items() if is_wide_float(value)
     ]
-    # An updated input that does not ask for a gradient is state, such as a running mean.
-    asking = [name for name in updatable_inputs(definition) if specs[name].requires_grad]
-    inputs = [name for name in inputs if not specs[name].in_place or name in asking]
+    # An updated input that requires no gradient is state, such as a running mean.
+    trained = [name for name in updatable_inputs(definition) if specs[name].requires_grad]
+    inputs = [name for name in inputs if not specs[name].in_place or name in trained]
     model = problems_model(definition, device)
     parameters = dict(model.named_parameters()) if model is not None else {}
 

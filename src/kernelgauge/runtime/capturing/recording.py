@@ -38,7 +38,7 @@ class Statement:
     @property
     def may_index(self) -> bool:
         """By integers in a tensor or a list, whose range only the device checks."""
-        # A dilated window can miss a short axis, and torch's backward pass then writes past it.
+        # A dilated window can lie wholly in the padding. Its backward then writes out of bounds.
         if "max_pool" in self.function:
             dilation = self.kwargs.get("dilation", self.args[4] if len(self.args) > 4 else 1)
             return {*(dilation if isinstance(dilation, tuple | list) else [dilation])} != {1}
@@ -85,7 +85,7 @@ class Recorder(TorchFunctionMode):
             raise Uncapturable("uses a tensor that is neither an argument nor an attribute of one")
         versions = [*map(version_of, operands)]
         if name.startswith("conv_transpose"):
-            _fix_channels(*args, **kwargs)
+            _pin_channels(*args, **kwargs)
         is_grouped = name.endswith("grouped_mm") and "scaled" not in name
         result = _fake_grouped_mm(func, *args, **kwargs) if is_grouped else func(*args, **kwargs)
         statement.result = _frozen(result)
@@ -109,7 +109,7 @@ class Recorder(TorchFunctionMode):
         self.statements.append(statement)
 
 
-def _fix_channels(input: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+def _pin_channels(input: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     """On fake tensors, torch 2.8 does not compare a transposed convolution's channels with its
     weight's, so they would stay a variable size.
     """
