@@ -375,6 +375,42 @@ def test_a_cuda_graphs_replays_are_profiled_and_compared(app, capsys):
     assert (found["outputs_agree"], found["steps"], len(found["at_fault"])) == (False, 7, 1)
 
 
+LOOKS_AT_THE_LOCK = """
+import os, pathlib, filelock, torch
+
+@torch.compiler.disable
+def note():
+    locks = [*pathlib.Path(os.environ["KERNELGAUGE_LOCK_PATH"]).glob("*.lock")]
+    try:
+        for path in locks:
+            with filelock.FileLock(path, timeout=0):
+                pass
+        print("free")
+    except filelock.Timeout:
+        print("held")
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        note()
+        return x + 1
+
+x = torch.ones(4, device="cuda")
+for model in (Model(), torch.compile(Model(), backend="eager")):
+    model(x), model(x), note()
+    x = x[:2]
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rank", "expected"), [("0", "held held free free held free"), ("1", "free " * 6)])  # fmt: skip
+def test_a_step_holds_the_gpus_lock_unless_it_compiles(app, monkeypatch, rank, expected):
+    monkeypatch.setenv("RANK", rank)
+    Path("app.py").write_text(LOOKS_AT_THE_LOCK)
+    with measured_program.measured([sys.executable, "app.py"], Path(), Launch()) as (_, folder):
+        lines = (folder.parent / "printed").read_text().splitlines()
+    assert [line for line in lines if line in ("held", "free")] == expected.split()
+
+
 ONE_TOKEN = """
 import torch, one_token
 for entry, shapes in [("linear", [(70, 112)]), ("linear_with_bias", [(70, 112), (70,)]), ("gated_mlp", [(112, 112)] * 3)]:

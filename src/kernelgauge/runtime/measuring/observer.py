@@ -1,6 +1,7 @@
 """Runs within a measured program: times each step, keeps its outputs, and writes the log."""
 
 import atexit
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -28,6 +29,7 @@ from kernelgauge.runtime.dispatch import read_environment
 from kernelgauge.runtime.measuring import log
 from kernelgauge.runtime.measuring.profiling import Profiler
 from kernelgauge.runtime.measuring.steps import Step
+from kernelgauge.timing.locking import device_lock
 from kernelgauge.torch_internals import version_of
 
 _KEPT_OF_A_KIND = 8
@@ -45,11 +47,12 @@ class Observer:
     def __init__(self, folder: Path, profiles: bool) -> None:
         self._folder = folder / str(os.getpid())
         self._folder.mkdir()
-        self._log = log.Log(rank=int(os.environ.get("RANK") or 0))
+        self._log = log.Log(rank=_rank())
         self._profiler = Profiler(self._log) if profiles else None
         self._seen, self._kept_bytes = Counter[str](), 0
         self._dtypes: set[torch.dtype] = set()
         self._trains, self._in_steps = False, set[str]()
+        self._compiled_kinds: set[str] = set()
         read_environment()
         active = routers.active()
         self._applier = active if isinstance(active, Applier) else None
@@ -74,11 +77,12 @@ class Observer:
             for each in step.replayed or (step,):
                 self._profiler.note(kind_of(each), each)
         before, updates = self._hits(), self._updates()
-        _synchronize()
-        started = time.perf_counter()
-        result = step.run()
-        _synchronize()
-        time_ms = 1e3 * (time.perf_counter() - started)
+        with self._lock_for(step, kind):
+            _synchronize()
+            started = time.perf_counter()
+            result = step.run()
+            _synchronize()
+            time_ms = 1e3 * (time.perf_counter() - started)
         self._trains |= self._updates() != updates
         self._trainable.clear()  # or a model that the program drops would stay in memory
         # A graph's replay counts no hit, and may hold any kernel that has had one.
@@ -95,6 +99,18 @@ class Observer:
             )
         )
         return result
+
+    def _lock_for(self, step: Step, kind: str) -> contextlib.AbstractContextManager[None]:
+        """A step takes turns with other measurements on its GPU, except while it compiles.
+
+        Only the first rank does, since ranks that share a GPU wait for each other within a step.
+        """
+        if step.is_compiled and kind not in self._compiled_kinds:
+            self._compiled_kinds.add(kind)
+            return contextlib.nullcontext()
+        if self._log.rank or not torch.cuda.is_initialized():
+            return contextlib.nullcontext()
+        return device_lock(torch.cuda.current_device())
 
     def _hits(self) -> dict[str, int]:
         stats = self._applier.stats() if self._applier else {}
@@ -181,6 +197,12 @@ def _values(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield from _values(
             {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, name
         )
+
+
+def _rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return int(os.environ.get("RANK") or 0)
 
 
 def _synchronize() -> None:
