@@ -30,6 +30,7 @@ def run(tmp_path_factory):
     manager.kernel_spec.argv[0] = sys.executable
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IPYTHONDIR", str(folder))
+        patch.setenv("JAX_PLATFORMS", "cpu")  # on a GPU it would take most of the memory
         manager.start_kernel()
     client = manager.client()
     client.start_channels()
