@@ -153,6 +153,19 @@ def test_what_does_not_load_is_named(tmp_path, name, content, words):
     assert (counts(found), [words in text for text in found.problems]) == ([1, 1, 1, 0], [True])
 
 
+@pytest.mark.parametrize("place", ["definitions/double.json", "problem/definition.json"])
+def test_a_definition_that_repeats_a_key_loads_and_says_so(tmp_path, place):
+    text = definition().model_dump_json()
+    first = '"inputs":{"x":{"shape":null,"dtype":"int8"},'
+    (tmp_path / place).parent.mkdir()
+    (tmp_path / place).write_text(text.replace('"inputs":{', first))
+    opened = kg.TraceSet.from_path(tmp_path)
+    assert opened.definitions["double"].inputs == definition().inputs
+    assert [problem.split(": ", 1)[1] for problem in opened.problems] == [
+        '"x" is a key twice in one object, and only the last counts; rename or remove one'
+    ]
+
+
 def test_huge_files_pipes_and_loops_are_refused_without_reading_them(tmp_path):
     dataset(tmp_path)
     for name in ("solutions/huge.json", "workloads/huge.jsonl"):

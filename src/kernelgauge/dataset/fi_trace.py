@@ -26,11 +26,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelgauge.dataset.layout import files_in
-from kernelgauge.dataset.reading import Collector
+from kernelgauge.dataset.reading import Collector, definition_data
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import ADDED_BELOW, functions_in
-from kernelgauge.formats.reading import data_of, record_of
+from kernelgauge.formats.reading import record_of
 from kernelgauge.formats.roles import role_of
 from kernelgauge.formats.text import read_text
 
@@ -67,7 +67,7 @@ def is_traced(path: Path) -> bool:
 def add_definition(path: Path, collector: Collector) -> None:
     """From any definition's file. One that `fi_trace` did not write is read as it is."""
     with collector.noting("definition"):
-        data, guessed = data_of(read_text(path), str(path)), list[str]()
+        data, guessed = definition_data(path, collector), list[str]()
         if (functions := _functions_if_traced(data)) is not None:
             guessed = _rewrite(data, functions)
         collector.add_definition(record_of(Definition, data, str(path)), path)

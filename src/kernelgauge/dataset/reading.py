@@ -16,7 +16,7 @@ from kernelgauge.dataset.lazy_results import ResultReader
 from kernelgauge.errors import InputError
 from kernelgauge.formats import Definition, ScalarInput, Solution, Trace
 from kernelgauge.formats.definition import definition_hash
-from kernelgauge.formats.reading import data_of, record_of
+from kernelgauge.formats.reading import data_of, record_of, repeated_keys
 from kernelgauge.formats.solution import solution_hash
 from kernelgauge.formats.text import is_indented, is_torn, read_lines, read_text
 from kernelgauge.formats.workload import check_fit
@@ -121,6 +121,16 @@ def _taken(path: Path, name: str, first: Path, remedy: str) -> str:
 
 def _orphan(place: object, definition: str) -> str:
     return f'{place}: definition: "{definition}" is not in definitions/; add it or fix the name'
+
+
+def definition_data(path: Path, collector: Collector) -> Any:
+    """A repeated key is noted, since it drops an input or an axis without any other sign."""
+    text = read_text(path)
+    data = data_of(text, str(path))
+    for key in repeated_keys(text):
+        words = "is a key twice in one object, and only the last counts; rename or remove one"
+        collector.note("definition", f'{path}: "{key[:80]}" {words}')
+    return data
 
 
 def read_solution(path: Path) -> Solution:

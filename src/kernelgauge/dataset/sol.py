@@ -5,11 +5,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from kernelgauge.dataset.layout import files_in
-from kernelgauge.dataset.reading import Collector, read_solution, traces_in
+from kernelgauge.dataset.reading import Collector, definition_data, read_solution, traces_in
 from kernelgauge.formats import AxisExpr, Definition, DType, SafetensorsInput, Workload
 from kernelgauge.formats.base import digest
 from kernelgauge.formats.definition import definition_hash
-from kernelgauge.formats.reading import data_of, record_of
+from kernelgauge.formats.reading import record_of
 from kernelgauge.formats.text import read_text
 
 DEFINITION = "definition.json"
@@ -29,7 +29,7 @@ def collect(root: Path, collector: Collector, taken: Collection[Path]) -> list[P
 
 
 def _add_definition(path: Path, collector: Collector) -> str:
-    data, source = data_of(read_text(path), str(path)), path.with_name("reference.py")
+    data, source = definition_data(path, collector), path.with_name("reference.py")
     if isinstance(data, dict):
         data["dialect"] = "sol"
         if not data.get("reference") and source.is_file():

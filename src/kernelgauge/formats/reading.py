@@ -1,6 +1,7 @@
 """Text in, record out, or an error that gives the place, the field and the remedy."""
 
 import json
+from collections import Counter
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -33,6 +34,17 @@ def data_of(text: str | bytes, place: str) -> Any:
         if "recursion limit" in str(error):
             raise InputError(f"{place}: is nested more than 200 levels deep; flatten it") from None
         raise InputError(f"{place}: is not valid JSON: {error}; fix the syntax there") from None
+
+
+def repeated_keys(text: str) -> list[str]:
+    """Those that an object of this valid JSON has more than once."""
+    found: list[str] = []
+
+    def note(pairs: list[tuple[str, Any]]) -> None:
+        found.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+
+    json.loads(text, object_pairs_hook=note, parse_int=str)  # int() refuses very long numbers
+    return [*dict.fromkeys(found)]
 
 
 def record_of(model: type[M], data: Any, place: str) -> M:
