@@ -147,6 +147,11 @@ def version_of(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def is_factory(function: Any) -> bool:
+    """Whether it makes a tensor on the `device` that it is given, as `arange` does."""
+    return function in importlib.import_module("torch.utils._device")._device_constructors()
+
+
 def set_version(tensor: Any, version: int) -> None:
     _torch()._C._autograd._unsafe_set_version_counter([tensor], [version])
 

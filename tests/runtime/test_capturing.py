@@ -63,6 +63,14 @@ def test_layers_and_sizes_share_one_readable_definition(tmp_path):
     assert not hasattr(Gated.forward, "__wrapped__")
 
 
+def test_only_a_factory_is_given_the_inputs_device(tmp_path):
+    model = Calling(lambda self, x: x * torch.div(7, 2, rounding_mode="trunc") + torch.arange(8))
+    trace(tmp_path, lambda: model(torch.randn(5, 8)), Calling)
+    [definition] = definitions(tmp_path)
+    assert "torch.div(7, 2, rounding_mode='trunc')" in definition.reference
+    assert "torch.arange(8, device=input.device)" in definition.reference
+
+
 def counting(self, x):
     self.count += 1
     return x * self.count

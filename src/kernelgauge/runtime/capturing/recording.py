@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from kernelgauge.runtime.capturing.modes import autocast_dtype
 from kernelgauge.runtime.capturing.objects import Uncapturable
-from kernelgauge.torch_internals import operator_body, operator_path, version_of
+from kernelgauge.torch_internals import is_factory, operator_body, operator_path, version_of
 
 _MOST_STATEMENTS = 5000
 _NAMESPACES = {
@@ -103,7 +103,7 @@ class Recorder(TorchFunctionMode):
             raise Uncapturable(f"calls more than {_MOST_STATEMENTS:,} functions of torch")
         statement.function, statement.autocast = _full_name(func), autocast_dtype(self._device)
         statement.kwargs = _without_defaults(func, statement.kwargs)
-        if not statement.operands and made[0].device == self._device:
+        if is_factory(func) and not statement.operands and made[0].device == self._device:
             statement.kwargs["device"] = self._device
         self._known.update(map(id, made))
         self.statements.append(statement)
