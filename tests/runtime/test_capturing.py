@@ -71,6 +71,22 @@ def test_only_a_factory_is_given_the_inputs_device(tmp_path):
     assert "torch.arange(8, device=input.device)" in definition.reference
 
 
+def with_a_long_condition(self, x):
+    size = x.shape[0]
+    for block in (7, 11, 13, 17, 19, 23):
+        size += (block - size % block) % block
+    return x * 2 if size > 40 else x * 3
+
+
+def test_sizes_that_no_definition_can_spell_are_fixed(tmp_path):
+    model, x = Calling(with_a_long_condition), torch.randn(50, 8)
+    [line, *_] = trace(tmp_path, lambda: model(x), Calling)
+    assert "captured as" in line
+    with kg.enable_apply(stand_in(tmp_path, plus(1))), torch.no_grad():
+        torch.testing.assert_close(model(x), x * 2 + 1)
+        torch.testing.assert_close(model(x[:2]), x[:2] * 3)
+
+
 def counting(self, x):
     self.count += 1
     return x * self.count

@@ -197,6 +197,14 @@ def test_a_compiled_program_is_ranked_by_its_regions_compiled_times():
     assert (ranked.top(2), ranked.device_ms) == (["m:Product", "m:Norm"], 60)
 
 
+@pytest.mark.parametrize(("wrapper_ms", "regions"), [(0, ["m:Attention"]), (0.5, ["m:Linear", "m:Rope"])])  # fmt: skip
+def test_a_module_that_only_passes_a_call_on_hides_no_region(wrapper_ms, regions):
+    tree = [("Model", None, 0), ("Attention", 0, 1), ("Linear", 1, 6), ("Wrapper", 1, wrapper_ms), ("Rope", 3, 4)]  # fmt: skip
+    calls = [log.Call(target=f"m:{name}", size="", parent=parent, own_ms=own_ms, is_captured=True) for name, parent, own_ms in tree]  # fmt: skip
+    profile = log.Profile(count=1, calls=calls)
+    assert ranking.rank(log.Log(rank=0, profiles={"step": profile}), lambda work: None).top(9) == regions  # fmt: skip
+
+
 def test_prove_calls_a_slow_kernel_slower(app, forked, capsys):
     planted(Waiting=SLOW)
     assert app("prove set --json --step layers:Waiting", "Waiting") == 1

@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelgauge.building.tracebacks import describe
 from kernelgauge.formats import Definition, DType, TensorSpec
 from kernelgauge.formats.definition import definition_hash
+from kernelgauge.formats.reading import explain
 from kernelgauge.runtime.adapters.base import is_plain_tensor
 from kernelgauge.runtime.capturing.axes import Axes, ShapeChecks, variable_sizes
 from kernelgauge.runtime.capturing.bindings import Binding
@@ -368,17 +370,20 @@ class _Call:
         results = {names("output"): spec(tensor) for tensor in returned}
         casts = {statement.autocast for statement in self._statements}
         words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z\d])(?=[A-Z][a-z]{2})", "_", target)
-        return Definition(
-            name=target,
-            op_type=re.split("[.:]", words)[-1].strip("_").lower(),
-            description=f"A call of {target}.",
-            tags=[TAG, *(tag for tag, dtype in AUTOCAST_TAGS.items() if dtype in casts)],
-            axes=axes.declared,
-            inputs=specs,
-            outputs=results,
-            constraints=axes.constraints(),
-            reference=reference,
-        )
+        try:
+            return Definition(
+                name=target,
+                op_type=re.split("[.:]", words)[-1].strip("_").lower(),
+                description=f"A call of {target}.",
+                tags=[TAG, *(tag for tag, dtype in AUTOCAST_TAGS.items() if dtype in casts)],
+                axes=axes.declared,
+                inputs=specs,
+                outputs=results,
+                constraints=axes.constraints(),
+                reference=reference,
+            )
+        except ValidationError as error:
+            raise Uncapturable(f"gives no valid definition ({explain(error)})") from None
 
     def _stand_in(self, reached: Reached) -> Any:
         if self._is_named:

@@ -23,10 +23,13 @@ class Tree:
         """With the modules that each calls."""
         self._heights = [0 for _ in calls]
         self._children = [Counter[tuple[str, str]]() for _ in calls]
+        fanouts = Counter(call.parent for call in calls)
         for index, call in reversed([*enumerate(calls)]):
             if (parent := call.parent) is not None:
+                # A module that only passes its call on to one other adds no level.
+                levels = 0 if fanouts[index] == 1 and not call.own_ms else 1
                 self.times_ms[parent] += self.times_ms[index]
-                self._heights[parent] = max(self._heights[parent], self._heights[index] + 1)
+                self._heights[parent] = max(self._heights[parent], self._heights[index] + levels)
                 self._children[parent][call.target, call.size] += self.times_ms[index]  # type: ignore[assignment]
 
     def is_small(self, index: int) -> bool:
