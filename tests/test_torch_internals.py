@@ -184,3 +184,8 @@ def test_every_shape_is_compiled(monkeypatch):
 
     assert [negated(torch.ones(n))["x"][0].sum() for n in range(12)] == [*range(0, -12, -1)]
     assert len(graphs) == 12
+
+
+def test_factories_are_told_from_operators():
+    functions = (torch.arange, torch.tensor, torch.div, torch.zeros_like)
+    assert [*map(internals.is_factory, functions)] == [True, True, False, False]
