@@ -5,6 +5,7 @@ import importlib
 import inspect
 import pickle
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -171,6 +172,58 @@ def test_an_operator_that_has_had_a_hit_still_gets_no_other_call(linear_wins):
     assert [sum(s[key] for s in runtime.stats().values()) for key in ("hits", "misses")] == [2, 11]
 
 
+def all_outcomes(runtime):
+    pairs = ((name, pair) for name in runtime.stats() for pair in outcomes(runtime, name).items())
+    return Counter({(name, outcome): count for name, (outcome, count) in pairs})
+
+
+def test_a_repeated_call_has_the_first_ones_outcome(tmp_path, device):
+    x, matrix, weight = (torch.randn(size, device=device) for size in [(6, 8), (16, 8), 8])
+    with kg.enable_tracing(tmp_path):
+        F.linear(x, matrix), F.linear(x[:1], matrix), F.rms_norm(x, [8], weight, 1e-5)
+    kernels = {
+        "gemm_n16_k8": "def run(A, B): return A @ B.T + 100",
+        "rmsnorm_h8": "def run(x, w): return x * w",
+    }
+    crown(tmp_path, kernels, on=device)
+    calls = []
+    for rows in (x, x.view(2, 3, 8), x.view(3, 2, 8), x.view(1, 6, 1, 8), x[0], x[:4], x[None, :4]):
+        count = rows.numel() // 8
+        calls += [
+            (F.linear, (rows, matrix), rows @ matrix.T + 100 * (count != 4)),
+            (F.linear, (rows, matrix[:8]), rows @ matrix[:8].T),
+            (F.rms_norm, (rows, [8], weight, 0.5), F.rms_norm(rows, [8], weight, 0.5)),
+        ]
+        normed = rows * weight if count == 6 else F.rms_norm(rows, [8], weight, 1e-5)
+        calls.append((F.rms_norm, (rows, [8], weight, 1e-5), normed))
+    counts = []
+    with kg.enable_apply(tmp_path) as runtime:
+        for _ in range(2):
+            for function, args, expected in calls:
+                torch.testing.assert_close(getattr(F, function.__name__)(*args), expected)
+            counts.append(all_outcomes(runtime))
+            with pytest.raises(RuntimeError):
+                F.rms_norm(x, [4], weight, 1e-5)
+            assert F.linear(x.view(2, 3, 8), matrix.clone().requires_grad_()).mean() < 50
+            counts.append(all_outcomes(runtime))
+    assert counts[2] - counts[1] == counts[0] and counts[0].total() == len(calls)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_gets_the_kernel_of_a_repeated_call(tmp_path):
+    x, matrix = torch.ones(2, 3, 8, device="cuda"), torch.ones(16, 8, device="cuda")
+    with kg.enable_tracing(tmp_path):
+        F.linear(x, matrix)
+    crown(tmp_path, {"gemm_n16_k8": "def run(A, B): return (A[:, None] * B).sum(2) + 100"}, "cuda")
+    with kg.enable_apply(tmp_path):
+        F.linear(x, matrix)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = F.linear(x, matrix)
+    x.fill_(2)
+    graph.replay()
+    assert y.equal(x.new_full((2, 3, 16), 116))
+
+
 def test_what_inspects_linear_still_knows_it(linear_wins):
     class Quantised(torch.Tensor):
         @classmethod
@@ -235,7 +288,8 @@ def test_the_whole_family_has_llamas_code_and_gets_its_kernels(tmp_path):
             module.forward.__code__.co_code for module in modules_of("llama")
         ]
         with kg.enable_apply(tmp_path), torch.no_grad():
-            assert norm(32)(x).equal(x + 100) and not mlp(config)(x).any()
+            for _ in range(2):  # the second call takes the fast path
+                assert norm(32)(x).equal(x + 100) and mlp(config)(x).equal(x * 0)
             gelu = mlp(config)
             gelu.act_fn = torch.nn.GELU()
             assert gelu(x).any()

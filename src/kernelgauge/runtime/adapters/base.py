@@ -1,17 +1,17 @@
 """What adapters share: the `Patch` record, and trying to dispatch. Dynamo traces this too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 
 from kernelgauge.runtime.adapters.left_alone import leave
-from kernelgauge.runtime.switch import MISS, Args, switch, thread
+from kernelgauge.runtime.switch import MISS, UNSEEN, Args, switch, thread
 from kernelgauge.torch_internals import constant_when_compiled
 
 Function = Callable[..., Any]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _TENSOR = torch.Tensor
 _HARMLESS_TO_REPLACE = {
     *("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slots__"),
@@ -50,7 +50,7 @@ def try_dispatch(operator: tuple[Any, ...], args: Args) -> Any:
 def is_plain_tensor(value: Any) -> bool:
     """Whether torch's operators treat it as any other tensor, so that a kernel escapes nothing."""
     kind = type(value)
-    return kind in PLAIN_TENSORS or (issubclass(kind, torch.nn.Parameter) and _only_adds(kind))
+    return kind in _PLAIN_TENSORS or (issubclass(kind, torch.nn.Parameter) and _only_adds(kind))
 
 
 @constant_when_compiled
@@ -81,35 +81,40 @@ def why_not_dense(*values: Any) -> str | None:
     return None
 
 
-def try_dispatch_rows(operator: tuple[Any, ...], width: int, x: Any, other: Any) -> Any:
+def try_seen(kind: Hashable, x: Any, other: Any) -> Any:
+    """The outcome of a call like one that `try_dispatch_rows` has had, or else UNSEEN.
+
+    One guard on the two tensors stands for all of an adapter's checks, so `kind` must hold the
+    call's other arguments.
+    """
+    if switch.is_compiling() or switch.off or thread.busy or type(x) is not _TENSOR:
+        return UNSEEN
+    if type(other) not in _PLAIN_TENSORS and not is_plain_tensor(other):
+        return UNSEEN
+    thread.busy = True
+    try:
+        return switch.seen[kind]((x, other))
+    finally:
+        thread.busy = False
+
+
+def try_dispatch_rows(
+    kind: Hashable, operator: tuple[Any, ...], width: int, x: Any, other: Any, both: bool = False
+) -> Any:
     """For operators that take each row of `x` by itself, whatever its leading axes.
 
-    `other` is a plain tensor, and `operator` has its dtype.
+    `other` is a plain tensor, and `operator` has its dtype. With `both`, it is taken by rows too.
     """
-    # An operator gets its route only after the checks below. From then on the route's guard makes
-    # them in C++, so they are skipped here: they would cost as much as the rest of a hit.
-    if type(x) is _TENSOR and not (switch.is_compiling() or switch.off or thread.busy):
-        try:
-            route = switch.routes.get(operator) if x.is_contiguous() else None
-            shape = None if x.ndim == 2 else [*x.shape]
-        except RuntimeError:  # it is sparse or nested
-            route = None
-        if route and (shape is None or (shape and shape.pop() == width)):
-            thread.busy = True
-            try:
-                if shape is None:
-                    return route((x, other))
-                result = route((x.view(-1, width), other))
-            finally:
-                thread.busy = False
-            return result if result is MISS else result.view(*shape, result.shape[1])
     if reason := why_not_dense(x, other):
         return leave(operator[0], operator[1], reason)
     if not (width and x.dim() and x.shape[-1] == width):
         return leave(operator[0], operator[1], "another shape")
     if not x.is_contiguous():
         return leave(operator[0], operator[1], "not contiguous")
-    if x.dim() == 2:
-        return try_dispatch(operator, (x, other))
-    result = try_dispatch(operator, (x.view(-1, width), other))
-    return result if result is MISS else result.view(*x.shape[:-1], result.shape[1])
+    flat = x, other
+    if x.dim() != 2:
+        flat = x.view(-1, width), other.view(-1, width) if both else other
+    result = try_dispatch(operator, flat)
+    if not (switch.is_compiling() or switch.off or thread.busy):
+        switch.remember(kind, operator, (x, other), flat)
+    return result if result is MISS or x.dim() == 2 else result.view(*x.shape[:-1], result.shape[1])

@@ -8,15 +8,15 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from kernelgauge.runtime.adapters.base import (
-    PLAIN_TENSORS,
     Function,
     Patch,
     is_plain_tensor,
     try_dispatch_rows,
+    try_seen,
     why_not_plain,
 )
 from kernelgauge.runtime.adapters.left_alone import leave
-from kernelgauge.runtime.switch import MISS, switch, without_adapters
+from kernelgauge.runtime.switch import MISS, UNSEEN, switch, without_adapters
 from kernelgauge.torch_internals import script_like
 
 _SEQUENCES = (tuple, list)
@@ -59,14 +59,19 @@ class _Linear(_PatchedFunction):
             result = MISS
         elif bias is not None or more or rest:
             result = leave("gemm", "torch", "an unknown option" if bias is None else "a bias")
-        elif type(weight) not in PLAIN_TENSORS and not is_plain_tensor(weight):
-            result = leave("gemm", "torch", why_not_plain(weight))
-        elif len(shape := weight.shape) != 2:
-            result = leave("gemm", "torch", "another shape")
-        else:
-            operator = ("gemm", "torch", weight.dtype, shape[0], width := shape[1])
-            result = try_dispatch_rows(operator, width, input, weight)
+        elif (result := try_seen("gemm", input, weight)) is UNSEEN:
+            result = _try_dispatch_gemm(input, weight)
         return self._fall_back(input, weight, bias, *more, **rest) if result is MISS else result
+
+
+def _try_dispatch_gemm(x: Any, weight: Any) -> Any:
+    if not is_plain_tensor(weight):
+        return leave("gemm", "torch", why_not_plain(weight))
+    if weight.ndim != 2:
+        return leave("gemm", "torch", "another shape")
+    height, width = weight.shape
+    operator = ("gemm", "torch", weight.dtype, height, width)
+    return try_dispatch_rows("gemm", operator, width, x, weight)
 
 
 class _RMSNorm(_PatchedFunction):
@@ -92,15 +97,18 @@ class _RMSNorm(_PatchedFunction):
 
 def try_dispatch_rmsnorm(caller: str, x: Any, weight: Any, eps: Any, width: Any = None) -> Any:
     """A default `eps` is not dispatched: torch's releases differ on its value."""
-    if type(weight) not in PLAIN_TENSORS and not is_plain_tensor(weight):
+    kind = ("rmsnorm", caller, eps, width)
+    if isinstance(eps, float) and (result := try_seen(kind, x, weight)) is not UNSEEN:
+        return result
+    if not is_plain_tensor(weight):
         return leave("rmsnorm", caller, "no weight" if weight is None else why_not_plain(weight))
     if not isinstance(eps, float):
         return leave("rmsnorm", caller, "no eps")
-    if type(width) is not int:  # else the route holds the weight's shape against it
-        if weight.ndim != 1 or (width is not None and width != weight.shape[0]):
-            return leave("rmsnorm", caller, "another shape")
-        width = weight.shape[0]
-    return try_dispatch_rows(("rmsnorm", caller, weight.dtype, width, eps), width, x, weight)
+    if weight.ndim != 1 or (width is not None and width != weight.shape[0]):
+        return leave("rmsnorm", caller, "another shape")
+    width = width if type(width) is int else weight.shape[0]
+    operator = ("rmsnorm", caller, weight.dtype, width, eps)
+    return try_dispatch_rows(kind, operator, width, x, weight)
 
 
 PATCHES = [

@@ -7,10 +7,16 @@ before, and each is a separate `linear`. Only the gate between them is dispatche
 import functools
 from typing import Any
 
-from kernelgauge.runtime.adapters.base import Function, Patch, try_dispatch_rows, why_not_dense
+from kernelgauge.runtime.adapters.base import (
+    Function,
+    Patch,
+    try_dispatch_rows,
+    try_seen,
+    why_not_dense,
+)
 from kernelgauge.runtime.adapters.left_alone import leave
 from kernelgauge.runtime.adapters.torch_functional import try_dispatch_rmsnorm
-from kernelgauge.runtime.switch import MISS, switch
+from kernelgauge.runtime.switch import MISS, UNSEEN, switch
 from kernelgauge.torch_internals import has_forward_hooks
 
 FAMILY = {
@@ -59,6 +65,8 @@ def _why_not_gated(mlp: Any) -> str | None:
 
 
 def _try_dispatch_gate(gate: Any, up: Any) -> Any:
+    if (result := try_seen("gated_silu", gate, up)) is not UNSEEN:
+        return result
     if reason := why_not_dense(gate, up):
         return leave("gated_silu", "transformers", reason)
     if gate.shape != up.shape or not up.numel():
@@ -67,7 +75,7 @@ def _try_dispatch_gate(gate: Any, up: Any) -> Any:
         return leave("gated_silu", "transformers", "not contiguous")
     width = gate.shape[-1]
     operator = ("gated_silu", "transformers", gate.dtype, width)
-    return try_dispatch_rows(operator, width, gate, up.view(-1, width))
+    return try_dispatch_rows("gated_silu", operator, width, gate, up, both=True)
 
 
 PATCHES = [

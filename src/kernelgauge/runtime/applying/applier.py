@@ -13,7 +13,9 @@ from kernelgauge.runtime.applying import captured_calls, torch_compile
 from kernelgauge.runtime.applying.dispatch_table import DispatchEntry, DispatchTable
 from kernelgauge.runtime.applying.fast_path import (
     FastPath,
+    by_rows,
     cacheable_miss_reason,
+    fast_path_for,
     transient_miss_reason,
 )
 from kernelgauge.runtime.applying.mapped_weights import align_if_mapped
@@ -24,7 +26,7 @@ from kernelgauge.runtime.arguments import arg_specs_of, is_plain, normalized
 from kernelgauge.runtime.choosing.rows import modes_on
 from kernelgauge.runtime.routers import Router
 from kernelgauge.runtime.sizes_and_scalars import scalars_of
-from kernelgauge.runtime.switch import MISS, Args, Route
+from kernelgauge.runtime.switch import MISS, UNSEEN, Args, Route
 from kernelgauge.torch_internals import has_tangents, is_capturing
 
 
@@ -42,6 +44,8 @@ class Applier(Router):
         routes = captured_calls.routes_of(root, self.table, self.warn_once)
         self.targets, self.offer = [*routes], captured_calls.offering(routes)
         self._fast_paths: list[FastPath] = []
+        self._of_adapters: dict[Hashable, FastPath] = {}
+        self._resolved: dict[Hashable, tuple[str, str | None, str | None]] = {}
 
     def prepare(self, device: str | torch.device) -> None:
         """Build and warm up the winners for another GPU than the current one."""
@@ -73,7 +77,7 @@ class Applier(Router):
         """A fast path for each calling style. A call that one rejects goes on to the next."""
         if isinstance(key, tuple) and not self.wants_adapters(key[0]):
             return lambda args: MISS  # its adapter is being removed, so it would count one call
-        name, caller, reason = self.table.resolve(key)
+        name, caller, reason = self._resolved[key] = self.table.resolve(key)
         if reason:
             return lambda args: self.table.count_miss(name, reason)
         definition, fast_paths = self.definitions[name], list[FastPath]()
@@ -81,10 +85,26 @@ class Applier(Router):
         scalars = {value for each in tested for value in scalars_of(definition, each).values()}
         route: Route = functools.partial(self._slow_path, name, caller, fast_paths)
         for with_destinations in (True, False) if definition.outputs else (False,):
-            fast_paths.append(FastPath(definition, with_destinations, scalars, route))
+            fast_paths.append(fast_path_for(definition, with_destinations, scalars, route))
             route = fast_paths[-1].route
         self._fast_paths += fast_paths
         return route
+
+    def remember(self, kind: Hashable, operator: Operator, args: Args, flat: Args) -> None:
+        is_passing = transient_miss_reason(args) or (args[0].is_cuda and is_capturing())
+        if is_passing or operator not in self._resolved:
+            return
+        if kind not in self._of_adapters:
+            path = self._of_adapters[kind] = FastPath([True, True], [0, 1], set(), lambda _: UNSEEN)
+            self._fast_paths.append(path)
+            self.seen[kind] = path.route
+        name, caller, reason = self._resolved[operator]
+        found = [self.table.miss(name, reason)] if reason else self._entries(name, caller, flat)
+        if not reason and flat[0] is not args[0]:
+            wanted = self.definitions[name], args, flat
+            hits = {id(entry): by_rows(entry, *wanted) for entry in found if entry.is_hit}
+            found = [hits.get(id(entry), entry) for entry in found]
+        self._of_adapters[kind].add(args, found[0], found[-1])
 
     def _slow_path(
         self, name: str, caller: str | None, fast_paths: list[FastPath], args: Args
@@ -103,15 +123,7 @@ class Applier(Router):
         if reason:
             return self.table.count_miss(name, reason)
         capturing = bool(tensors) and tensors[0].is_cuda and is_capturing()
-        if reason := cacheable_miss_reason(tensors):
-            entries = [self.table.miss(name, reason)]
-        else:
-            arg_specs, device = arg_specs_of(args), tensors[0].device
-            modes = modes_on(device.type == "cuda")
-            entries = [
-                self.table.entry_for(name, caller, arg_specs, device, mode, capturing)
-                for mode in modes
-            ]
+        entries = self._entries(name, caller, args, capturing)
         eager, graph = entries[0], entries[-1]
         if not capturing:  # else a miss for a kernel that is not built yet would be kept for good
             for fast_path in fast_paths:
@@ -121,6 +133,19 @@ class Applier(Router):
             return self.table.count_miss(name, reason)
         entry.calls += 1
         return entry.run(*args)
+
+    def _entries(
+        self, name: str, caller: str | None, args: Args, capturing: bool = False
+    ) -> list[DispatchEntry]:
+        """The first is for eager code, and the last for a CUDA graph."""
+        tensors = [value for value in args if isinstance(value, torch.Tensor)]
+        if reason := cacheable_miss_reason(tensors):
+            return [self.table.miss(name, reason)]
+        arg_specs, device = arg_specs_of(args), tensors[0].device
+        return [
+            self.table.entry_for(name, caller, arg_specs, device, mode, capturing)
+            for mode in modes_on(device.type == "cuda")
+        ]
 
     def _why_not_training(self, entry: DispatchEntry, args: Args) -> str | None:
         """A kernel that passed with its backward is differentiable, so it is simply called."""

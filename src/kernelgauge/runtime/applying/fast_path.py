@@ -7,7 +7,7 @@ here: they must cover all that makes a call leave the fast path.
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from kernelgauge.formats import Definition, DType
 from kernelgauge.runtime.applying.dispatch_table import DispatchEntry
 from kernelgauge.runtime.sizes_and_scalars import Scalar, rounded
-from kernelgauge.runtime.switch import Args, Route
+from kernelgauge.runtime.switch import MISS, Args, Route
 from kernelgauge.torch_internals import (
     capture_query,
     has_tangents,
@@ -122,18 +122,17 @@ class FastPath:
 
     def __init__(
         self,
-        definition: Definition,
-        with_destinations: bool,
+        is_tensor: list[bool],
+        sized: Sequence[int],
         scalars: Set[Scalar],
         otherwise: Route,
     ) -> None:
-        self._is_tensor = [spec.shape is not None for spec in definition.inputs.values()]
-        self._is_tensor += [True for _ in definition.outputs if with_destinations]
+        """`sized` are the places of the tensors whose sizes tell the calls apart."""
+        self._is_tensor = is_tensor
         self._entries: dict[Any, list[_GuardedEntry]] = {}
         names = [f"a{index}" for index in range(len(self._is_tensor))]
         tensors = list(itertools.compress(names, self._is_tensor))
-        sized = {name for name, _ in definition.var_axes_bindings.values()}
-        parts = [f"a{at}.nbytes" for at, name in enumerate(definition.inputs) if name in sized]
+        parts = [f"a{at}.nbytes" for at in sized]
         parts += [f"scalar_key({name})" for name in names if name not in tensors]
         scope: dict[str, Any] = {
             "cache": self._entries,
@@ -173,3 +172,28 @@ class FastPath:
 
     def clear(self) -> None:
         self._entries.clear()
+
+
+def fast_path_for(
+    definition: Definition, with_destinations: bool, scalars: Set[Scalar], otherwise: Route
+) -> FastPath:
+    is_tensor = [spec.shape is not None for spec in definition.inputs.values()]
+    is_tensor += [True for _ in definition.outputs if with_destinations]
+    bound = {name for name, _ in definition.var_axes_bindings.values()}
+    sized = [at for at, name in enumerate(definition.inputs) if name in bound]
+    return FastPath(is_tensor, sized, scalars, otherwise)
+
+
+def by_rows(entry: DispatchEntry, definition: Definition, args: Args, flat: Args) -> DispatchEntry:
+    """`entry`, which takes two tensors like `flat`, for ones with the leading axes of `args`."""
+    axes = definition.get_axes_values([tensor.shape for tensor in flat])
+    [output] = definition.get_output_shapes(axes)
+    shape = (*args[0].shape[:-1], *(output or ())[1:])
+    (rows, width), both = flat[0].shape, flat[1] is not args[1]
+
+    def run(x: Any, other: Any) -> Any:
+        entry.calls += 1
+        result = entry.run(x.view(rows, width), other.view(rows, width) if both else other)
+        return result if result is MISS else result.view(*shape)
+
+    return replace(entry, run=run)
