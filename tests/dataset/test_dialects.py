@@ -14,7 +14,7 @@ import pytest
 from dialects import MODEL, MODEL_NEW, counts, kernelbench, oldest, sol_problem, sol_solution, write
 from hypothesis import given
 from hypothesis import strategies as st
-from making import dataset, definition, result, solution
+from making import dataset, definition, result, solution, workload
 
 import kernelgauge as kg
 from kernelgauge.dataset.loading import load
@@ -164,6 +164,24 @@ def test_a_definition_that_repeats_a_key_loads_and_says_so(tmp_path, place):
     assert [problem.split(": ", 1)[1] for problem in opened.problems] == [
         '"x" is a key twice in one object, and only the last counts; rename or remove one'
     ]
+
+
+@pytest.mark.parametrize(
+    ("place", "record", "key", "first"),
+    [
+        ("solutions/more.json", solution(name="more"), "author", '"me"'),
+        ("workloads/more.jsonl", workload(rows=7), "rows", 3),
+        ("workloads/more.json", workload(rows=7), "rows", 3),
+    ],
+)
+def test_so_does_a_solution_or_a_workload(tmp_path, place, record, key, first):
+    before = counts(dataset(tmp_path))
+    text = record.model_dump_json().replace(f'"{key}":', f'"{key}":{first},"{key}":')
+    (tmp_path / place).write_text(text + "\n")
+    opened = kg.TraceSet.from_path(tmp_path)
+    [problem] = opened.problems
+    assert place in problem and f'"{key}" is a key twice' in problem
+    assert sum(counts(opened)) == sum(before) + 1
 
 
 def test_huge_files_pipes_and_loops_are_refused_without_reading_them(tmp_path):

@@ -62,7 +62,7 @@ def load(root: Path, results: bool = True, lazily: bool = True) -> Contents:
         if root not in taken:  # else its reader has added the solutions
             for path in files_in(root / "solutions", ".json"):
                 with collector.noting("solution"):
-                    collector.add_solution(read_solution(path), path)
+                    collector.add_solution(read_solution(path, collector), path)
         _collect_lists(root / "workloads", "workload", collector)
         _collect_traces(dict.fromkeys([root, *taken]), collector, results, lazily)
     return collector.contents

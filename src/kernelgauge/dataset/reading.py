@@ -55,6 +55,12 @@ class Collector:
         problem.part, problem.is_error = part, is_error
         self.contents.problems.append(problem)
 
+    def note_repeated_keys(self, part: Part, text: str | bytes, place: object) -> None:
+        """Of valid JSON. One drops an input, a size or a source without any other sign."""
+        for key in repeated_keys(text):
+            words = "is a key twice in one object, and only the last counts; rename or remove one"
+            self.note(part, f'{place}: "{key[:80]}" {words}')
+
     @contextlib.contextmanager
     def noting(self, part: Part) -> Iterator[None]:
         """Bad input within is a problem, and loading goes on."""
@@ -124,18 +130,21 @@ def _orphan(place: object, definition: str) -> str:
 
 
 def definition_data(path: Path, collector: Collector) -> Any:
-    """A repeated key is noted, since it drops an input or an axis without any other sign."""
     text = read_text(path)
     data = data_of(text, str(path))
-    for key in repeated_keys(text):
-        words = "is a key twice in one object, and only the last counts; rename or remove one"
-        collector.note("definition", f'{path}: "{key[:80]}" {words}')
+    collector.note_repeated_keys("definition", text, path)
     return data
 
 
-def read_solution(path: Path) -> Solution:
+def read_solution(path: Path, collector: Collector | None = None) -> Solution:
+    solution = _solution(text := read_text(path), path)
+    if collector:
+        collector.note_repeated_keys("solution", text, path)
+    return solution
+
+
+def _solution(text: str, path: Path) -> Solution:
     """A source that has no content is the file of that name beside the JSON."""
-    text = read_text(path)
     try:
         return Solution.model_validate_json(text)  # most need no rewriting, and there can be many
     except ValidationError:
@@ -170,7 +179,7 @@ def traces_in(
     """
     name = str(path)
     with collector.noting(part):
-        for number, item in _items(path):
+        for number, item in _items(path, collector, part):
             trace = reader and isinstance(item, bytes) and reader.read(item, name, number)
             if not trace:
                 place = f"{name}:{number}" if isinstance(item, bytes) else name + _index(number)
@@ -180,6 +189,8 @@ def traces_in(
                     collector.note(part, str(error))
                     continue
                 if trace.is_workload_trace():
+                    if isinstance(item, bytes):
+                        collector.note_repeated_keys(part, item, place)
                     yield place, trace
                     continue
             collector.add_result(trace)
@@ -189,7 +200,7 @@ def _index(number: int) -> str:
     return f": item {number}" if number else ""
 
 
-def _items(path: Path) -> Iterator[tuple[int, Any]]:
+def _items(path: Path, collector: Collector, part: Part) -> Iterator[tuple[int, Any]]:
     """Lines as bytes; or, from a file that is one JSON value, the data of it or of its items."""
     if path.suffix.lower() == ".json" or is_indented(path):
         text = read_text(path)
@@ -199,6 +210,7 @@ def _items(path: Path) -> Iterator[tuple[int, Any]]:
             if is_indented(path):
                 raise
         else:
+            collector.note_repeated_keys(part, text, path)
             return enumerate(data, 1) if isinstance(data, list) else iter([(0, data)])
     return read_lines(path)
 

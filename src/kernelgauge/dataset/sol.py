@@ -61,7 +61,7 @@ def _add_solutions(folder: Path, name: str, folders: set[Path], collector: Colle
         is_here = next(parent for parent in path.parents if parent in folders) == folder
         with collector.noting("solution"):
             if is_here and ("solution" in path.name or '"sources"' in read_text(path)):
-                solution = read_solution(path).model_copy(update={"definition": name})
+                solution = read_solution(path, collector).model_copy(update={"definition": name})
                 collector.add_solution(solution, path)
 
 

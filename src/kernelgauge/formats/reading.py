@@ -36,12 +36,13 @@ def data_of(text: str | bytes, place: str) -> Any:
         raise InputError(f"{place}: is not valid JSON: {error}; fix the syntax there") from None
 
 
-def repeated_keys(text: str) -> list[str]:
+def repeated_keys(text: str | bytes) -> list[str]:
     """Those that an object of this valid JSON has more than once."""
     found: list[str] = []
 
     def note(pairs: list[tuple[str, Any]]) -> None:
-        found.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+        if len(dict(pairs)) < len(pairs):
+            found.extend(key for key, n in Counter(key for key, _ in pairs).items() if n > 1)
 
     json.loads(text, object_pairs_hook=note, parse_int=str)  # int() refuses very long numbers
     return [*dict.fromkeys(found)]
