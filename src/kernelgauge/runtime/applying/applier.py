@@ -91,8 +91,8 @@ class Applier(Router):
         return route
 
     def remember(self, kind: Hashable, operator: Operator, args: Args, flat: Args) -> None:
-        is_passing = transient_miss_reason(args) or (args[0].is_cuda and is_capturing())
-        if is_passing or operator not in self._resolved:
+        is_transient = transient_miss_reason(args) or (args[0].is_cuda and is_capturing())
+        if is_transient or operator not in self._resolved:
             return
         if kind not in self._of_adapters:
             path = self._of_adapters[kind] = FastPath([True, True], [0, 1], set(), lambda _: UNSEEN)
