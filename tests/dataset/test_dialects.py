@@ -174,7 +174,7 @@ def test_a_definition_that_repeats_a_key_loads_and_says_so(tmp_path, place):
         ("workloads/more.json", workload(rows=7), "rows", 3),
     ],
 )
-def test_so_does_a_solution_or_a_workload(tmp_path, place, record, key, first):
+def test_a_solution_or_workload_that_repeats_a_key_says_so(tmp_path, place, record, key, first):
     before = counts(dataset(tmp_path))
     text = record.model_dump_json().replace(f'"{key}":', f'"{key}":{first},"{key}":')
     (tmp_path / place).write_text(text + "\n")

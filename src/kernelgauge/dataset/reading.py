@@ -56,7 +56,7 @@ class Collector:
         self.contents.problems.append(problem)
 
     def note_repeated_keys(self, part: Part, text: str | bytes, place: object) -> None:
-        """Of valid JSON. One drops an input, a size or a source without any other sign."""
+        """`text` is valid JSON. A repeated key silently drops an input, a size or a source."""
         for key in repeated_keys(text):
             words = "is a key twice in one object, and only the last counts; rename or remove one"
             self.note(part, f'{place}: "{key[:80]}" {words}')

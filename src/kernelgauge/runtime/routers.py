@@ -16,7 +16,7 @@ from kernelgauge.runtime.adapters.operators import Operator
 from kernelgauge.runtime.adapters.patching import set_adapters
 from kernelgauge.runtime.arguments import CallForm, KeywordOrder, order_keywords
 from kernelgauge.runtime.capturing.targets import set_targets
-from kernelgauge.runtime.switch import UNSEEN, Args, Offer, Route, Routes, switch, switching
+from kernelgauge.runtime.switch import UNCACHED, Args, Offer, Route, Routes, switch, switching
 from kernelgauge.warn_once import WarnOnce
 
 _R = TypeVar("_R", bound="Router")
@@ -36,7 +36,7 @@ class Router(ABC):
     def __init__(self, definitions: dict[str, Definition]) -> None:
         self.definitions = definitions
         self.routes = Routes(self.route_for)
-        self.seen = Routes(lambda kind: lambda args: UNSEEN)
+        self.adapter_cache = Routes(lambda key: lambda args: UNCACHED)
         self.name = secrets.token_hex(8)
         self.warn_once = WarnOnce()
         self._orders: dict[Hashable, KeywordOrder] = {}
@@ -45,9 +45,9 @@ class Router(ABC):
     def route_for(self, key: str | Operator) -> Route:
         """Asked once for each definition's name, and for each operator of an adapter."""
 
-    def remember(self, kind: Hashable, operator: Operator, args: Args, flat: Args) -> None:  # noqa: B027
+    def cache_call(self, cache_key: Hashable, operator: Operator, args: Args, flat: Args) -> None:  # noqa: B027
         """An adapter has checked `args`, and routed their rows, `flat`. Later calls like this one
-        may be answered by `seen[kind]`.
+        may be answered by `adapter_cache[cache_key]`.
         """
 
     def wants_adapters(self, family: str) -> bool:
@@ -118,7 +118,7 @@ def _connect() -> None:
     if router:
         switch.is_compiling = torch.compiler.is_dynamo_compiling
         switch.routes, switch.name = router.routes, router.name
-        switch.seen, switch.remember = router.seen, router.remember
+        switch.adapter_cache, switch.cache_call = router.adapter_cache, router.cache_call
         switch.in_compiled_code = router.in_compiled_code()
         switch.keywords_in_order = router.keywords_in_order
         switch.offer = router.offer

@@ -21,7 +21,7 @@ class _Miss:
 
 
 MISS = _Miss()
-UNSEEN = object()
+UNCACHED = object()
 """From an adapter's fast path: no call like this one has passed its checks yet."""
 
 
@@ -50,9 +50,9 @@ class Switch:
         self.read_environment: Callable[[], None] = lambda: None
         """Set by `sitecustomize`, which installs the adapters before any runtime has started."""
         self.routes = Routes(lambda key: lambda args: MISS)
-        self.seen = Routes(lambda key: lambda args: UNSEEN)
+        self.adapter_cache = Routes(lambda key: lambda args: UNCACHED)
         """The adapters' fast paths, which take tensors as the library got them."""
-        self.remember: Callable[..., None] = lambda *call: None
+        self.cache_call: Callable[..., None] = lambda *call: None
         self.name = ""
         """Differs between runtimes, so that torch.compile keeps their code apart."""
         self.is_compiling: Callable[[], bool] = lambda: True

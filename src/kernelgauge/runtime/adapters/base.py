@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelgauge.runtime.adapters.left_alone import leave
-from kernelgauge.runtime.switch import MISS, UNSEEN, Args, switch, thread
+from kernelgauge.runtime.switch import MISS, UNCACHED, Args, switch, thread
 from kernelgauge.torch_internals import constant_when_compiled
 
 Function = Callable[..., Any]
@@ -81,29 +81,35 @@ def why_not_dense(*values: Any) -> str | None:
     return None
 
 
-def try_seen(kind: Hashable, x: Any, other: Any) -> Any:
-    """The outcome of a call like one that `try_dispatch_rows` has had, or else UNSEEN.
+def try_cached(cache_key: Hashable, x: Any, other: Any) -> Any:
+    """The outcome of a call like one that `try_dispatch_rows` has had, or else UNCACHED.
 
-    One guard on the two tensors stands for all of an adapter's checks, so `kind` must hold the
-    call's other arguments.
+    One guard on the two tensors stands for all of an adapter's checks, so `cache_key` must hold
+    the call's other arguments.
     """
     if switch.is_compiling() or switch.off or thread.busy or type(x) is not _TENSOR:
-        return UNSEEN
+        return UNCACHED
     if type(other) not in _PLAIN_TENSORS and not is_plain_tensor(other):
-        return UNSEEN
+        return UNCACHED
     thread.busy = True
     try:
-        return switch.seen[kind]((x, other))
+        return switch.adapter_cache[cache_key]((x, other))
     finally:
         thread.busy = False
 
 
 def try_dispatch_rows(
-    kind: Hashable, operator: tuple[Any, ...], width: int, x: Any, other: Any, both: bool = False
+    cache_key: Hashable,
+    operator: tuple[Any, ...],
+    width: int,
+    x: Any,
+    other: Any,
+    flatten_other: bool = False,
 ) -> Any:
     """For operators that take each row of `x` by itself, whatever its leading axes.
 
-    `other` is a plain tensor, and `operator` has its dtype. With `both`, it is taken by rows too.
+    `other` is a plain tensor, and `operator` has its dtype. `flatten_other` says that it has the
+    leading axes of `x` too.
     """
     if reason := why_not_dense(x, other):
         return leave(operator[0], operator[1], reason)
@@ -113,8 +119,8 @@ def try_dispatch_rows(
         return leave(operator[0], operator[1], "not contiguous")
     flat = x, other
     if x.dim() != 2:
-        flat = x.view(-1, width), other.view(-1, width) if both else other
+        flat = x.view(-1, width), other.view(-1, width) if flatten_other else other
     result = try_dispatch(operator, flat)
     if not (switch.is_compiling() or switch.off or thread.busy):
-        switch.remember(kind, operator, (x, other), flat)
+        switch.cache_call(cache_key, operator, (x, other), flat)
     return result if result is MISS or x.dim() == 2 else result.view(*x.shape[:-1], result.shape[1])

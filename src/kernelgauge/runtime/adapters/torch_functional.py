@@ -11,12 +11,12 @@ from kernelgauge.runtime.adapters.base import (
     Function,
     Patch,
     is_plain_tensor,
+    try_cached,
     try_dispatch_rows,
-    try_seen,
     why_not_plain,
 )
 from kernelgauge.runtime.adapters.left_alone import leave
-from kernelgauge.runtime.switch import MISS, UNSEEN, switch, without_adapters
+from kernelgauge.runtime.switch import MISS, UNCACHED, switch, without_adapters
 from kernelgauge.torch_internals import script_like
 
 _SEQUENCES = (tuple, list)
@@ -59,7 +59,7 @@ class _Linear(_PatchedFunction):
             result = MISS
         elif bias is not None or more or rest:
             result = leave("gemm", "torch", "an unknown option" if bias is None else "a bias")
-        elif (result := try_seen("gemm", input, weight)) is UNSEEN:
+        elif (result := try_cached("gemm", input, weight)) is UNCACHED:
             result = _try_dispatch_gemm(input, weight)
         return self._fall_back(input, weight, bias, *more, **rest) if result is MISS else result
 
@@ -97,8 +97,8 @@ class _RMSNorm(_PatchedFunction):
 
 def try_dispatch_rmsnorm(caller: str, x: Any, weight: Any, eps: Any, width: Any = None) -> Any:
     """A default `eps` is not dispatched: torch's releases differ on its value."""
-    kind = ("rmsnorm", caller, eps, width)
-    if isinstance(eps, float) and (result := try_seen(kind, x, weight)) is not UNSEEN:
+    cache_key = ("rmsnorm", caller, eps, width)
+    if isinstance(eps, float) and (result := try_cached(cache_key, x, weight)) is not UNCACHED:
         return result
     if not is_plain_tensor(weight):
         return leave("rmsnorm", caller, "no weight" if weight is None else why_not_plain(weight))
@@ -108,7 +108,7 @@ def try_dispatch_rmsnorm(caller: str, x: Any, weight: Any, eps: Any, width: Any 
         return leave("rmsnorm", caller, "another shape")
     width = width if type(width) is int else weight.shape[0]
     operator = ("rmsnorm", caller, weight.dtype, width, eps)
-    return try_dispatch_rows(kind, operator, width, x, weight)
+    return try_dispatch_rows(cache_key, operator, width, x, weight)
 
 
 PATCHES = [

@@ -10,13 +10,13 @@ from typing import Any
 from kernelgauge.runtime.adapters.base import (
     Function,
     Patch,
+    try_cached,
     try_dispatch_rows,
-    try_seen,
     why_not_dense,
 )
 from kernelgauge.runtime.adapters.left_alone import leave
 from kernelgauge.runtime.adapters.torch_functional import try_dispatch_rmsnorm
-from kernelgauge.runtime.switch import MISS, UNSEEN, switch
+from kernelgauge.runtime.switch import MISS, UNCACHED, switch
 from kernelgauge.torch_internals import has_forward_hooks
 
 FAMILY = {
@@ -65,7 +65,7 @@ def _why_not_gated(mlp: Any) -> str | None:
 
 
 def _try_dispatch_gate(gate: Any, up: Any) -> Any:
-    if (result := try_seen("gated_silu", gate, up)) is not UNSEEN:
+    if (result := try_cached("gated_silu", gate, up)) is not UNCACHED:
         return result
     if reason := why_not_dense(gate, up):
         return leave("gated_silu", "transformers", reason)
@@ -75,7 +75,7 @@ def _try_dispatch_gate(gate: Any, up: Any) -> Any:
         return leave("gated_silu", "transformers", "not contiguous")
     width = gate.shape[-1]
     operator = ("gated_silu", "transformers", gate.dtype, width)
-    return try_dispatch_rows("gated_silu", operator, width, gate, up, both=True)
+    return try_dispatch_rows("gated_silu", operator, width, gate, up, flatten_other=True)
 
 
 PATCHES = [

@@ -13,10 +13,10 @@ from kernelgauge.runtime.applying import captured_calls, torch_compile
 from kernelgauge.runtime.applying.dispatch_table import DispatchEntry, DispatchTable
 from kernelgauge.runtime.applying.fast_path import (
     FastPath,
-    by_rows,
     cacheable_miss_reason,
     fast_path_for,
     transient_miss_reason,
+    with_flattening,
 )
 from kernelgauge.runtime.applying.mapped_weights import align_if_mapped
 from kernelgauge.runtime.applying.rivals import Rivals, why_not_compiled, why_not_training
@@ -26,7 +26,7 @@ from kernelgauge.runtime.arguments import arg_specs_of, is_plain, normalized
 from kernelgauge.runtime.choosing.rows import modes_on
 from kernelgauge.runtime.routers import Router
 from kernelgauge.runtime.sizes_and_scalars import scalars_of
-from kernelgauge.runtime.switch import MISS, UNSEEN, Args, Route
+from kernelgauge.runtime.switch import MISS, UNCACHED, Args, Route
 from kernelgauge.torch_internals import has_tangents, is_capturing
 
 
@@ -44,7 +44,7 @@ class Applier(Router):
         routes = captured_calls.routes_of(root, self.table, self.warn_once)
         self.targets, self.offer = [*routes], captured_calls.offering(routes)
         self._fast_paths: list[FastPath] = []
-        self._of_adapters: dict[Hashable, FastPath] = {}
+        self._adapter_paths: dict[Hashable, FastPath] = {}
         self._resolved: dict[Hashable, tuple[str, str | None, str | None]] = {}
 
     def prepare(self, device: str | torch.device) -> None:
@@ -90,21 +90,21 @@ class Applier(Router):
         self._fast_paths += fast_paths
         return route
 
-    def remember(self, kind: Hashable, operator: Operator, args: Args, flat: Args) -> None:
+    def cache_call(self, cache_key: Hashable, operator: Operator, args: Args, flat: Args) -> None:
         is_transient = transient_miss_reason(args) or (args[0].is_cuda and is_capturing())
         if is_transient or operator not in self._resolved:
             return
-        if kind not in self._of_adapters:
-            path = self._of_adapters[kind] = FastPath([True, True], [0, 1], set(), lambda _: UNSEEN)
+        if cache_key not in self._adapter_paths:
+            path = FastPath([True, True], sized=[0, 1], scalars=set(), otherwise=lambda _: UNCACHED)
+            self._adapter_paths[cache_key] = path
             self._fast_paths.append(path)
-            self.seen[kind] = path.route
+            self.adapter_cache[cache_key] = path.route
         name, caller, reason = self._resolved[operator]
-        found = [self.table.miss(name, reason)] if reason else self._entries(name, caller, flat)
-        if not reason and flat[0] is not args[0]:
-            wanted = self.definitions[name], args, flat
-            hits = {id(entry): by_rows(entry, *wanted) for entry in found if entry.is_hit}
-            found = [hits.get(id(entry), entry) for entry in found]
-        self._of_adapters[kind].add(args, found[0], found[-1])
+        entries = [self.table.miss(name, reason)] if reason else self._entries(name, caller, flat)
+        eager = graph = with_flattening(entries[0], self.definitions, args, flat)
+        if entries[-1] is not entries[0]:
+            graph = with_flattening(entries[-1], self.definitions, args, flat)
+        self._adapter_paths[cache_key].add(args, eager, graph)
 
     def _slow_path(
         self, name: str, caller: str | None, fast_paths: list[FastPath], args: Args

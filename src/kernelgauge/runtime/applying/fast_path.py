@@ -6,7 +6,7 @@ here: they must cover all that makes a call leave the fast path.
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -184,16 +184,24 @@ def fast_path_for(
     return FastPath(is_tensor, sized, scalars, otherwise)
 
 
-def by_rows(entry: DispatchEntry, definition: Definition, args: Args, flat: Args) -> DispatchEntry:
-    """`entry`, which takes two tensors like `flat`, for ones with the leading axes of `args`."""
+def with_flattening(
+    entry: DispatchEntry, definitions: Mapping[str, Definition], args: Args, flat: Args
+) -> DispatchEntry:
+    """Wraps `entry`, whose kernel takes matrices like `flat`, to take tensors like `args`.
+
+    Calls are counted on `entry`, since the dispatch table does not hold the wrapper.
+    """
+    if not entry.is_hit or flat[0] is args[0]:
+        return entry
+    definition = definitions[entry.definition]
     axes = definition.get_axes_values([tensor.shape for tensor in flat])
     [output] = definition.get_output_shapes(axes)
     shape = (*args[0].shape[:-1], *(output or ())[1:])
-    (rows, width), both = flat[0].shape, flat[1] is not args[1]
+    (rows, width), flatten_other = flat[0].shape, flat[1] is not args[1]
 
     def run(x: Any, other: Any) -> Any:
         entry.calls += 1
-        result = entry.run(x.view(rows, width), other.view(rows, width) if both else other)
+        result = entry.run(x.view(rows, width), other.view(rows, width) if flatten_other else other)
         return result if result is MISS else result.view(*shape)
 
     return replace(entry, run=run)
