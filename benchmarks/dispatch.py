@@ -148,8 +148,8 @@ def main():
     targets = {"a large dataset adds at most 10%": added["hit among 2,000 sizes"] <= 1.1 * hit}
     for name in ("hit with destinations", "hit through linear", "hit through rms_norm"):
         targets[f"a {name} adds at most twice a plain one"] = added[name] <= 2 * hit
-    flattening = added["linear, 3 axes, less 2 views"]
-    targets["so does one on three axes, beside a call that makes its views"] = flattening <= 2 * hit
+    for name in ("linear, 3 axes, less 2 views", "linear, 3 axes"):
+        targets[f"so does {name}"] = added[name] <= 2 * hit
     if "FlashInfer-Bench's hit" in added:
         theirs, theirs_off = added["FlashInfer-Bench's hit"], added["FlashInfer-Bench disabled"]
         targets["a hit adds at most a sixth of FlashInfer-Bench's"] = hit <= theirs / 6
