@@ -221,13 +221,18 @@ def test_the_fused_kernel_agrees_with_torch(monkeypatch, dtype, shape, least_rms
     flat = found.flatten(1)
     flat[0], flat[2, 0], flat[3, -1], flat[4, count // 2] = expected[0].flatten(), 900, 90, -90
     flat[6, -1], flat[7, 45] = math.nan, math.inf
-    assert fused_errors.suits_kernel(found, expected)
+    assert fused_errors.suits_kernel(found.unbind(), expected.unbind())
+    order = [3, 7, 0, 3, 5, 6]
+    at_once = limits.errors_at_once([found[at] for at in order], [expected[at].clone() for at in order], least_rms)  # fmt: skip
     batches = [slice(0, 6), slice(6, 7), slice(7, 8)]
     by_kernel = [e for at in batches for e in errors_of(found[at], expected[at], limits, least_rms)]
     monkeypatch.setattr(default_rule, "suits_kernel", lambda *tensors: False)
     by_torch = [e for at in batches for e in errors_of(found[at], expected[at], limits, least_rms)]
     for ours, theirs in zip(by_kernel, by_torch, strict=True):
         assert astuple(ours)[:4] == pytest.approx(astuple(theirs)[:4], rel=1e-4)
+    assert [errors is None for errors in at_once] == [at >= 6 for at in order]
+    for at, errors in zip(order, at_once, strict=True):
+        assert not errors or astuple(errors)[:4] == pytest.approx(astuple(by_torch[at])[:4], rel=1e-4)  # fmt: skip
     assert by_kernel[0] == Errors()
     wrong = [call for call, errors in enumerate(by_kernel) if errors.element > 0.05]
     assert wrong == [2, 3, 4, 6, 7]

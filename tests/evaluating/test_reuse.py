@@ -11,6 +11,8 @@ RIGHT = "\ndef run(x): return x + x\n"
 UNCLEAN = {
     "patches_torch": ("torch.add = torch.sub", "it changed torch.add"),
     "patches_a_class": ("torch.Tensor.mul = torch.Tensor.add", "Tensor.mul"),
+    "patches_a_class_in_a_loop": ("for i in range(99): torch.nn.ReLU.scale = i", "ReLU.scale"),
+    "removes_a_function": ("del torch.nn.functional.relu6", "functional.relu6"),
     "patches_the_harness": ("import kernelgauge.timing.series as s\ns.ENOUGH = 1", "series.ENOUGH"),
     "patches_the_clock": ("import time\ntime.time = time.monotonic", "it changed time.time"),
     "adds_a_hook": ("torch.nn.modules.module.register_module_forward_hook(lambda *a: None)", "still refers to its code"),
@@ -35,6 +37,7 @@ CLEAN = {
     "defines_a_model": "class M(torch.nn.Module):\n def forward(self, x): return x\nM()(torch.ones(1))",
     "loads_a_launcher": "import sys, types\nsys.modules['__triton_launcher'] = types.ModuleType('launcher')",
     "loads_another_launcher": "import sys, types\nsys.modules.setdefault('__triton_launcher', types.ModuleType('launcher')).__file__ = 'another'",
+    "patches_and_restores": "add, torch.add = torch.add, torch.sub\ntorch.add = add",
     "seeds": "torch.manual_seed(3)",
     "draws": "print('drew', torch.rand(()).item())",
 }

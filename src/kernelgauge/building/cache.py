@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from platformdirs import user_cache_path
 
-from kernelgauge.building import checksums
+from kernelgauge.building import bytecode, checksums
+from kernelgauge.building.cache_place import cache_root as cache_root
 from kernelgauge.errors import UnavailableError
 
 KINDS = {
@@ -27,9 +27,10 @@ KINDS = {
     "blobs": "recorded tensors that were sent to this node of a cluster",
     "peaks": "devices' measured bandwidth and arithmetic",
     "sizes": "KernelBench problems' shapes",
+    bytecode.KIND: "installed Python modules that have no bytecode of their own",
 }
 """The cache's folders, and what each holds."""
-_BUILDS = ("libraries", "headers", "objects", "extensions")
+_BUILDS = ("libraries", "headers", "objects", "extensions", bytecode.KIND)
 _LIMIT_VARIABLE, _USUAL_LIMIT_GB = "KERNELGAUGE_CACHE_LIMIT_GB", "20"
 _IN_USE_S = 600  # a compiler may read a header for this long after it was looked up
 _OUTSIDE_FILES = "outside.json"
@@ -43,14 +44,6 @@ class Usage:
     kind: str
     entries: int
     size_bytes: int
-
-
-def cache_root() -> Path:
-    if named := os.environ.get("KERNELGAUGE_CACHE_PATH"):
-        return Path(named).expanduser().absolute()
-    if shared := os.environ.get("FIB_CACHE_PATH"):
-        return Path(shared).expanduser().absolute() / "kernelgauge"
-    return user_cache_path("kernelgauge")
 
 
 def find(kind: str, key: str, is_fresh: Callable[[Path], bool] = Path.is_dir) -> Path | None:

@@ -1,6 +1,7 @@
 """The default rule: integers must be equal, and floats near, relative to `|expected| + rms`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median_low
 
@@ -70,6 +71,15 @@ class Scaled(Rule):
         gaps, scale, _ = _gaps_and_scale(*given)
         counts, size = (gaps > self.usual * scale).flatten(1).sum(1).tolist(), expected[0].numel()
         return [replace(e, unmatched=n / size) for e, n in zip(errors, counts, strict=True)]
+
+    def errors_at_once(
+        self, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], least_rms: float
+    ) -> list[Errors | None]:
+        is_whole = len(pieces.pieces_of(found[0].shape)) == 1
+        if not (self.usual is None and is_whole and suits_kernel(found, expected)):
+            return super().errors_at_once(found, expected, least_rms)
+        rows = fused_errors(found, expected, _least_scale(found[0], least_rms))
+        return [*map(_if_usual, rows, expected)]
 
     def excess(
         self, found: torch.Tensor, expected: torch.Tensor, least_rms: float = 0.0
@@ -186,14 +196,20 @@ def integers(tensor: torch.Tensor) -> torch.Tensor:
 
 def _scaled(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> list[Errors] | None:
     """The usual case, in few passes over memory. None for extreme or non-finite values."""
-    figures_of = fused_errors if suits_kernel(found, expected) else _by_torch
-    rows = figures_of(found, expected, _least_scale(found, least_rms))
-    for call, row in enumerate(rows):
-        if not (math.isfinite(sum(row)) and row[4] > _LEAST_SQUARABLE):
-            return None
-        if row[4] >= _LEAST_MASK and _may_be_mask(row[4], expected[call]):
-            return None
-    return [Errors(absolute, relative, element, l2) for absolute, relative, element, l2, _ in rows]
+    got, wanted, least = found.unbind(), expected.unbind(), _least_scale(found, least_rms)
+    is_fused = suits_kernel(got, wanted)
+    rows = fused_errors(got, wanted, least) if is_fused else _by_torch(found, expected, least)
+    errors = [*filter(None, map(_if_usual, rows, wanted))]
+    return errors if len(errors) == len(rows) else None
+
+
+def _if_usual(figures: list[float], expected: torch.Tensor) -> Errors | None:
+    absolute, relative, element, l2, peak = figures
+    if not (math.isfinite(sum(figures)) and peak > _LEAST_SQUARABLE):
+        return None
+    if peak >= _LEAST_MASK and _may_be_mask(peak, expected):
+        return None
+    return Errors(absolute, relative, element, l2)
 
 
 def _may_be_mask(peak: float, values: torch.Tensor) -> bool:

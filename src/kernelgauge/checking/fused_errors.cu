@@ -1,4 +1,5 @@
 // The default rule's errors for a batch of calls, in two passes over found and expected values.
+// `places` has two addresses for each call: of its found values, and of its expected ones.
 // BITS and IS_BRAIN name the type, and rows are whole 8-byte words. A NaN shows in the sums only,
 // since fmaxf drops it.
 typedef unsigned long long Word;
@@ -32,12 +33,10 @@ __device__ void max_warp(double* total, float value) {
 // The second measures them against |expected| + the largest of the row's rms, the call's and least.
 // `blocks` thread blocks share a call, and a warp takes one segment of a row at a time.
 extern "C" __global__ void fused_errors(
-    const Word* found, Word found_stride, const Word* expected, Word expected_stride,
-    Totals* totals, double* row_squares, Word rows, Word row_words, Word segment_words, Word blocks,
-    double least, Word is_second) {
+    const Word* const* places, Totals* totals, double* row_squares, Word rows, Word row_words,
+    Word segment_words, Word blocks, double least, Word is_second) {
   Word call = blockIdx.x / blocks, segments = (row_words + segment_words - 1) / segment_words;
-  found += call * found_stride;
-  expected += call * expected_stride;
+  const Word *found = places[2 * call], *expected = places[2 * call + 1];
   totals += call;
   row_squares += call * rows;
   if (is_second && totals->gap == 0) return;

@@ -4,8 +4,10 @@ Torch's operators take twenty launches, and move twelve times the bytes. They re
 types and layouts, and wherever NVRTC is missing.
 """
 
+import array
 import functools
 import math
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -21,39 +23,48 @@ _TOTALS = 6
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def suits_kernel(found: torch.Tensor, expected: torch.Tensor) -> bool:
-    forms = {(tensor.dtype, tensor.shape, tensor.device) for tensor in (found, expected)}
-    if not (found.is_cuda and found.dtype in _TYPES and len(forms) == 1):
+def suits_kernel(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
+    """Each has a tensor for each call."""
+    first = found[0]
+    if not (first.is_cuda and first.dtype in _TYPES and first.numel()):
         return False
-    row_bytes = row_width(found.shape[1:]) * found.itemsize
-    starts = found.data_ptr(), expected.data_ptr()
-    strides = (tensor.stride(0) * found.itemsize for tensor in (found, expected))
+    form, row_bytes = _form(first), row_width(first.shape) * first.itemsize
     return (
         row_bytes >= _WARP * _WORD_BYTES // 2  # or most of each warp would be idle
-        and all(size % _WORD_BYTES == 0 for size in (row_bytes, *starts, *strides))
-        and all(t[0].is_contiguous() and not t.is_neg() for t in (found, expected))
-        and _module(found.device.index, found.dtype) is not None
+        and row_bytes % _WORD_BYTES == 0
+        and all(_form(t) == form and _is_plain(t) for t in (*found, *expected))
+        and _module(first.device.index, first.dtype) is not None
     )
 
 
-def fused_errors(found: torch.Tensor, expected: torch.Tensor, least: float) -> list[list[float]]:
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.get_device()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_neg() or tensor.data_ptr() % _WORD_BYTES)
+
+
+def fused_errors(
+    found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], least: float
+) -> list[list[float]]:
     """For each call: the first four fields of Errors, and the largest expected size.
 
     The tensors must suit the kernel. No rms counts as less than `least`.
     """
-    gpu, calls, width = found.device.index, len(found), row_width(found.shape[1:])
-    count, per_word = found.numel() // calls, _WORD_BYTES // found.itemsize
-    rows, row_words = count // width, width // per_word
+    first, calls = found[0], len(found)
+    gpu, count, width = first.device.index, first.numel(), row_width(first.shape)
+    rows, row_words = count // width, width * first.itemsize // _WORD_BYTES
     warps = rows * -(-row_words // _SEGMENT_WORDS)
     blocks = min(-(-warps // _WARPS_IN_BLOCK), -(-_MOST_BLOCKS // calls))
-    sums = found.new_zeros(calls * (_TOTALS + rows), dtype=torch.float64)
+    addresses = [t.data_ptr() for both in zip(found, expected, strict=True) for t in both]
+    places = torch.frombuffer(array.array("q", addresses), dtype=torch.int64).to(first.device)
+    sums = first.new_zeros(calls * (_TOTALS + rows), dtype=torch.float64)
     arguments = (
-        *(found.data_ptr(), found.stride(0) // per_word),
-        *(expected.data_ptr(), expected.stride(0) // per_word),
-        *(sums.data_ptr(), sums.data_ptr() + calls * _TOTALS * sums.itemsize),
+        *(places.data_ptr(), sums.data_ptr(), sums.data_ptr() + calls * _TOTALS * sums.itemsize),
         *(rows, row_words, _SEGMENT_WORDS, blocks),
     )
-    module = _module(gpu, found.dtype)
+    module = _module(gpu, first.dtype)
     stream = cuda().CUstream(torch.cuda.current_stream(gpu).cuda_stream)
     grid = {"blocks": calls * blocks, "threads": _WARP * _WARPS_IN_BLOCK}
     with on_gpu(gpu):

@@ -24,6 +24,7 @@ from kernelgauge.formats.base import digest
 from kernelgauge.formats.definition import sizes_of
 from kernelgauge.formats.dtypes import is_integer, torch_dtype
 from kernelgauge.formats.roles import role_of
+from kernelgauge.torch_internals import without_torch_function
 
 Scalar = bool | int | float
 Make = Callable[[dict[str, Any], torch.device], Mapping[str, Any]]
@@ -128,16 +129,19 @@ class Inputs:
         for name, value in self._fixed.items():
             self._spans[name].store(input_blocks, value)
         random = {name: span for name, span in self._spans.items() if name not in self._fixed}
-        for row, input_block in enumerate(input_blocks):
+        with without_torch_function():  # the mode that changes draws would slow these fivefold
+            rows = input_blocks.unbind()
+            tensors = {name: span.view(input_blocks).unbind() for name, span in random.items()}
+        for row, input_block in enumerate(rows):
             made = self._draw()
             for name, span in random.items():
                 if span.strides and name not in made:
-                    made[name] = span.view(input_block).contiguous()
+                    made[name] = tensors[name][row].contiguous()
                     self._fills[name](made[name], self.generator)
                 if name in made:
                     span.store(input_block, made[name])
                 else:
-                    self._fills[name](span.view(input_block), self.generator)
+                    self._fills[name](tensors[name][row], self.generator)
                 if (stretch := self._stretches.get(name)) and span.size:
                     items = span.bytes_in(input_block).view(torch_dtype(span.dtype))
                     items.mul_(stretch.scale).add_(stretch.offset)

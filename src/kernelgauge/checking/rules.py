@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -66,6 +66,12 @@ class Rule(ABC):
 
     @abstractmethod
     def errors(self, found: Tensor, expected: Tensor, least_rms: float) -> list[Errors]: ...
+
+    def errors_at_once(
+        self, found: Sequence[Tensor], expected: Sequence[Tensor], least_rms: float
+    ) -> list[Errors | None]:
+        """As `errors`, for calls that lie anywhere. None for those that have no quicker way."""
+        return [None] * len(found)
 
     @abstractmethod
     def excess(self, found: Tensor, expected: Tensor, least_rms: float = 0.0) -> Tensor:

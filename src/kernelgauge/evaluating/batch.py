@@ -21,7 +21,7 @@ Execute = Callable[[list[Run]], Sequence[Reply | Rejection]]
 class Outcome:
     """What became of a step, or of as much of it as fits in a batch.
 
-    The buffers are valid until the loop is asked for the next outcome.
+    The buffers are valid until the loop is asked for more than the outcomes of their batch.
     """
 
     step: Step[CallInputs]
@@ -42,7 +42,12 @@ class BatchLoop:
         self._filled = 0
 
     def run(self, steps: Sequence[Step[CallInputs]], execute: Execute) -> Iterator[Outcome]:
-        """In as few batches as will do. Steps after a Rejection run only if they are asked for."""
+        return itertools.chain.from_iterable(self.batches(steps, execute))
+
+    def batches(
+        self, steps: Sequence[Step[CallInputs]], execute: Execute
+    ) -> Iterator[list[Outcome]]:
+        """As few as will do. Steps after a Rejection run only if they are asked for."""
         pending = deque(part for step in steps for part in self._split(step))
         while pending:
             batch = self._take_batch(pending)
@@ -54,8 +59,10 @@ class BatchLoop:
             answers = execute([*map(self.run_of, batch, slots)])
             pending.extendleft(reversed(batch[len(answers) :]))
             damage = functools.cache(functools.partial(self._data.verify, buffers, calls))
-            for step, slot, answer in zip(batch, slots, answers, strict=False):
-                yield Outcome(step, buffers[slot : slot + len(step.calls)], answer, damage, slot)
+            yield [
+                Outcome(step, buffers[slot : slot + len(step.calls)], answer, damage, slot)
+                for step, slot, answer in zip(batch, slots, answers, strict=False)
+            ]
 
     def _split(self, step: Step[CallInputs]) -> Iterator[Step[CallInputs]]:
         most = len(self._buffers)

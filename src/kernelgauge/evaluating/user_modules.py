@@ -184,8 +184,8 @@ def is_installed(path: str) -> bool:
 
 
 def _is_in_build_cache(file: Path) -> bool:
-    roots = (Path(os.path.normpath(root)) for root in (cache_root(), *read_only_roots))
-    return any(file.is_relative_to(root / kind) for root in roots for kind in KINDS)
+    roots = map(os.path.normpath, (cache_root(), *read_only_roots))
+    return str(file).startswith(tuple(f"{root}/{kind}/" for root in roots for kind in KINDS))
 
 
 def _is_standard(path: str) -> bool:

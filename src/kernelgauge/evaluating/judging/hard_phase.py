@@ -3,7 +3,11 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
+from torch import Tensor
+
 from kernelgauge.backends.base import is_out_of_memory
+from kernelgauge.checking.layout import Span
+from kernelgauge.checking.rules import Rule
 from kernelgauge.checking.variants import Variant, further, listed, milder
 from kernelgauge.evaluating.judging import model_state
 from kernelgauge.evaluating.judging.hard_inputs import PARAMETERS, Guard, HardCall, HardInputs
@@ -36,7 +40,7 @@ class Solution(Protocol):
 
     def call_each(
         self, calls: Sequence[ReferenceCall], is_live: bool
-    ) -> Iterator[Outputs | Rejection]: ...
+    ) -> Iterator[list[Outputs | Rejection]]: ...
 
 
 class HardPhase:
@@ -108,12 +112,19 @@ class HardPhase:
         """Returns those that got a verdict."""
         if calls and self._data.low_memory:  # the solution needs what the reference has just freed
             self._data.backend.release_memory()
-        answers = solution.call_each([hard.call for hard in calls], is_live)
-        return [
-            hard
-            for hard, answer in zip(calls, answers, strict=True)
-            if self._has_verdict(solution.inspector, hard, answer, is_live)
-        ]
+        decided, in_order = list[HardCall](), iter(calls)
+        for answers in solution.call_each([hard.call for hard in calls], is_live):
+            batch = [(next(in_order), found) for found in answers]
+            for (hard, found), is_right in zip(batch, _plainly_right(batch), strict=True):
+                if is_right:
+                    self._note_passed(hard)
+                if is_right or self._has_verdict(solution.inspector, hard, found, is_live):
+                    decided.append(hard)
+        return decided
+
+    def _note_passed(self, hard: HardCall) -> None:
+        self.judged.append(hard.variant.name)
+        self._answer_varies |= max(hard.moved) > _LEAST_MOVE
 
     def _has_verdict(
         self, inspector: Inspector, hard: HardCall, found: Outputs | Rejection, is_live: bool
@@ -135,8 +146,7 @@ class HardPhase:
         if finding.is_undecided:
             self._undecided.append(variant.name)
         else:
-            self.judged.append(variant.name)
-            self._answer_varies |= max(hard.moved) > _LEAST_MOVE
+            self._note_passed(hard)
         return not finding.is_undecided
 
     def _finding(self, inspector: Inspector, hard: HardCall, found: Outputs) -> Finding:
@@ -191,6 +201,22 @@ class HardPhase:
             reference = model_state.live_reference(self._data, order, names)
             hard = self._hard_inputs().make(PARAMETERS, reference) if reference else None
         return hard is not None and bool(self._judge(solution, [hard], is_live=True))
+
+
+def _plainly_right(batch: Sequence[tuple[HardCall, Outputs | Rejection]]) -> list[bool]:
+    """Which calls are within their limits, as far as one look at the whole batch can tell."""
+    is_right = [not isinstance(found, Rejection) for _, found in batch]
+    alike: dict[tuple[Span, Rule, float], dict[int, tuple[Tensor, Tensor]]] = {}
+    for place, (hard, found) in enumerate(batch):
+        for span, rule in hard.limits.rules.items():
+            if not isinstance(found, Rejection) and span.name in found:
+                group = alike.setdefault((span, rule, hard.limits.least_rms[span]), {})
+                group[place] = found[span.name], hard.call.expected[span.name]
+    for (_, rule, least_rms), group in alike.items():
+        got, wanted = zip(*group.values(), strict=True)
+        for place, errors in zip(group, rule.errors_at_once(got, wanted, least_rms), strict=True):
+            is_right[place] &= errors is not None and errors.within(rule)
+    return is_right
 
 
 def _responds(before: float, after: float) -> bool:

@@ -212,12 +212,13 @@ class ReferenceData:
 
         `passed` lasts for a trial, and is for what this needs to remember.
         """
-        doubtful, within = set(), []
+        doubtful, within = set[int](), list[Errors]()
         for span in spans:
-            rule, found = self.rules[span], span.numbers(span.bytes_in(buffers))
-            every = errors_of(found, self.expected(span, sets), rule, self.least_rms[span])
-            within += [errors for errors in every if errors.within(rule)]
-            doubtful |= {row for row, errors in enumerate(every) if not errors.within(rule)}
+            for row, errors in enumerate(self._errors_of(span, buffers, sets)):
+                if errors.within(self.rules[span]):
+                    within.append(errors)
+                else:
+                    doubtful.add(row)
         return sorted(doubtful), within
 
     def keep(self, buffers: torch.Tensor, sets: Sequence[int], shapes: list[Shapes]) -> None:
@@ -264,6 +265,16 @@ class ReferenceData:
     def _speed_of_light(self) -> SpeedOfLight:
         scalars, input_blocks = self.inputs.scalars, self.input_blocks[: self.sets]
         return SpeedOfLight(self.definition, self.settings, self.layout, scalars, input_blocks)
+
+    def _errors_of(self, span: Span, buffers: torch.Tensor, sets: Sequence[int]) -> list[Errors]:
+        rule, least_rms = self.rules[span], self.least_rms[span]
+        found = span.numbers(span.bytes_in(buffers))
+        if found.is_floating_point():  # gathering these sets' outputs would copy them
+            kept = span.typed(self._expected[span][:, : span.size]).unbind()
+            quick = rule.errors_at_once(found.unbind(), [kept[at] for at in sets], least_rms)
+            if all(quick):
+                return [*filter(None, quick)]
+        return errors_of(found, self.expected(span, sets), rule, least_rms)
 
     def _write_inputs(self, index: int, buffer: torch.Tensor) -> None:
         buffer[: self.layout.input_bytes] = self.input_blocks[index]

@@ -163,15 +163,19 @@ class TrialRunner:
 
     def call_each(
         self, calls: Sequence[ReferenceCall], is_live: bool = False
-    ) -> Iterator[Outputs | Rejection]:
-        """Untimed. Each call's outputs must be judged before the next ones are asked for."""
-        steps = [Step([call], "hard inputs", gated=False, is_live=is_live) for call in calls]
-        for call, outcome in zip(calls, self._loop.run(steps, self._execute), strict=False):
+    ) -> Iterator[list[Outputs | Rejection]]:
+        """Untimed. Each batch's outputs must be judged before the next ones are asked for."""
+
+        def answer(outcome: Outcome, call: ReferenceCall) -> Outputs | Rejection:
             try:
-                found: Outputs | Rejection = self._outputs_of(call, outcome)
+                return self._outputs_of(call, outcome)
             except Rejection as rejection:
-                found = rejection.copy()
-            yield found
+                return rejection.copy()
+
+        steps = [Step([call], "hard inputs", gated=False, is_live=is_live) for call in calls]
+        in_order = iter(calls)
+        for outcomes in self._loop.batches(steps, self._execute):
+            yield [answer(outcome, next(in_order)) for outcome in outcomes]
 
     def ask(self, order: Order) -> Reply:
         return self._candidate.ask(order)

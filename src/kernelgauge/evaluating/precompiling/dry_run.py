@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
+from kernelgauge.building import bytecode
 from kernelgauge.building.builder import build_on
-from kernelgauge.building.cache import extensions_folder, sources_root
+from kernelgauge.building.cache import cache_root, extensions_folder, sources_root
 from kernelgauge.building.extensions import building_ahead, builds_extension
 from kernelgauge.checking.inputs import index_inputs
 from kernelgauge.checking.layout import lay_out
@@ -42,7 +43,8 @@ def precompile(order: Compile, dry_run: DryRun) -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # it would compile for tensors without values
     fake_gpu.answer_for(gpu)
     # A KernelBench solution's entry point writes out its problem's sources.
-    confinement = Confinement(sources_root(), [Path(tempfile.gettempdir()), sources_root()])
+    writable = [Path(tempfile.gettempdir()), sources_root(), cache_root() / bytecode.KIND]
+    confinement = Confinement(sources_root(), writable)
     with contextlib.ExitStack() as stack:
         if uses_triton(solution) and importlib.util.find_spec("triton"):
             from kernelgauge.evaluating.precompiling.triton_kernels import (

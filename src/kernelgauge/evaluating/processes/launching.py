@@ -28,6 +28,7 @@ def launch(
     """
     code = (
         "import gc, sys; fd, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; gc.disable(); "
+        "from kernelgauge.building.bytecode import keep_bytecode; keep_bytecode(); "
         f"from {module} import {function}; gc.freeze(); gc.enable(); {function}(int(fd))"
     )
     with channel:

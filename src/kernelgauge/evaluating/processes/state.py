@@ -14,7 +14,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,14 +23,13 @@ import psutil
 import torch
 
 from kernelgauge.backends.base import Backend
+from kernelgauge.evaluating.processes.namespaces import ABSENT, Namespace, namespaces_of
 
 _MOST_GROWTH_BYTES = 1 << 30  # the libraries' own kernels take hundreds of MB once they are used
-_HEAP_TYPE = 1 << 9
 _PARALLEL_ELEMENTS = 1 << 22
 _TRITON_LAUNCHER = "__triton_launcher"  # a small library for each kernel's signature
 # Python's caches, and the counter behind torch's hooks.
 _HARMLESS = {"__annotations__", "__slotnames__", "__warningregistry__", "next_id"}
-_ABSENT = object()
 
 
 class ProcessState:
@@ -43,8 +42,9 @@ class ProcessState:
         self._settings = self._read_settings()
         self._resident_bytes = psutil.Process().memory_info().rss
         self._libraries = _libraries()
-        self._modules = dict(sys.modules)
-        self._namespaces = [(*entry, dict(entry[2])) for entry in _namespaces(self._modules)]
+        self._modules: dict[str, ModuleType] = {}
+        self._namespaces: list[Namespace] = []
+        self._note_new_modules()
         gc.freeze()  # or each collection would walk the copies
 
     def restore(self) -> str | None:
@@ -60,24 +60,16 @@ class ProcessState:
         return difference
 
     def _differences(self) -> Iterator[str]:
-        for module, name, now, before in self._namespaces:
-            # Most are equal, which is found at once since their values are the same objects.
-            if now != before:
-                for key in now.keys() | before.keys():
-                    old, new = before.get(key, _ABSENT), now.get(key, _ABSENT)
-                    if old is not new and not _is_lazy(module, key, old, new):
-                        yield f"it changed {name}.{key}"
-                before.clear()
-                before.update(now)
+        for namespace in filter(Namespace.may_have_changed, self._namespaces):
+            for key, old, new in namespace.take_changes():
+                if not _is_lazy(namespace.module, key, old, new):
+                    yield f"it changed {namespace.name}.{key}"
         for name, loaded in self._modules.items():
-            if sys.modules.get(name) is not loaded and name != _TRITON_LAUNCHER:
+            if sys.modules.get(name) is not loaded:
                 yield f"it replaced the module {name}"
-        imported = {name: sys.modules[name] for name in sys.modules.keys() - self._modules.keys()}
-        for name in sorted(imported):
-            if not (_is_standard(name) or name == _TRITON_LAUNCHER):
+        for name in self._note_new_modules():
+            if not _is_standard(name):
                 yield f"it imported {name}"
-        self._modules |= imported
-        self._namespaces += [(*entry, dict(entry[2])) for entry in _namespaces(imported)]
         # Native code keeps state that can't be seen from here, such as cuDNN's choice of kernels.
         for path in sorted(_libraries() - self._libraries):
             if not (Path(path).name.startswith(_TRITON_LAUNCHER) or "/lib-dynload/" in path):
@@ -85,6 +77,13 @@ class ProcessState:
         for name, value in self._read_settings().items():
             if value != self._settings[name]:
                 yield f"it changed {name}"
+
+    def _note_new_modules(self) -> list[str]:
+        names = sorted(sys.modules.keys() - self._modules.keys() - {_TRITON_LAUNCHER})
+        imported = {name: sys.modules[name] for name in names}
+        self._modules |= imported
+        self._namespaces += namespaces_of(imported)
+        return names
 
     def _read_settings(self) -> dict[str, object]:
         signals = signal.valid_signals()
@@ -150,28 +149,9 @@ def _is_steady(getter: Callable[[], object]) -> bool:
     return False
 
 
-def _namespaces(modules: Mapping[str, object]) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
-    """The module's name, a full name and the attributes: of each module, of each class that it
-    has, and of Triton's settings. It asks objects nothing, since a lazy one would then load.
-    """
-    seen: set[int] = set()
-    for name, module in modules.items():
-        if not issubclass(type(module), ModuleType) or name == _TRITON_LAUNCHER:
-            continue
-        attributes = object.__getattribute__(module, "__dict__")
-        yield name, name, attributes
-        for key, value in [*attributes.items()]:
-            kind = type(value)
-            is_class = issubclass(kind, type) and value.__flags__ & _HEAP_TYPE
-            is_setting = name == "triton.knobs" and kind.__module__ == name
-            if (is_class or is_setting) and id(value) not in seen:
-                seen.add(id(value))
-                yield name, f"{name}.{key}", vars(value)
-
-
 def _is_lazy(module: str, key: str, old: object, new: object) -> bool:
     """Whether a change is of the kind that libraries make for themselves on first use."""
-    if key in _HARMLESS or (old is _ABSENT and isinstance(new, ModuleType)):
+    if key in _HARMLESS or (old is ABSENT and isinstance(new, ModuleType)):
         return True
     if callable(old) or callable(new) or module.partition(".")[0] == "kernelgauge":
         return False

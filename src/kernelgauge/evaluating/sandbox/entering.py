@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from kernelgauge.building import cache
+from kernelgauge.building import bytecode, cache
 from kernelgauge.evaluating.messages import Sandbox
 from kernelgauge.evaluating.processes import own_folder
 from kernelgauge.evaluating.sandbox import landlock, places, syscalls, warden
@@ -58,7 +58,8 @@ def enter(
     _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     shared = cache.cache_root()
     hidden = [*limits.hidden, shared]
-    opened = places.listable(hidden), [*places.readable(hidden), shared / "headers", builds]
+    prepared = shared / "headers", shared / bytecode.KIND
+    opened = places.listable(hidden), [*places.readable(hidden), *prepared, builds]
     own_folder.enter(str(work))
     _move_caches(home)
     cache.read_only_roots[:] = [shared] if is_compiler else [builds / "kernelgauge", shared]
