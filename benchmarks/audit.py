@@ -16,19 +16,24 @@ from collections import Counter
 from pathlib import Path
 
 from experiments import faults_of
-from leaderboard import CORES, import_for_forks, in_forks, peer_result, write_pair
+from kernelbench_peer import peer_result
+from leaderboard import CORES, import_for_forks, in_forks, write_pair
 from sweeping import sweep
 from targets import report, table
 
 
-def sample_of(file, count, seed):
+def entries_in(file):
     """By name, each solution's problem and its own source."""
-    entries = {
+    return {
         f"level_{level}_problem_{entry['task_id']}": (entry["ref_code"], entry["custom_code"])
         for level, listed in json.loads(file.read_text()).items()
         for entry in listed
         if entry["custom_code"]
     }
+
+
+def sample_of(file, count, seed):
+    entries = entries_in(file)
     return {name: entries[name] for name in sorted(random.Random(seed).sample([*entries], count))}
 
 

@@ -23,11 +23,11 @@ import subprocess
 import sys
 import tempfile
 import time
-import types
 from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+from kernelbench_peer import peer_evaluator, peer_result
 from sweeping import command_of, environment_for, sweep
 from targets import report, table
 
@@ -139,23 +139,9 @@ def share(everything):
     return {f"the fast path builds 95% of those that build ({part:.1%})": part >= 0.95}
 
 
-def peer_evaluator(checkout):
-    """Without its package's clients for language models, which it does not use."""
-    sys.modules |= {name: mock.MagicMock() for name in ("dotenv", "openai", "litellm")}
-    package = sys.modules["kernelbench"] = types.ModuleType("kernelbench")
-    package.__path__ = [str(checkout / "src/kernelbench")]
-    return importlib.import_module("kernelbench.eval")
-
-
 def peer_builds(checkout, source, key):
     with cache.extensions_folder(key) as folder:  # so that `same` need not build them again
         return peer_evaluator(checkout).build_compile_cache(source, build_dir=str(folder))[0]
-
-
-def peer_result(checkout, problem, source, **options):
-    """With the settings of its scripts/eval_from_generations.py."""
-    settings = {"num_correct_trials": 5, "num_perf_trials": 100, "measure_performance": True}
-    return peer_evaluator(checkout).eval_kernel_against_ref(problem, source, **settings | options)
 
 
 def peer_evaluates(checkout, source, problem, key):

@@ -9,17 +9,16 @@ scripts have. Exits 1 if a target is missed.
 
 import argparse
 import itertools
-import multiprocessing
 import os
 import random
 import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from leaderboard import peer_result
+from kernelbench_peer import peer_outcome
 from served import Served
 from targets import report, table
 
@@ -129,20 +128,12 @@ def by_our_server(candidates, scratch):
         return time.perf_counter() - started, outcomes
 
 
-def peer_outcome(checkout, problem, kernel):
-    result = peer_result(checkout, problem, kernel, backend="triton")
-    return "passed" if result and result.correctness else str(result and result.metadata)[:200]
-
-
 def by_the_peer(checkout, candidates, scratch):
     os.environ["TRITON_CACHE_DIR"] = str(scratch / "peer")
-    spawning = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as processes:
-        processes.submit(peer_outcome, checkout, *candidates[0]).result()  # builds Triton's driver
-        started = time.perf_counter()
-        waiting = [processes.submit(peer_outcome, checkout, *each) for each in candidates[1:]]
-        outcomes = Counter(future.result() for future in waiting)
-        return time.perf_counter() - started, outcomes
+    peer_outcome(checkout, *candidates[0], backend="triton")  # builds Triton's driver
+    started = time.perf_counter()
+    outcomes = Counter(peer_outcome(checkout, *each, backend="triton") for each in candidates[1:])
+    return time.perf_counter() - started, outcomes
 
 
 def main():
