@@ -12,7 +12,7 @@ import re
 import sys
 import zlib
 from importlib.machinery import SourceFileLoader
-from importlib.util import cache_from_source
+from importlib.util import cache_from_source, source_hash
 from pathlib import Path
 from types import CodeType
 
@@ -35,7 +35,7 @@ def keep_bytecode() -> None:
         if loader.path.startswith(f"{root}/") or not _needs_keeping(loader.path):
             return usual(loader, name)
         source = loader.get_data(loader.path)
-        file = folder / hashlib.sha256(os.fsencode(loader.path) + b"\0" + source).hexdigest()
+        file = folder / source_hash(os.fsencode(loader.path) + b"\0" + source).hex()
         if (code := _read(file)) is None:
             _write(file, code := loader.source_to_code(source, loader.path))
         return code

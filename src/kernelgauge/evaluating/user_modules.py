@@ -180,7 +180,8 @@ def is_installed(path: str) -> bool:
         return False
     if any(file.is_relative_to(folder) for folder in _frameworks()):
         return True
-    return any(str(file.relative_to(folder)) in _listed_in(folder) for folder in file.parents)
+    listings = ((folder, listed) for folder in file.parents if (listed := _listed_in(folder)))
+    return any(str(file.relative_to(folder)) in listed for folder, listed in listings)
 
 
 def _is_in_build_cache(file: Path) -> bool:

@@ -2,59 +2,86 @@
 
 import ctypes
 import gc
+import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 ABSENT = object()
 _HEAP_TYPE = 1 << 9
 
 
-class Namespace:
-    def __init__(self, module: str, name: str, attributes: dict[str, Any], tagged: bool) -> None:
-        """If `tagged`, a change shows in the dict's version, where this Python keeps one."""
-        self.module, self.name = module, name
-        self._now, self._before = attributes, attributes.copy()
-        self._tag = _version_tag(attributes) if tagged and _KEEPS_VERSIONS else None
-        self._version = self._read_version()
-
-    def may_have_changed(self) -> bool:
-        """Comparing the 6,000 namespaces of torch and Triton would take 15 ms."""
-        return self._now != self._before if self._tag is None else self._tag.value != self._version
-
-    def take_changes(self) -> list[tuple[str, object, object]]:
-        """Each key, old value and new value since it was last asked. Either may be ABSENT."""
-        before, now = self._before, self._now.copy()
-        self._before, self._version = now, self._read_version()
-        if now == before:
-            return []
-        every = ((k, before.get(k, ABSENT), now.get(k, ABSENT)) for k in now.keys() | before.keys())
-        return [(key, old, new) for key, old, new in every if old is not new]
-
-    def _read_version(self) -> int | None:
-        return None if self._tag is None else self._tag.value
+class Change(NamedTuple):
+    module: str
+    owner: str
+    """The full name of the module, class or object."""
+    key: str
+    old: object
+    new: object
+    """Either may be ABSENT."""
 
 
-def namespaces_of(modules: Mapping[str, object]) -> Iterator[Namespace]:
-    """Of each module, of each class that it has, and of Triton's settings.
+class _Namespace(NamedTuple):
+    module: str
+    name: str
+    now: dict[str, Any]
+    before: dict[str, Any]
 
-    It asks objects nothing, since a lazy one would then load.
+
+class Namespaces:
+    """Comparing the 6,000 of torch and Triton takes 15 ms. So where Python gives each dict a
+    version, only those with a new one are compared.
     """
-    seen: set[int] = set()
-    for name, module in modules.items():
-        if not issubclass(type(module), ModuleType):
-            continue
-        attributes = object.__getattribute__(module, "__dict__")
-        yield Namespace(name, name, attributes, tagged=True)
-        for key, value in [*attributes.items()]:
-            kind = type(value)
-            is_class = issubclass(kind, type) and value.__flags__ & _HEAP_TYPE
-            is_setting = name == "triton.knobs" and kind.__module__ == name
-            if (is_class or is_setting) and id(value) not in seen:
-                seen.add(id(value))
-                held = _dict_of_class(value) if is_class else vars(value)
-                # An instance's attributes can change without a new version.
-                yield Namespace(name, f"{name}.{key}", held, tagged=bool(is_class))
+
+    def __init__(self) -> None:
+        self._untagged: list[_Namespace] = []
+        self._tagged: list[_Namespace] = []
+        self._tags: list[ctypes.c_uint64] = []
+        self._versions: list[int] = []
+
+    def add(self, modules: Mapping[str, object]) -> None:
+        """Each module, each class that it has, and Triton's settings. It asks objects nothing,
+        since a lazy one would then load.
+        """
+        seen: set[int] = set()
+        for name, module in modules.items():
+            if not issubclass(type(module), ModuleType):
+                continue
+            attributes = object.__getattribute__(module, "__dict__")
+            self._note(name, name, attributes, _KEEPS_VERSIONS)
+            for key, value in [*attributes.items()]:
+                kind = type(value)
+                if issubclass(kind, type) and value.__flags__ & _HEAP_TYPE:
+                    if id(value) not in seen:
+                        seen.add(id(value))
+                        self._note(name, f"{name}.{key}", _dict_of_class(value), _KEEPS_VERSIONS)
+                elif name == "triton.knobs" and kind.__module__ == name:
+                    # An instance's attributes can change without a new version.
+                    self._note(name, f"{name}.{key}", vars(value), is_tagged=False)
+
+    def take_changes(self) -> list[Change]:
+        """Since it was last asked."""
+        earlier, self._versions = self._versions, [*map(operator.attrgetter("value"), self._tags)]
+        renewed = itertools.compress(self._tagged, map(operator.ne, earlier, self._versions))
+        return [change for each in (*renewed, *self._untagged) for change in _changes_in(each)]
+
+    def _note(self, module: str, name: str, attributes: dict[str, Any], is_tagged: bool) -> None:
+        namespace = _Namespace(module, name, attributes, attributes.copy())
+        (self._tagged if is_tagged else self._untagged).append(namespace)
+        if is_tagged:
+            self._tags.append(_version_tag(attributes))
+            self._versions.append(self._tags[-1].value)
+
+
+def _changes_in(namespace: _Namespace) -> Iterator[Change]:
+    module, name, now, before = namespace
+    if now != before:
+        for key in now.keys() | before.keys():
+            if (old := before.get(key, ABSENT)) is not (new := now.get(key, ABSENT)):
+                yield Change(module, name, key, old, new)
+        before.clear()
+        before.update(now)
 
 
 def _dict_of_class(kind: type) -> dict[str, Any]:

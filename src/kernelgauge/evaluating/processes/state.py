@@ -23,7 +23,7 @@ import psutil
 import torch
 
 from kernelgauge.backends.base import Backend
-from kernelgauge.evaluating.processes.namespaces import ABSENT, Namespace, namespaces_of
+from kernelgauge.evaluating.processes.namespaces import ABSENT, Namespaces
 
 _MOST_GROWTH_BYTES = 1 << 30  # the libraries' own kernels take hundreds of MB once they are used
 _PARALLEL_ELEMENTS = 1 << 22
@@ -43,7 +43,7 @@ class ProcessState:
         self._resident_bytes = psutil.Process().memory_info().rss
         self._libraries = _libraries()
         self._modules: dict[str, ModuleType] = {}
-        self._namespaces: list[Namespace] = []
+        self._namespaces = Namespaces()
         self._note_new_modules()
         gc.freeze()  # or each collection would walk the copies
 
@@ -60,10 +60,9 @@ class ProcessState:
         return difference
 
     def _differences(self) -> Iterator[str]:
-        for namespace in filter(Namespace.may_have_changed, self._namespaces):
-            for key, old, new in namespace.take_changes():
-                if not _is_lazy(namespace.module, key, old, new):
-                    yield f"it changed {namespace.name}.{key}"
+        for module, owner, key, old, new in self._namespaces.take_changes():
+            if not _is_lazy(module, key, old, new):
+                yield f"it changed {owner}.{key}"
         for name, loaded in self._modules.items():
             if sys.modules.get(name) is not loaded:
                 yield f"it replaced the module {name}"
@@ -82,7 +81,7 @@ class ProcessState:
         names = sorted(sys.modules.keys() - self._modules.keys() - {_TRITON_LAUNCHER})
         imported = {name: sys.modules[name] for name in names}
         self._modules |= imported
-        self._namespaces += namespaces_of(imported)
+        self._namespaces.add(imported)
         return names
 
     def _read_settings(self) -> dict[str, object]:
