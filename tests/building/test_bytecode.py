@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from making import cli, dataset, json_lines, solution
+from making import cli, dataset, evaluate, json_lines, solution
 
 PROGRAM = """
 import sys
@@ -80,3 +80,28 @@ def test_a_run_keeps_a_librarys_code_but_no_solutions_and_clear_removes_it(libra
     assert kept(tmp_path, os.fsencode(library)) and not kept(tmp_path, b"of the solution")
     cli("cache", "clear")
     assert not kept(tmp_path, b"")
+
+
+def test_a_loader_that_rewrites_code_neither_gets_nor_leaves_any(library, tmp_path):
+    rewriting = f"""{PROGRAM}
+from importlib.machinery import SourceFileLoader
+class Rewriting(SourceFileLoader):
+    def source_to_code(self, data, path): return compile(data.replace(b"one", b"two"), "rewritten", "exec")
+exec(Rewriting("library", {str(library)!r}).get_code("library"))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", rewriting], text=True)
+    assert printed.split() == ["compiled", "one", "two"] and imported() == ["one"]
+
+
+def test_a_solution_may_give_a_loader_a_path_object(library, tmp_path):
+    (tmp_path / "helper.py").write_text("")
+    source = f"""
+        from importlib.machinery import SourceFileLoader
+        from pathlib import Path
+        for file in {str(library), str(tmp_path / "helper.py")}:
+            exec(SourceFileLoader("any", Path(file)).get_code("any"))
+        def run(x): return x + x
+    """
+    (evaluation,) = evaluate(dataset(tmp_path / "data", solution(source)))["sum"]
+    assert evaluation.status == "PASSED", evaluation.log
+    assert [file.path for file in evaluation.kernelgauge.provenance.imports] == [str(tmp_path / "helper.py")]  # fmt: skip

@@ -32,12 +32,13 @@ def keep_bytecode() -> None:
     folder = root / KIND / hashlib.sha256(os.fsencode(python)).hexdigest()[:32]
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        if loader.path.startswith(f"{root}/") or not _needs_keeping(loader.path):
+        path, may_rewrite = os.fspath(loader.path), type(loader) is not SourceFileLoader
+        if may_rewrite or path.startswith(f"{root}/") or not _needs_keeping(path):
             return usual(loader, name)
-        source = loader.get_data(loader.path)
-        file = folder / source_hash(os.fsencode(loader.path) + b"\0" + source).hex()
+        source = loader.get_data(path)
+        file = folder / source_hash(os.fsencode(path) + b"\0" + source).hex()
         if (code := _read(file)) is None:
-            _write(file, code := loader.source_to_code(source, loader.path))
+            _write(file, code := loader.source_to_code(source, path))
         return code
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]

@@ -155,7 +155,7 @@ def _wrap_loaders() -> None:
         setattr(kind, method, load)
 
     for kind in (SourceFileLoader, SourcelessFileLoader):
-        wrap(kind, "get_code", lambda loader: (loader.name, loader.path))
+        wrap(kind, "get_code", lambda loader: (loader.name, os.fspath(loader.path)))
     wrap(ExtensionFileLoader, "exec_module", lambda loader: (loader.name, loader.path))
     wrap(zipimporter, "get_code", lambda loader: (None, loader.archive))
 
