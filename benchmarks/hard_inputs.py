@@ -31,8 +31,7 @@ def main():
         for number, (name, flags) in enumerate(RUNS.items()):
             folder = copy(arguments.dataset, Path(scratch, str(number)), arguments.sample)
             runs[name] = run = sweep(None, folder, Path(scratch, "caches"), flags)
-            stages = ", ".join(f"{stage} {s:.1f} s" for stage, s in run.stages_s.most_common())
-            print(f"{name}: {run.passed} passed in {run.whole_s:.1f} s; {stages}", flush=True)
+            print(f"{name}: {run.passed} passed in {run.whole_s:.1f} s; {run.stages}", flush=True)
         owed = len(select(TraceSet.from_path(folder), BenchmarkConfig(), seed=0))
     for trace in (t for run in runs.values() for t in run.traces if not t.is_successful()):
         print(trace.solution, trace.workload.axes, trace.evaluation.kernelgauge.reason)

@@ -157,7 +157,7 @@ def speed(sample, scratch, checkout):
     print(
         f"Kernelgauge: {ours.whole_s:.1f} s, of which {ours.steady_s:.1f} s after its first verdict"
     )
-    print(", ".join(f"{stage} {spent_s:.1f} s" for stage, spent_s in ours.stages_s.items()))
+    print(ours.stages)
     if not checkout:
         return {}
     # The peer's processes are forked with torch imported, which its own scripts do not do.

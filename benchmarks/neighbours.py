@@ -81,8 +81,7 @@ def main():
                 before_us, now_us = (1e3 * e.performance.latency_ms for e in (expected, found))
                 drifts.append(now_us / before_us - 1)
                 if device != "cpu" and abs(drifts[-1]) > MOST_DRIFT:
-                    print(f"DRIFT {key}: {before_us:.2f} us alone, and then {now_us:.2f} us")
-        print(f"order {order}: {same} of {len(alone)} verdicts are the same", flush=True)
+                    print(f"DRIFT {key}: {before_us:.2f} us alone, {now_us:.2f} in order {order}")
         targets[f"order {order}: {same} of {len(alone)} verdicts are the same"] = same == len(alone)
         if device != "cpu":
             drift = max(map(abs, drifts))

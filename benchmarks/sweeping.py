@@ -28,6 +28,11 @@ class Sweep:
     def passed(self):
         return sum(trace.is_successful() for trace in self.traces)
 
+    @property
+    def stages(self):
+        """`stages_s` as text, the longest first."""
+        return ", ".join(f"{stage} {s:.1f} s" for stage, s in self.stages_s.most_common())
+
 
 def copy(dataset, folder, share=1.0):
     """Without results, and with a seeded sample of each definition's workloads."""

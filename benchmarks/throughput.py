@@ -165,8 +165,7 @@ def show(state, sweeps):
     kernels_s = sum(map(kernel_seconds, ours.traces))
     print(f"the solutions' own kernels ran for {kernels_s:.1f} s of the calls")
     outside_s = ours.whole_s - ours.stages_s.total()
-    stages = [*ours.stages_s.most_common(), ("start-up, waiting for compilers, exit", outside_s)]
-    print(", ".join(f"{stage} {spent_s:.1f} s" for stage, spent_s in stages))
+    print(f"{ours.stages}, start-up, waiting for compilers, exit {outside_s:.1f} s")
 
 
 def main():
