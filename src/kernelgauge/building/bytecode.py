@@ -70,4 +70,5 @@ def _write(file: Path, code: CodeType) -> None:
 
 
 def _checksum(data: bytes) -> bytes:
+    """Starts from 1, or a file of four zero bytes would pass as sound."""
     return zlib.crc32(data, 1).to_bytes(_CHECKSUM_BYTES, "little")

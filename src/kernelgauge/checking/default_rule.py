@@ -79,7 +79,7 @@ class Scaled(Rule):
         if not (self.usual is None and is_whole and suits_kernel(found, expected)):
             return super().errors_at_once(found, expected, least_rms)
         rows = fused_errors(found, expected, _least_scale(found[0], least_rms))
-        return [*map(_if_usual, rows, expected)]
+        return [*map(_errors_unless_extreme, rows, expected)]
 
     def excess(
         self, found: torch.Tensor, expected: torch.Tensor, least_rms: float = 0.0
@@ -199,11 +199,11 @@ def _scaled(found: torch.Tensor, expected: torch.Tensor, least_rms: float) -> li
     got, wanted, least = found.unbind(), expected.unbind(), _least_scale(found, least_rms)
     is_fused = suits_kernel(got, wanted)
     rows = fused_errors(got, wanted, least) if is_fused else _by_torch(found, expected, least)
-    errors = [*filter(None, map(_if_usual, rows, wanted))]
+    errors = [*filter(None, map(_errors_unless_extreme, rows, wanted))]
     return errors if len(errors) == len(rows) else None
 
 
-def _if_usual(figures: list[float], expected: torch.Tensor) -> Errors | None:
+def _errors_unless_extreme(figures: list[float], expected: torch.Tensor) -> Errors | None:
     absolute, relative, element, l2, peak = figures
     if not (math.isfinite(sum(figures)) and peak > _LEAST_SQUARABLE):
         return None

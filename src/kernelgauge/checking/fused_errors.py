@@ -24,7 +24,7 @@ _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def suits_kernel(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
-    """Each has a tensor for each call."""
+    """Both lists have one tensor per call."""
     first = found[0]
     if not (first.is_cuda and first.dtype in _TYPES and first.numel()):
         return False
@@ -32,7 +32,7 @@ def suits_kernel(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
     return (
         row_bytes >= _WARP * _WORD_BYTES // 2  # or most of each warp would be idle
         and row_bytes % _WORD_BYTES == 0
-        and all(_form(t) == form and _is_plain(t) for t in (*found, *expected))
+        and all(_form(t) == form and _is_dense_and_aligned(t) for t in (*found, *expected))
         and _module(first.device.index, first.dtype) is not None
     )
 
@@ -41,7 +41,7 @@ def _form(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.dtype, tensor.shape, tensor.get_device()
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def _is_dense_and_aligned(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_neg() or tensor.data_ptr() % _WORD_BYTES)
 
 

@@ -129,7 +129,7 @@ class Inputs:
         for name, value in self._fixed.items():
             self._spans[name].store(input_blocks, value)
         random = {name: span for name, span in self._spans.items() if name not in self._fixed}
-        with without_torch_function():  # the mode that changes draws would slow these fivefold
+        with without_torch_function():  # `ChangingDraws` would intercept and slow every view
             rows = input_blocks.unbind()
             tensors = {name: span.view(input_blocks).unbind() for name, span in random.items()}
         for row, input_block in enumerate(rows):

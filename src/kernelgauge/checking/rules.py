@@ -70,7 +70,7 @@ class Rule(ABC):
     def errors_at_once(
         self, found: Sequence[Tensor], expected: Sequence[Tensor], least_rms: float
     ) -> list[Errors | None]:
-        """As `errors`, for calls that lie anywhere. None for those that have no quicker way."""
+        """A fast path for tensors that are not stacked. None for each call that needs `errors`."""
         return [None] * len(found)
 
     @abstractmethod

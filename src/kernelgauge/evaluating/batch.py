@@ -21,7 +21,7 @@ Execute = Callable[[list[Run]], Sequence[Reply | Rejection]]
 class Outcome:
     """What became of a step, or of as much of it as fits in a batch.
 
-    The buffers are valid until the loop is asked for more than the outcomes of their batch.
+    The buffers are valid until the loop starts its next batch.
     """
 
     step: Step[CallInputs]

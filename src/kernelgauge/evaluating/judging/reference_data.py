@@ -269,7 +269,7 @@ class ReferenceData:
     def _errors_of(self, span: Span, buffers: torch.Tensor, sets: Sequence[int]) -> list[Errors]:
         rule, least_rms = self.rules[span], self.least_rms[span]
         found = span.numbers(span.bytes_in(buffers))
-        if found.is_floating_point():  # gathering these sets' outputs would copy them
+        if found.is_floating_point():  # compare in place; `expected` would gather a copy
             kept = span.typed(self._expected[span][:, : span.size]).unbind()
             quick = rule.errors_at_once(found.unbind(), [kept[at] for at in sets], least_rms)
             if all(quick):

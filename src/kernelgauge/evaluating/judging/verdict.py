@@ -166,16 +166,17 @@ class TrialRunner:
     ) -> Iterator[list[Outputs | Rejection]]:
         """Untimed. Each batch's outputs must be judged before the next ones are asked for."""
 
-        def answer(outcome: Outcome, call: ReferenceCall) -> Outputs | Rejection:
+        def answer(outcome: Outcome) -> Outputs | Rejection:
+            (call,) = outcome.step.calls
+            assert isinstance(call, ReferenceCall), "each step below has one of `calls`"
             try:
                 return self._outputs_of(call, outcome)
             except Rejection as rejection:
                 return rejection.copy()
 
         steps = [Step([call], "hard inputs", gated=False, is_live=is_live) for call in calls]
-        in_order = iter(calls)
         for outcomes in self._loop.batches(steps, self._execute):
-            yield [answer(outcome, next(in_order)) for outcome in outcomes]
+            yield [answer(outcome) for outcome in outcomes]
 
     def ask(self, order: Order) -> Reply:
         return self._candidate.ask(order)

@@ -27,7 +27,7 @@ def uses_torch_headers(solution: Solution) -> bool:
 
 def slow_imports(solutions: Iterable[Solution]) -> list[str]:
     """The packages that the fork server should import once, for all of these."""
-    # Torch's builder imports the second, and with it Cython, but itself would start CUDA.
+    # `cpp_extension` imports build_ext. It is not preloaded itself, since it initialises CUDA.
     hints = {"triton": uses_triton, "setuptools.command.build_ext": builds_extension}
     distinct = [*solutions]
     return [package for package, is_used in hints.items() if any(map(is_used, distinct))]
