@@ -27,7 +27,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-from kernelbench_peer import peer_evaluator, peer_result
+from kernelbench_peer import peer_evaluator, peer_outcome
 from sweeping import command_of, environment_for, sweep
 from targets import report, table
 
@@ -144,12 +144,6 @@ def peer_builds(checkout, source, key):
         return peer_evaluator(checkout).build_compile_cache(source, build_dir=str(folder))[0]
 
 
-def peer_evaluates(checkout, source, problem, key):
-    build_dir = str(cache.cache_root() / "extensions" / key)
-    result = peer_result(checkout, problem, source, build_dir=build_dir)
-    return bool(result and result.correctness)
-
-
 def speed(sample, scratch, checkout):
     folder = write_dataset(scratch / "timed", sample[:TIMED])
     ours = sweep(None, folder, scratch / "fast")
@@ -160,16 +154,21 @@ def speed(sample, scratch, checkout):
     print(ours.stages)
     if not checkout:
         return {}
-    # The peer's processes are forked with torch imported, which its own scripts do not do.
+    # The peer's builds are forked with torch imported, which its own scripts do not do.
     builds = [(checkout, source, key) for source, _, key in solutions]
     started = time.perf_counter()
     built = sum(map(bool, in_forks(peer_builds, builds, CORES)))
-    building_s = time.perf_counter() - started
-    passed = sum(map(bool, in_forks(peer_evaluates, [(checkout, *s) for s in solutions], 1)))
-    peer_s = time.perf_counter() - started
+    building_s, passed = time.perf_counter() - started, 0
+    print(f"KernelBench has built {built} in {building_s:.1f} s", flush=True)
+    for source, problem, key in solutions:
+        build_dir = str(cache.cache_root() / "extensions" / key)
+        outcome = peer_outcome(checkout, problem, source, build_dir=build_dir)
+        passed += outcome == "passed"
+        peer_s = time.perf_counter() - started
+        print(f"{peer_s:.0f} s: {outcome}", flush=True)
     rows = [
         ("Kernelgauge", f"{ours.whole_s:.1f}", len(ours.traces), ours.passed),
-        (f"KernelBench ({built} built in {building_s:.1f} s)", f"{peer_s:.1f}", TIMED, passed),
+        ("KernelBench", f"{peer_s:.1f}", TIMED, passed),
     ]
     table(["", "seconds", "verdicts", "passed"], rows)
     ratio = peer_s / ours.whole_s

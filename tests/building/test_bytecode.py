@@ -40,6 +40,13 @@ def test_a_module_is_compiled_once_and_nothing_is_written_beside_it(library):
     assert [*library.parent.iterdir()] == [library]
 
 
+def test_preparing_the_cache_keeps_what_evaluations_import(library, tmp_path, monkeypatch):
+    library.with_name("triton.py").write_text("print('stands in')")
+    monkeypatch.setenv("CXX", "/bin/true")  # or the headers would take minutes
+    cli("cache", "prepare")
+    assert kept(tmp_path, b"stands in")
+
+
 def test_an_edit_that_keeps_the_size_and_the_time_is_seen(library):
     imported()
     status = library.stat()

@@ -6,17 +6,33 @@ import re
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from collections import Counter
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import psutil
 import pytest
-from making import QUICK_C, cli, dataset, evaluate, json_lines, native, solution, workload
+from making import (
+    QUICK_C,
+    cli,
+    dataset,
+    definition,
+    evaluate,
+    json_lines,
+    native,
+    solution,
+    workload,
+)
 from served import Served
 
 import kernelgauge as kg
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating import sandbox
+from kernelgauge.evaluating import sandbox, schedule
+from kernelgauge.evaluating.messages import Assignment, Sandbox
+from kernelgauge.evaluating.plan import select
 from kernelgauge.evaluating.sandbox import landlock, places
+from kernelgauge.evaluating.worker import LocalCluster
+from kernelgauge.timing.locking import device_lock
 
 RIGHT = "\ndef run(x): return x + x\n"
 TRYING = """
@@ -173,19 +189,58 @@ def test_a_build_is_held_to_the_time_limit_from_outside(tmp_path):
     assert "did not compile within 0.05 s" in evaluation.kernelgauge.reason
 
 
-def test_nothing_lasts_from_one_evaluation_to_the_next(tmp_path):
+@pytest.mark.parametrize(("flags", "loads"), [([], 2), (["--use-isolated-runner"], 4)])
+def test_a_process_serves_one_solution_and_nothing_of_it_lasts(tmp_path, flags, loads):
     source = """
         import os, pathlib
         places = [pathlib.Path(os.environ[name], "seen") for name in ("HOME", "TMPDIR")]
         assert not any(place.exists() for place in places)
         for place in places: place.touch()
+        print("loaded")
         def run(x): return x + x
     """
-    dataset(tmp_path, solution(source), workload(rows=2), workload(rows=3))
+    dataset(tmp_path, solution(source), solution(source, "twin"), workload(rows=2), workload(rows=3))  # fmt: skip
     (scratch := tmp_path / "scratch").mkdir()
-    done = cli("run", tmp_path, "--sandbox", "--json", "--device", "cpu", env=os.environ | {"TMPDIR": str(scratch)})  # fmt: skip
-    assert [trace["evaluation"]["status"] for trace in json_lines(done.stdout)] == ["PASSED"] * 2
+    done = cli("run", tmp_path, "--sandbox", *flags, "--json", "--device", "cpu", env=os.environ | {"TMPDIR": str(scratch)})  # fmt: skip
+    results = [trace["evaluation"] for trace in json_lines(done.stdout)]
+    assert [result["status"] for result in results] == ["PASSED"] * 4
+    assert sum("loaded" in result["log"] for result in results) == loads
     assert not [*scratch.glob("kg-*")]
+
+
+WATCHING = """
+import psutil
+def run(x):
+    siblings = psutil.Process().parent().children()
+    with open({log!r}, "a") as file:
+        print(len(x), any(sibling.children() for sibling in siblings), file=file)
+    return x * 2
+"""
+
+
+def test_every_reference_is_timed_before_a_confined_process_starts(tmp_path, device):
+    log, sizes = tmp_path / "log", (4, 2, 3)
+    task = definition(WATCHING.format(log=str(log)))
+    opened = dataset(tmp_path / "set", task, *(workload(rows=rows) for rows in sizes))
+    found = evaluate(opened, device, sandbox=True)["sum"]
+    assert [result.status for result in found] == ["PASSED"] * 3
+    calls = log.read_text().splitlines()
+    before = Counter(calls[: next(at for at, call in enumerate(calls) if "True" in call)])
+    assert all(before[f"{rows} False"] >= schedule.ALL_SETS for rows in sizes)
+
+
+def test_a_confined_process_holds_the_device_and_ends_if_no_job_follows(tmp_path):
+    opened = dataset(tmp_path, solution("import os\ndef run(x): print(os.getpid()); return x + x"))
+    (job,) = select(opened, kg.BenchmarkConfig(), seed=1)
+    limits = {"memory_bytes": 10**10, "disk_bytes": 10**9, "processes": 99}
+    job.sandbox = Sandbox(solution_hash=job.solution_hash, hidden=[], **limits)
+    with closing(LocalCluster(["cpu"])) as cluster:
+        (worker,) = cluster.new_workers()
+        for _ in range(2):  # measuring the peaks ends the first one
+            report = worker.evaluate(Assignment(job=job, is_continued=True))
+        assert psutil.pid_exists(pid := int(report.evaluation.log.split()[0]))
+        with device_lock(None):
+            assert not psutil.pid_exists(pid)
 
 
 def test_a_server_hides_its_store_and_no_request_lifts_the_sandbox(tmp_path, monkeypatch):

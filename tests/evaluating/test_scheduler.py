@@ -20,15 +20,15 @@ from kernelgauge.evaluating.processes.children import Child, Lost, last_error
 from kernelgauge.evaluating.scheduler import Building, ReadyWorker, Scheduler
 
 
-def hello(architecture="sm_90a"):
-    return Hello(environment={"hardware": "Chip"}, architecture=architecture, budget_bytes=10**9)
+def hello(architecture="sm_90a", budget=10**9):
+    return Hello(environment={"hardware": "Chip"}, architecture=architecture, budget_bytes=budget)
 
 
-def scheduler_of(hosts, architecture="sm_90a"):
+def scheduler_of(hosts, architecture="sm_90a", budget=10**9):
     scheduler = Scheduler()
     for host in hosts:
         scheduler.workers.append(
-            ReadyWorker(SimpleNamespace(host=host, build_slots=2), hello(architecture))
+            ReadyWorker(SimpleNamespace(host=host, build_slots=2), hello(architecture, budget))
         )
     return scheduler
 
@@ -83,7 +83,8 @@ def test_each_job_is_judged_once_where_it_was_built_whatever_is_lost(
 def test_hosts_share_the_builds_and_one_builds_again_only_when_idle():
     scheduler = scheduler_of("ab")
     scheduler.add_run(jobs_of(4), 10**9, stay_warm=False)
-    builds = scheduler.assign()
+    *builds, preparing = scheduler.assign()
+    scheduler.judged(preparing, [])
     assert sorted(work.worker.handle.host for work in builds) == list("aabb")
     assert len({work.key for work in builds}) == 4
     for work in builds:
@@ -94,6 +95,33 @@ def test_hosts_share_the_builds_and_one_builds_again_only_when_idle():
         scheduler.judged(batch, [])
     (again,) = scheduler.assign()
     assert isinstance(again, Building) and again.worker.handle.host == "b"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "solutions", "budget", "expected"),
+    [("sm_90a", 2, 10**9, 5), ("sm_90a", 2, 2 * 10**7, 2), ("sm_90a", 1, 10**9, 0), (None, 2, 10**9, 0)],
+)  # fmt: skip
+def test_a_gpu_that_waits_for_builds_prepares_each_workload_that_fits_once(
+    architecture, solutions, budget, expected
+):
+    scheduler, prepared = scheduler_of("a", architecture, budget), []
+    scheduler.add_run(jobs_of(solutions, 0, 5, "kernel.cu" if architecture else "kernel.cpp"), budget, False)  # fmt: skip
+    while batches := [work for work in scheduler.assign() if not isinstance(work, Building)]:
+        ((preparation,),) = (batch.preparations for batch in batches)
+        assert preparation.only_prepares and not batches[0].assignments
+        prepared.append(preparation.job.workload.uuid)
+        scheduler.judged(batches[0], [])
+    assert len(prepared) == len(set(prepared)) == expected
+
+
+def test_a_finished_build_goes_before_further_preparations():
+    scheduler = scheduler_of("a")
+    scheduler.add_run(jobs_of(2, 0, 5), 10**9, stay_warm=False)
+    _, second, preparing = scheduler.assign()
+    scheduler.built(second, Compiled())
+    scheduler.judged(preparing, [])
+    (batch,) = scheduler.assign()
+    assert [job.solution.name for job in batch.jobs] == ["c1"] * 5
 
 
 def test_a_slow_build_holds_up_no_later_run_on_a_gpu():

@@ -11,6 +11,7 @@ from kernelgauge.authoring.doctor import examine
 from kernelgauge.building import cache as build_cache
 from kernelgauge.building.fast.machine import prepare
 from kernelgauge.cli.console import show, stop_as_on_ctrl_c, tell
+from kernelgauge.evaluating.processes.launching import keeping_usual_bytecode
 from kernelgauge.report.output import plain
 
 
@@ -29,7 +30,8 @@ def cache(arguments: Namespace) -> None:
     elif arguments.action == "prepare":
         stop_as_on_ctrl_c(signal.SIGTERM, signal.SIGHUP)
         tell("compiling what fast builds share", "dim")
-        prepare(lambda name, done, total: tell(f"[{done}/{total}] {name}", "dim"))
+        with keeping_usual_bytecode():
+            prepare(lambda name, done, total: tell(f"[{done}/{total}] {name}", "dim"))
     table = Table("", "entries", "size", "", box=None, header_style="dim")
     for usage in build_cache.usage():
         about = build_cache.KINDS[usage.kind]

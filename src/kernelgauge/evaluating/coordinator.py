@@ -71,7 +71,7 @@ class Coordinator:
         for job in jobs:
             job.compile_anyway, job.session = compile_anyway, self._session
             if config.sandbox:
-                job.isolated, job.sandbox = True, self._sandbox_of(job, config)
+                job.sandbox = self._sandbox_of(job, config)
         with self._using(jobs) if jobs else nullcontext() as executor, suppress(CancelledError):
             if executor and resume:
                 hardware = {hello.environment.hardware for hello in executor.hellos()}

@@ -171,7 +171,11 @@ class Executor:
         try:
             handle.ping()  # a loss that came before the work is not held against it
             is_begun = True
+            for preparation in batch.preparations:
+                # The job itself reports any fault.
+                _log_stages("preparing", preparation.job, handle.evaluate(preparation))
             while undone:
+                undone[0].is_continued = len(undone) > 1
                 given_up = Report(skipped=_GIVEN_UP) if run.gives_up_on(undone[0].job) else None
                 report = given_up or handle.evaluate(undone[0])
                 run.results.put(_result(undone.pop(0).job, report))
@@ -180,7 +184,8 @@ class Executor:
         except UnavailableError as error:
             self._lose(batch.worker, error)
         with self._changed:
-            run.losses[batch.jobs[0].solution_hash] += is_begun and bool(undone)
+            if is_begun and undone:
+                run.losses[undone[0].job.solution_hash] += 1
             self._scheduler.judged(batch, [assignment.job for assignment in undone])
             self._advance()
 
@@ -219,10 +224,14 @@ class Executor:
             self._changed.notify_all()
 
 
+def _log_stages(subject: str, job: Job, report: Report) -> None:
+    stages = ", ".join(f"{stage} {1e3 * spent:.1f} ms" for stage, spent in report.seconds.items())
+    _log.debug("%s on %s took: %s", subject, job.workload.uuid, stages)
+
+
 def _result(job: Job, report: Report) -> Trace | Skip:
     name, workload, solution = job.definition.name, job.workload, job.solution.name
-    stages = ", ".join(f"{stage} {1e3 * spent:.1f} ms" for stage, spent in report.seconds.items())
-    _log.debug("%s on %s took: %s", solution, workload.uuid, stages)
+    _log_stages(solution, job, report)
     if report.replaced:
         _log.debug("%s got a new process after the last solution: %s", solution, report.replaced)
     if report.evaluation is None:

@@ -6,6 +6,7 @@ It never imports a solution's code, and expected outputs never leave it.
 import functools
 import os
 import re
+import select
 import socket
 import traceback
 from collections.abc import Iterator
@@ -31,7 +32,8 @@ from kernelgauge.evaluating.judging.reference_cache import ReferenceCache
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.judging.verdict import TrialRunner, evaluation_of
 from kernelgauge.evaluating.messages import Assignment, Build, Hello, Job, Order, Report
-from kernelgauge.evaluating.pool import CandidateHandle, DidNotStart, Pool
+from kernelgauge.evaluating.pool import DidNotStart, Pool
+from kernelgauge.evaluating.precompiling.orders import loads_native_code
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.processes.state import torch_settings
 from kernelgauge.evaluating.rejection import Rejection
@@ -39,11 +41,13 @@ from kernelgauge.evaluating.stopwatch import stopwatch
 from kernelgauge.formats import DType, Evaluation, Measurement
 from kernelgauge.formats.dtypes import torch_dtype
 from kernelgauge.formats.provenance import Provenance
+from kernelgauge.limits import peaks
 
 _REFERENCES_SHARE = 4  # of the device's free memory, as a divisor
 _ARENA_SHARE = 32
-_BYTES_PER_SPARE = 16 << 30  # a context takes about half a gigabyte
-_MOST_SPARES = 8
+_BYTES_PER_SPARE = 8 << 30  # a context takes about half a gigabyte
+_MOST_SPARES = 16
+_CONTINUING_S = 1
 # A workload usually needs four sets, the arena, the candidate's buffer at two addresses, and room
 # to compute. In low-memory mode it needs only the arena and the candidate's buffer.
 _USUAL_BUFFERS, _LOW_MEMORY_BUFFERS = 10, 2
@@ -67,6 +71,9 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         report.seconds = stopwatch.restart()
         report.replaced, judge.pool.leftover = judge.pool.leftover, None
         channel.send(report)
+        # The worker may skip the jobs that were to follow.
+        if judge.has_confined and not select.select([channel.connection], [], [], _CONTINUING_S)[0]:
+            judge.release_device()
         if assignment.expect_more and not assignment.job.sandbox:
             judge.pool.stand_by(keeps_current=bool(assignment.job.session))
 
@@ -91,9 +98,22 @@ class _Judge:
         self._is_warm = False
         self._built: tuple[object, str, str] | None = None
         self._build_failure: tuple[Rejection, str, Provenance | None] | None = None
+        self._locks = ExitStack()
+        peaks.before_measuring.append(self._end_confined)
+
+    @property
+    def has_confined(self) -> bool:
+        return self.pool.current is not None and self.pool.current.is_confined
+
+    def release_device(self) -> None:
+        """A confined process can't be paused, so the device stays locked while one lives."""
+        with self._locks:
+            self._end_confined()
 
     def report_on(self, assignment: Assignment) -> Report:
         job, compiled = assignment.job, assignment.compiled
+        if self._built != _key_of(job):
+            self.release_device()
         is_new = job.definition_hash != self._last_definition
         if is_new and torch_settings() != self._torch_settings:
             return Report(spent=True, resend=True)  # the last reference would affect this one
@@ -112,15 +132,19 @@ class _Judge:
                 if compiled:
                     raise UnavailableError(f"it compiles, but {error}") from None
                 raise
-            self._references.find(job)  # a workload known to be faulty needs no lock and no build
-            with ExitStack() as held:
-                with stopwatch.stage("waiting for the device"):
-                    held.enter_context(self._backend.lock())
-                self._channel.send(Report(stage="solution"))
-                try:
-                    return Report(evaluation=self._evaluate(assignment))
-                finally:
-                    self.pool.settle()
+            data = self._references.find(job)  # one known to be faulty needs no lock and no build
+            if data and assignment.only_prepares:
+                return Report()
+            with stopwatch.stage("waiting for the device"):
+                self._locks.enter_context(self._backend.lock())
+            self._channel.send(Report(stage="solution"))
+            try:
+                if assignment.only_prepares:
+                    self._prepare_ahead(assignment)
+                    return Report()
+                return Report(evaluation=self._evaluate(assignment))
+            finally:
+                self.pool.settle()
         except KernelgaugeError as error:
             return Report(skipped=str(error), spent=self._backend.is_broken())
         except (RuntimeError, MemoryError, OSError) as error:
@@ -130,6 +154,12 @@ class _Judge:
         finally:
             if not assignment.keep_reference:
                 self._references.drop(job)
+            if not (self.has_confined and assignment.is_continued):
+                self.release_device()
+
+    def _end_confined(self) -> None:
+        if self.has_confined:
+            self.pool.kill()
 
     def _evaluate(self, assignment: Assignment, is_alone: bool = False) -> Evaluation:
         job, trial = assignment.job, None
@@ -170,7 +200,7 @@ class _Judge:
         candidate = self.pool.current
         log = candidate.process.take_output() if candidate else ""
         provenance = candidate.provenance if candidate else None
-        if candidate and (candidate.is_spoilt or job.sandbox):
+        if candidate and candidate.is_spoilt:
             self.pool.kill()
         if isinstance(outcome, Rejection):
             output = printed_output(str(outcome), log)
@@ -214,21 +244,32 @@ class _Judge:
             self._make_low_memory(job, layout)
         self._fit_arena(buffer_bytes)
         if job.sandbox and self._references.find(job) is None:
-            self.pool.kill()  # a pause would not stop its children or its kernels
-            self._make_reference_data(job, buffer_bytes, low_memory=False)
-        candidate = self._built_candidate(assignment)
-        data = self._references.find(job)
-        if data is None:
-            self.pool.settle()
-            candidate.pause()
-            try:
-                data = self._make_reference_data(job, buffer_bytes, low_memory=False)
-            finally:
-                candidate.pause(False)
+            self._make_undisturbed(job, buffer_bytes)
+        self._load(assignment)
+        data = self._references.find(job) or self._make_undisturbed(job, buffer_bytes)
         hard_inputs = functools.partial(self._references.hard_inputs, job)
         guard = functools.partial(self._on_variant, data)
         phase = HardPhase(data, hard_inputs, guard, assignment.unsound_variants)
         return TrialRunner(assignment, data, self.pool, self._arena, phase)
+
+    def _prepare_ahead(self, assignment: Assignment) -> None:
+        """The reference data, and a process for each solution that will probably need its own."""
+        job = assignment.job
+        buffer_bytes = lay_out(job.definition, job.workload.axes, ()).size
+        if _USUAL_BUFFERS * buffer_bytes > self._free_bytes:
+            return
+        if not job.sandbox:
+            self._fit_arena(buffer_bytes)
+            needs_own = job.isolated or loads_native_code(job.solution)
+            self.pool.start_ahead(not needs_own, assignment.batches_ahead if needs_own else 1)
+        self._warm_up(job)
+        self._make_undisturbed(job, buffer_bytes)
+
+    def _make_undisturbed(self, job: Job, buffer_bytes: int) -> ReferenceData:
+        if job.sandbox:
+            self.pool.kill()  # a pause would not stop its children or its kernels
+        with self.pool.paused():
+            return self._make_reference_data(job, buffer_bytes, low_memory=False)
 
     @contextmanager
     def _on_variant(self, data: ReferenceData, variant: Variant) -> Iterator[None]:
@@ -273,14 +314,13 @@ class _Judge:
             self.pool.kill(spares_too=True)
             self._arena.resize(buffer_bytes)
 
-    def _built_candidate(self, assignment: Assignment) -> CandidateHandle:
-        """The solution as it was loaded for its last workload if that can go on, else anew."""
+    def _load(self, assignment: Assignment) -> None:
+        """Leaves the solution as it was loaded for its last workload, if that can go on."""
         job, candidate = assignment.job, self.pool.current
-        code = job.run, job.solution_hash, job.settings
-        key = code, job.definition_hash, job.solution.name
+        key = _key_of(job)
         # A kept copy of a constant belongs to one workload.
         may_go_on = not (job.isolated or job.settings.constants)
-        is_same_code = may_go_on and self._built is not None and self._built[0] == code
+        is_same_code = may_go_on and self._built is not None and self._built[0] == key[0]
         goes_on = may_go_on and self._built == key
         is_new_definition = self._built is not None and self._built[1] != job.definition_hash
         if self._built != key:
@@ -289,12 +329,11 @@ class _Judge:
             raise self._build_failure[0].copy()
         if candidate and goes_on:
             candidate.allow(job.settings.timeout_seconds)
-            return candidate
+            return
         may_be_reused = not job.isolated and bool(assignment.batches_ahead or job.session)
-        if not self._is_warm:
-            if not job.sandbox:
-                self.pool.start_ahead(may_be_reused)
-            self._warm_up(job)
+        if not (self._is_warm or job.sandbox):
+            self.pool.start_ahead(may_be_reused)
+        self._warm_up(job)
         if job.sandbox:
             candidate = self.pool.acquire_confined(job.sandbox)
             candidate.allow(job.settings.timeout_seconds)
@@ -311,13 +350,19 @@ class _Judge:
         build = Build(definition=definition, solution=job.solution, settings=job.settings)
         with stopwatch.stage("loading"):
             candidate.ask(Order(build=build))
-        return candidate
 
     @stopwatch.stage("processes")
     def _warm_up(self, job: Job) -> None:
         """Compile and load the comparison's kernels, while the first candidate starts."""
+        if self._is_warm:
+            return
         self._is_warm, device = True, self._backend.device
         for dtype in {spec.dtype for spec in job.definition.outputs.values()} & _USUAL_TYPES:
             values = torch.empty((2, 256), dtype=torch_dtype(dtype), device=device).normal_()
             errors_of(values, values, Scaled(1, 1), typical_rms(values))
             torch.equal(values, values - values)
+
+
+def _key_of(job: Job) -> tuple[object, str, str]:
+    """The same for the jobs that one loaded solution can serve. Its first part is the code's."""
+    return (job.run, job.solution_hash, job.settings), job.definition_hash, job.solution.name

@@ -169,6 +169,10 @@ class Assignment(Message):
     """How many more solutions this judge can expect to load."""
     expect_more: bool = False
     """Another run will follow this last job, so a process should be ready for it."""
+    only_prepares: bool = False
+    """Make the workload's reference data, for when the job comes again."""
+    is_continued: bool = False
+    """The solution's next workload follows at once."""
     unsound_variants: list[str] = []
     """Hard inputs on which the reference has ended or hung a judge."""
 

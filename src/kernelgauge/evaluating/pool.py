@@ -9,6 +9,7 @@ import contextlib
 import functools
 import signal
 import socket
+from collections.abc import Iterator
 
 import psutil
 
@@ -44,7 +45,7 @@ class CandidateHandle:
         self.process = Child(requests, "candidate", selection(), shared, sandbox)
         self.handover_ns = 0
         """What it costs to start one of its chains and to see it end."""
-        self._is_confined = sandbox is not None
+        self.is_confined = sandbox is not None
         self.process.send(Share(arena=arena.handle, may_be_reused=may_be_reused))
         self.solutions = 0
         """How many it has loaded before the current one."""
@@ -115,7 +116,7 @@ class CandidateHandle:
                 reason = f"its process was stopped by a signal, and {reason}"
             raise Rejection("timeout", reason) from None
         except Ended as ended:
-            if self._is_confined and (breach := breach_of(ended.status)):
+            if self.is_confined and (breach := breach_of(ended.status)):
                 raise Rejection("exit", breach) from None
             cause: Cause = "exit" if ended.status >= 0 else "crash"
             raise Rejection(cause, f"its process {ended}") from None
@@ -173,6 +174,18 @@ class Pool:
         self.current.wait_until_ready()
         return self.current
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the judge's own timing."""
+        self.settle()
+        if candidate := self.current:
+            candidate.pause()
+        try:
+            yield
+        finally:
+            if candidate:
+                candidate.pause(False)
+
     def retire(self) -> None:
         """Set the current process aside. It is idle, and stays paused until it is ended."""
         self._kill_finished()
@@ -209,9 +222,10 @@ class Pool:
         self.start_ahead(may_be_reused=keeps_current)
         self._kill_finished()
 
-    def start_ahead(self, may_be_reused: bool) -> None:
-        """Begin the process that `acquire` will wait for."""
-        self._spares = self._spares or [self._start(may_be_reused)]
+    def start_ahead(self, may_be_reused: bool, count: int = 1) -> None:
+        """Begin the processes that `acquire` will wait for, unless some are left."""
+        count = min(count, self._most_spares)
+        self._spares = self._spares or [self._start(may_be_reused) for _ in range(count)]
 
     @stopwatch.stage("processes")
     def settle(self) -> None:

@@ -2,12 +2,13 @@
 
 Workloads are grouped so that a group's reference data fits in a judge's memory together. One
 solution's jobs for one group are a batch, and run in one process. A solution is built on one host,
-and its batches go to the workers there. Another host builds it only when it would stand idle.
+and its batches go to the workers there. Another host builds it only when it would stand idle. A GPU
+that waits for builds makes their reference data meanwhile.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from kernelgauge.evaluating.messages import Assignment, Compile, Compiled, Hello, Job
@@ -25,6 +26,8 @@ class _Group:
     batches: list[list[Job]]
     bytes: int
     judge: object = None
+    prepared: list[int] = field(default_factory=list)
+    """The bytes of each workload whose reference data was made before any batch was ready."""
 
 
 class JobQueue:
@@ -62,6 +65,21 @@ class JobQueue:
                     return [Assignment(job=job, keep_reference=keep) for job in batch]
         return []
 
+    def next_to_prepare(self, room_bytes: int) -> Job | None:
+        """The first whose reference data has not been asked for, and fits."""
+        for group in self._groups:
+            if group.judge is None and len(group.prepared) < len(group.batches[0]):
+                job = group.batches[0][len(group.prepared)]
+                if (size := _reference_bytes(job, self._budget)) <= room_bytes:
+                    group.prepared.append(size)
+                    return job
+        return None
+
+    def held_bytes(self) -> int:
+        """The reference data that judges keep for the batches that wait."""
+        waiting = (group for group in self._groups if group.batches)
+        return sum(sum(g.prepared) if g.judge is None else g.bytes for g in waiting)
+
     def waiting(self) -> list[Job]:
         """The first job of each batch that has not been handed out."""
         return [batch[0] for group in self._groups for batch in group.batches]
@@ -89,9 +107,14 @@ def _grouped(workloads: list[list[Job]], shares: int, budget_bytes: int) -> list
 
 
 def _held_bytes(jobs: list[Job], budget_bytes: int) -> int:
-    """What a workload's reference data takes while it waits for its other solutions."""
-    buffer_bytes = jobs[0].size_bytes + _GUARDS_BYTES
-    return reference_bytes(buffer_bytes, budget_bytes) if len(jobs) > 1 else 0
+    """What a workload's reference data takes while it waits for its other solutions, or in the
+    sandbox for its batch.
+    """
+    return _reference_bytes(jobs[0], budget_bytes) if len(jobs) > 1 or jobs[0].sandbox else 0
+
+
+def _reference_bytes(job: Job, budget_bytes: int) -> int:
+    return reference_bytes(job.size_bytes + _GUARDS_BYTES, budget_bytes)
 
 
 def _batches(workloads: list[list[Job]]) -> list[list[Job]]:
@@ -175,6 +198,8 @@ class JobBatch:
     worker: ReadyWorker
     run: Run
     assignments: list[Assignment]
+    preparations: Sequence[Assignment] = ()
+    """They come first, and have no results."""
 
     @property
     def jobs(self) -> list[Job]:
@@ -197,7 +222,8 @@ class Scheduler:
 
     def assign(self) -> list[Building | JobBatch]:
         """All that can start now. Each is in hand until it is passed to `built` or `judged`."""
-        return [*self._first_builds(), *self._batches(), *self._second_builds()]
+        kinds = self._first_builds, self._batches, self._second_builds, self._preparations
+        return [work for kind in kinds for work in kind()]
 
     def built(self, building: Building, outcome: Compiled | None) -> None:
         """With no outcome, the build is owed again."""
@@ -245,7 +271,19 @@ class Scheduler:
             for run in self.runs:
                 if assignments := self._next_batch(worker, run):
                     worker.is_busy = True
-                    yield JobBatch(worker, run, assignments)
+                    yield JobBatch(worker, run, assignments, _before_confining(run, assignments))
+                    break
+
+    def _preparations(self) -> Iterator[JobBatch]:
+        """One workload at a time, so that a finished build need not wait long."""
+        for worker in self.workers:
+            if worker.is_busy or not worker.hello.architecture or self._has_one_solution():
+                continue
+            room = worker.hello.budget_bytes - sum(run.queue.held_bytes() for run in self.runs)
+            for run in self.runs:
+                if job := run.queue.next_to_prepare(room):
+                    worker.is_busy = True
+                    yield JobBatch(worker, run, [], [_preparation(job, self._batches_ahead())])
                     break
 
     def _second_builds(self) -> Iterator[Building]:
@@ -266,12 +304,22 @@ class Scheduler:
     def _next_batch(self, worker: ReadyWorker, run: Run) -> list[Assignment]:
         batch = run.queue.next_batch(worker, lambda job: run.is_ready(worker, job))
         if batch:
-            left = sum(other.queue.count_waiting() for other in self.runs)
+            ahead = self._batches_ahead()
             for assignment in batch:
                 assignment.compiled = run.outcome(worker, assignment.job)
-                assignment.batches_ahead = -(-left // len(self.workers))
-            batch[-1].expect_more = run.stay_warm and left < len(self.workers)
+                assignment.batches_ahead = ahead
+            batch[-1].expect_more = run.stay_warm and self._count_waiting() < len(self.workers)
         return batch
+
+    def _count_waiting(self) -> int:
+        return sum(run.queue.count_waiting() for run in self.runs)
+
+    def _batches_ahead(self) -> int:
+        """Each worker's share of those that wait."""
+        return -(-self._count_waiting() // len(self.workers))
+
+    def _has_one_solution(self) -> bool:
+        return sum(len(run.jobs) for run in self.runs) == 1
 
     def _can_build(self, worker: ReadyWorker) -> bool:
         host = worker.handle.host
@@ -286,5 +334,21 @@ class Scheduler:
         self._building[worker.handle.host] += 1
         run.builds.setdefault(job.solution_hash, {})[worker.build_target] = None
         order = order_for(run.jobs[job.solution_hash], worker.hello)
-        order.is_urgent = sum(len(other.jobs) for other in self.runs) == 1
+        order.is_urgent = self._has_one_solution()
         return Building(worker, run, job.solution_hash, order)
+
+
+def _preparation(job: Job, batches_ahead: int = 0) -> Assignment:
+    return Assignment(job=job, only_prepares=True, keep_reference=True, batches_ahead=batches_ahead)
+
+
+def _before_confining(run: Run, batch: Sequence[Assignment]) -> list[Assignment]:
+    """No reference is timed while a confined process lives, so a batch's come before it starts.
+
+    The smallest goes first, so that one that hangs spares the others.
+    """
+    first = batch[0]
+    will_run = first.compiled in (None, Compiled()) and not run.gives_up_on(first.job)
+    if not (first.job.sandbox and will_run and len(batch) > 1):
+        return []
+    return [_preparation(each.job) for each in sorted(batch, key=lambda each: each.job.size_bytes)]

@@ -183,7 +183,8 @@ class LocalWorker:
         )
         if job.size_bytes >= self._hung.get((job.run, job.definition_hash), math.inf):
             fatal = fatal or _HUNG_BEFORE
-        report = Report(skipped=fatal)
+        is_unbuilt = assignment.compiled and assignment.compiled.failure  # that needs no reference
+        report = Report(skipped=None if is_unbuilt else fatal)
         with self._minding_the_server():
             if job.sandbox and job.settings.build == "fast":
                 self._prepare_headers(job.solution)

@@ -50,6 +50,9 @@ _COMPUTED_IN = {
 _NEEDS_CAPABILITY = {"bfloat16": (8, 0), "int8": (8, 0), "float8": (8, 9)}
 _HAS_FLOAT4 = (10, 0)
 
+before_measuring: list[Callable[[], None]] = []
+"""Each clears the device of something that could spoil a figure."""
+
 
 class Peaks:
     def __init__(self, device: torch.device, clock: Clock) -> None:
@@ -137,6 +140,8 @@ class Peaks:
         folder = build_cache.find("peaks", key)
         best = stored = _stored(folder) if folder else 0
         if self._is_doubted or not stored:
+            for clear in before_measuring:
+                clear()
             crowded_before = self._crowded
             found = find()
             best = (min if name.startswith("launch") else max)(found, stored or found)

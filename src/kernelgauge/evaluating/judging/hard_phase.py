@@ -1,5 +1,6 @@
 """A trial's last calls: on hard inputs, and with other values in a model's parameters."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
@@ -13,7 +14,7 @@ from kernelgauge.evaluating.judging import model_state
 from kernelgauge.evaluating.judging.hard_inputs import PARAMETERS, Guard, HardCall, HardInputs
 from kernelgauge.evaluating.judging.inspection import Inspector
 from kernelgauge.evaluating.judging.recheck import Finding, compare, is_within
-from kernelgauge.evaluating.judging.reference_call import Outputs, ReferenceCall
+from kernelgauge.evaluating.judging.reference_call import Outputs, Reference, ReferenceCall
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.messages import Order, Reply, VaryParameters
 from kernelgauge.evaluating.rejection import Rejection
@@ -36,7 +37,7 @@ class Solution(Protocol):
 
     inspector: Inspector
 
-    def ask(self, order: Order) -> Reply: ...
+    def ask(self, order: Order, meanwhile: Callable[[], object]) -> Reply: ...
 
     def call_each(
         self, calls: Sequence[ReferenceCall], is_live: bool
@@ -174,8 +175,10 @@ class HardPhase:
         order = data.vary_parameters = data.vary_parameters or model_state.parameters_order(data)
         if not (order.constants or order.buffers):
             return
+        # Most solutions take all of the constants, so both sides can build their models at once.
+        live = functools.lru_cache(1)(functools.partial(self._live_reference, order))
         try:
-            reply = solution.ask(Order(vary_parameters=order))
+            reply = solution.ask(Order(vary_parameters=order), lambda: live(*order.constants))
         except Rejection as rejection:
             if rejection.spoils_process and rejection.cause != "out_of_memory":
                 raise self._naming(PARAMETERS, rejection) from None
@@ -185,21 +188,24 @@ class HardPhase:
         if written := [name for name in order.buffers if name not in stale]:
             self.untested.append(f"what it writes to the buffers {listed(written)} was not checked")
         varied = [name for name in order.constants if name in reply.varied]
-        if not (varied and self._judge_parameters(solution, order, varied)):
+        if not self._judge_parameters(solution, live(*varied)):
             varied = []
         if left := [name for name in order.constants if name not in varied]:
             self.untested.append(
                 f"the parameters {listed(left)} could not be varied, and stayed constant"
             )
 
-    def _judge_parameters(
-        self, solution: Solution, order: VaryParameters, names: list[str]
-    ) -> bool:
-        if PARAMETERS.name in self._unsound:
+    def _live_reference(self, order: VaryParameters, *names: str) -> Reference | None:
+        if not names or PARAMETERS.name in self._unsound:
+            return None
+        with self._guard(PARAMETERS):
+            return model_state.live_reference(self._data, order, names)
+
+    def _judge_parameters(self, solution: Solution, reference: Reference | None) -> bool:
+        if reference is None:
             return False
         with self._guard(PARAMETERS):
-            reference = model_state.live_reference(self._data, order, names)
-            hard = self._hard_inputs().make(PARAMETERS, reference) if reference else None
+            hard = self._hard_inputs().make(PARAMETERS, reference)
         return hard is not None and bool(self._judge(solution, [hard], is_live=True))
 
 

@@ -1,7 +1,7 @@
 """Carries out a trial and its hard inputs in a candidate's process, and records the outcome."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from statistics import median
@@ -154,7 +154,7 @@ class TrialRunner:
 
     def try_backward(self, wanted: Gradients) -> Reply:
         self._make([Step([0], "backward")])  # or its buffer would still hold hard inputs
-        return self.ask(Order(try_backward=wanted))
+        return self._candidate.ask(Order(try_backward=wanted))
 
     def take_in(self, training: "TrialRunner") -> None:
         """The findings of the trial of its training step."""
@@ -178,8 +178,13 @@ class TrialRunner:
         for outcomes in self._loop.batches(steps, self._execute):
             yield [answer(outcome) for outcome in outcomes]
 
-    def ask(self, order: Order) -> Reply:
-        return self._candidate.ask(order)
+    def ask(self, order: Order, meanwhile: Callable[[], object]) -> Reply:
+        self._candidate.send(order)
+        try:
+            meanwhile()
+        finally:
+            reply = self._candidate.receive()
+        return reply
 
     def _backward(self, gradients: Gradients, passes: list[Measurement]) -> Backward:
         def training(passes: list[Measurement], peak_bytes: int | None) -> Training:

@@ -25,6 +25,11 @@ def uses_torch_headers(solution: Solution) -> bool:
     return is_bound or builds_extension(solution)
 
 
+def loads_native_code(solution: Solution) -> bool:
+    """Whether its process will probably serve no other solution."""
+    return needs.is_compiled(solution) or builds_extension(solution)
+
+
 def slow_imports(solutions: Iterable[Solution]) -> list[str]:
     """The packages that the fork server should import once, for all of these."""
     # `cpp_extension` imports build_ext. It is not preloaded itself, since it initialises CUDA.

@@ -62,6 +62,13 @@ _ROLES: dict[str, Callable[[Channel, list[int]], None]] = {
 }
 _WITH_OWN_FOLDER = ("compiler", "candidate")
 _MOST_BUILDS = 2048
+_USUAL_IMPORTS = (
+    "kernelgauge.building.unpickling",
+    "triton",
+    "torch.utils.cpp_extension",
+    "torch.utils.hipify.hipify_python",  # by every `load_inline`
+    "torch._dynamo",  # by operators on the meta device, with sympy
+)
 
 
 def serve(descriptor: int) -> NoReturn:
@@ -82,6 +89,12 @@ def serve(descriptor: int) -> NoReturn:
     finally:
         server.kill_all()
         os._exit(0)
+
+
+def import_usual(descriptor: int) -> None:
+    """What evaluations often import, so that its bytecode is kept."""
+    for package in _USUAL_IMPORTS:
+        _preload(package)
 
 
 class _Server:

@@ -15,6 +15,7 @@ from kernelgauge.evaluating.processes.variables import for_solutions
 
 EXIT_WAIT_S = 30
 _FAMILY = "KERNELGAUGE_FORK_SERVER"
+_SERVER = "kernelgauge.evaluating.processes.forkserver"
 _started_ahead: list["ForkServer"] = []
 
 
@@ -48,7 +49,7 @@ class ForkServer:
         self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._family = secrets.token_hex(8)
         self._process = launch(
-            "kernelgauge.evaluating.processes.forkserver",
+            _SERVER,
             "serve",
             theirs,
             self._family,
@@ -92,6 +93,14 @@ def _kill_family(family: str) -> None:
         with contextlib.suppress(psutil.Error):
             if process.environ().get(_FAMILY) == family:
                 process.kill()
+
+
+@contextlib.contextmanager
+def keeping_usual_bytecode() -> Iterator[None]:
+    """In the background. Leaving waits for it."""
+    ours, theirs = socket.socketpair()
+    with ours, launch(_SERVER, "import_usual", theirs, stdin=subprocess.DEVNULL):
+        yield
 
 
 def fork_server() -> ForkServer:

@@ -1,0 +1,108 @@
+"""A judge makes a workload's reference data before the job's turn."""
+
+from contextlib import closing
+
+import pytest
+from making import dataset, definition, evaluate, native, solution, workload
+
+import kernelgauge as kg
+from kernelgauge.evaluating.messages import Assignment, Compiled
+from kernelgauge.evaluating.plan import select
+from kernelgauge.evaluating.worker import LocalCluster
+
+
+@pytest.fixture(scope="module")
+def worker(device):
+    with closing(LocalCluster([device])) as cluster:
+        yield cluster.new_workers()[0]
+
+
+def job_of(folder, reference, *records, **config):
+    opened = dataset(folder, definition(reference), *records)
+    (job,) = select(opened, kg.BenchmarkConfig(**config), seed=1)
+    return job
+
+
+def prepare(worker, job):
+    return worker.evaluate(Assignment(job=job, only_prepares=True, keep_reference=True))
+
+
+@pytest.mark.parametrize(("formula", "cause"), [("x + x", None), ("x + 1", "wrong_values")])
+def test_the_job_finds_its_reference_done_and_nothing_ran_before_it(
+    worker, tmp_path, formula, cause
+):
+    loaded = tmp_path / "loaded"
+    entry = solution(f"open({str(loaded)!r}, 'w').close()\ndef run(x): return {formula}")
+    job = job_of(tmp_path / "set", "def run(x): return 2 * x", entry)
+    first, again = prepare(worker, job), prepare(worker, job)
+    assert (first.evaluation, first.skipped, loaded.exists()) == (None, None, False)
+    report = worker.evaluate(Assignment(job=job))
+    assert [("reference" in each.seconds) for each in (first, again, report)] == [
+        True,
+        False,
+        False,
+    ]
+    assert report.evaluation.kernelgauge.cause == cause
+    assert cause or report.evaluation.performance.reference_latency_ms > 0
+
+
+def test_the_last_solution_is_paused_while_a_reference_is_prepared(worker, tmp_path):
+    ticks = tmp_path / "ticks"
+    busy = f"""
+        import threading, time
+        def tick():
+            while True:
+                open({str(ticks)!r}, "a").write(".")
+                time.sleep(0.001)
+        threading.Thread(target=tick, daemon=True).start()
+        def run(x): return x + x
+    """
+    watching = f"""
+        import os, time
+        def run(x):
+            time.sleep(0.02)
+            before = os.path.getsize({str(ticks)!r})
+            time.sleep(0.02)
+            assert os.path.getsize({str(ticks)!r}) == before
+            return 2 * x
+    """
+    first = job_of(tmp_path / "first", "def run(x): return 2 * x", solution(busy))
+    assert worker.evaluate(Assignment(job=first)).evaluation.status == "PASSED"
+    assert prepare(worker, job_of(tmp_path / "second", watching)).skipped is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("1 / 0", "ZeroDivisionError"), ("__import__('os')._exit(3)", "status 3")]
+)
+def test_a_faulty_reference_is_the_jobs_skip_but_hides_no_compile_error(
+    worker, tmp_path, fault, words
+):
+    job = job_of(tmp_path, f"def run(x): return {fault}")
+    prepare(worker, job)
+    assert words in worker.evaluate(Assignment(job=job)).skipped
+    failed = Assignment(job=job, compiled=Compiled(failure=("build_error", "no such name")))
+    assert worker.evaluate(failed).evaluation.status == "COMPILE_ERROR"
+
+
+TWICE = """
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+__global__ void scale(const float* x, float* y) { y[blockIdx.x] = FACTOR * x[blockIdx.x]; }
+void run(tvm::ffi::TensorView x, tvm::ffi::TensorView y) {
+  scale<<<x.numel(), 1>>>((const float*)x.data_ptr(), (float*)y.data_ptr());
+}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
+def test_a_gpu_times_the_references_while_it_waits_for_builds(tmp_path, caplog):
+    caplog.set_level("DEBUG", "kernelgauge")
+    sources = {name: f"// {tmp_path}\n{TWICE.replace('FACTOR', name)}" for name in ("2", "3", "?")}
+    solutions = [native(text, f"s{at}", "kernel.cu") for at, text in enumerate(sources.values())]
+    found = evaluate(dataset(tmp_path, *solutions, workload(rows=5)), "cuda")
+    causes = [result.kernelgauge.cause for _, (result,) in sorted(found.items())]
+    assert causes == [None, "wrong_values", "build_error"]
+    stages = [message for message in caplog.messages if " took: " in message]
+    assert ["reference" in message for message in stages] == [True, False, False, False]
