@@ -197,6 +197,13 @@ def _extension_step_wrapped(name: str, wrap: Callable[[_F], _F]) -> Iterator[Non
         setattr(module, name, step)
 
 
+def choose_attention_order(device: Any) -> None:
+    """On some GPUs the first attention changes the order of its back ends for the whole process."""
+    query = _torch().empty((1, 1, 1, 8), device=device)
+    with contextlib.suppress(RuntimeError):  # a faulty cuDNN is the concern of those that use it
+        _torch()._fused_sdp_choice(query, query, query)
+
+
 def script_like(original: object, replacement: object) -> None:
     """Have TorchScript take `replacement` for the built-in operator that `original` is."""
     jit = _torch().jit

@@ -2,8 +2,9 @@
 
 from contextlib import closing
 
+import psutil
 import pytest
-from making import dataset, definition, evaluate, native, solution, workload
+from making import dataset, definition, evaluate, native, solution, wait_for, workload
 
 import kernelgauge as kg
 from kernelgauge.evaluating.messages import Assignment, Compiled
@@ -82,6 +83,21 @@ def test_a_faulty_reference_is_the_jobs_skip_but_hides_no_compile_error(
     assert words in worker.evaluate(Assignment(job=job)).skipped
     failed = Assignment(job=job, compiled=Compiled(failure=("build_error", "no such name")))
     assert worker.evaluate(failed).evaluation.status == "COMPILE_ERROR"
+
+
+def test_attention_in_a_reference_costs_the_judge_none_of_its_data(worker, tmp_path):
+    attending = "def run(x): return torch.nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0]"
+    plain = job_of(tmp_path / "plain", "def run(x): return x * 2.0")
+    prepare(worker, plain)
+    assert prepare(worker, job_of(tmp_path / "attending", attending)).skipped is None
+    assert "reference" not in worker.evaluate(Assignment(job=plain)).seconds
+
+
+def test_a_judge_begins_the_spares_that_it_is_asked_for(device):
+    before = len(psutil.Process().children(recursive=True))
+    with closing(LocalCluster([device], spares=1)) as cluster:
+        cluster.new_workers()[0].hello()
+        assert wait_for(lambda: len(psutil.Process().children(recursive=True)) == before + 3)
 
 
 TWICE = """

@@ -113,6 +113,9 @@ def _as_constant(name: str, tensor: object) -> Constant | None:
     if not (is_parameter or name in _STATISTICS) or not tensor.is_floating_point():
         return None
     values = tensor.detach().flatten()
+    # Most are random. Comparing whole tensors wakes torch's threads, which is slow on busy cores.
+    if len(set(values[:2].tolist())) > 1:
+        return None
     # Any other single value may be a random draw.
     if is_constant(values) or (len(values) > 1 and bool((values == values[0]).all())):
         return Constant(float(values[0]), (*tensor.squeeze().shape,), is_parameter)

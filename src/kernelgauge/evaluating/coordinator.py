@@ -4,7 +4,7 @@ import functools
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -17,10 +17,10 @@ from kernelgauge.evaluating.executor import Executor
 from kernelgauge.evaluating.extras import requiring
 from kernelgauge.evaluating.messages import Derive, Derived, Hello, Job, Sandbox
 from kernelgauge.evaluating.plan import Skip, select, unfinished
-from kernelgauge.evaluating.precompiling.orders import slow_imports
+from kernelgauge.evaluating.precompiling.orders import loads_native_code, slow_imports
 from kernelgauge.evaluating.sandbox import offered
 from kernelgauge.evaluating.worker import Cluster, LocalCluster
-from kernelgauge.formats import Trace
+from kernelgauge.formats import Solution, Trace
 
 
 class Coordinator:
@@ -62,17 +62,18 @@ class Coordinator:
         """
         config = config or self._config
         seed = self._seed if self._stay_warm else secrets.randbits(32)
-        selected = select(
-            dataset, config, seed if config.seed is None else config.seed, self.derive
-        )
+        seed = seed if config.seed is None else config.seed
+        selected = select(dataset, config, seed, self.derive, self._start_for)
         skips = [item for item in selected if isinstance(item, Skip)]
         jobs = [item for item in selected if isinstance(item, Job)]
+        solutions = {job.solution_hash: job.solution for job in jobs}.values()
         self.hide(dataset.root)
         for job in jobs:
             job.compile_anyway, job.session = compile_anyway, self._session
             if config.sandbox:
                 job.sandbox = self._sandbox_of(job, config)
-        with self._using(jobs) if jobs else nullcontext() as executor, suppress(CancelledError):
+        using = self._using(solutions) if jobs else nullcontext()
+        with using as executor, suppress(CancelledError):
             if executor and resume:
                 hardware = {hello.environment.hardware for hello in executor.hellos()}
                 jobs = unfinished(jobs, dataset, hardware, config.seed)
@@ -126,15 +127,19 @@ class Coordinator:
         stop, self._executor = self._stop, None
         stop()
 
+    def _start_for(self, solutions: Collection[Solution]) -> None:
+        with self._using(solutions):
+            pass
+
     @contextmanager
-    def _using(self, jobs: Sequence[Job] = ()) -> Iterator[Executor]:
+    def _using(self, solutions: Collection[Solution] = ()) -> Iterator[Executor]:
         """Started if need be. Work that is cut short leaves it in no known state, so it ends."""
         executor = None
-        packages = slow_imports({job.solution_hash: job.solution for job in jobs}.values())
+        packages = slow_imports(solutions)
         try:
             with self._opening:
                 if (executor := self._executor) is None:
-                    executor = self._executor = Executor(self._cluster())
+                    executor = self._executor = Executor(self._cluster(solutions))
                     self._stop = weakref.finalize(self, executor.close)
                     executor.start(packages)
                 else:
@@ -155,9 +160,10 @@ class Coordinator:
             processes=config.sandbox_processes,
         )
 
-    def _cluster(self) -> Cluster:
+    def _cluster(self, solutions: Collection[Solution]) -> Cluster:
         if self._config.executor == "local":
-            return LocalCluster(self._config.devices)
+            spares = 0 if self._config.sandbox else sum(map(loads_native_code, solutions))
+            return LocalCluster(self._config.devices, spares if spares > 1 else 0)
         with requiring("ray", "the executor ray"):
             from kernelgauge.evaluating.cluster.workers import RayCluster
         return RayCluster(self._config.ray_address, self._config.devices)

@@ -10,10 +10,11 @@ import select
 import socket
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
+from kernelgauge import torch_internals
 from kernelgauge.backends import claim_backend
 from kernelgauge.backends.base import NO_IPC, Arena, is_out_of_memory
 from kernelgauge.building.architecture import local_architecture
@@ -31,9 +32,8 @@ from kernelgauge.evaluating.judging.hard_phase import HardPhase
 from kernelgauge.evaluating.judging.reference_cache import ReferenceCache
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.judging.verdict import TrialRunner, evaluation_of
-from kernelgauge.evaluating.messages import Assignment, Build, Hello, Job, Order, Report
+from kernelgauge.evaluating.messages import Assignment, Build, Hello, Job, Order, Report, Start
 from kernelgauge.evaluating.pool import DidNotStart, Pool
-from kernelgauge.evaluating.precompiling.orders import loads_native_code
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.processes.state import torch_settings
 from kernelgauge.evaluating.rejection import Rejection
@@ -64,6 +64,8 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         channel.send(Report(skipped=describe(error), spent=True))
         return
     channel.send(Report(hello=judge.hello))
+    if spares := channel.receive(Start).spares:
+        judge.start_spares(spares)
     while True:
         assignment = channel.receive(Assignment)
         stopwatch.restart()
@@ -94,6 +96,7 @@ class _Judge:
         self._arena = Arena(backend, usable // _ARENA_SHARE // 4096 * 4096)
         spares = min(max(1, usable // _BYTES_PER_SPARE), _MOST_SPARES)
         self.pool = Pool(requests, self._arena, spares)
+        torch_internals.choose_attention_order(backend.device)
         self._torch_settings, self._last_definition = torch_settings(), ""
         self._is_warm = False
         self._built: tuple[object, str, str] | None = None
@@ -104,6 +107,13 @@ class _Judge:
     @property
     def has_confined(self) -> bool:
         return self.pool.current is not None and self.pool.current.is_confined
+
+    def start_spares(self, count: int) -> None:
+        """While the first problems are sized and built. A fault shows again in the first job."""
+        with suppress(KernelgaugeError, RuntimeError, OSError), self._backend.lock():
+            self._arena.resize(0)
+            self.pool.start_ahead(may_be_reused=False, count=count)
+            self.pool.settle()
 
     def release_device(self) -> None:
         """A confined process can't be paused, so the device stays locked while one lives."""
@@ -140,7 +150,7 @@ class _Judge:
             self._channel.send(Report(stage="solution"))
             try:
                 if assignment.only_prepares:
-                    self._prepare_ahead(assignment)
+                    self._prepare_ahead(job)
                     return Report()
                 return Report(evaluation=self._evaluate(assignment))
             finally:
@@ -252,16 +262,13 @@ class _Judge:
         phase = HardPhase(data, hard_inputs, guard, assignment.unsound_variants)
         return TrialRunner(assignment, data, self.pool, self._arena, phase)
 
-    def _prepare_ahead(self, assignment: Assignment) -> None:
-        """The reference data, and a process for each solution that will probably need its own."""
-        job = assignment.job
+    def _prepare_ahead(self, job: Job) -> None:
         buffer_bytes = lay_out(job.definition, job.workload.axes, ()).size
         if _USUAL_BUFFERS * buffer_bytes > self._free_bytes:
             return
         if not job.sandbox:
             self._fit_arena(buffer_bytes)
-            needs_own = job.isolated or loads_native_code(job.solution)
-            self.pool.start_ahead(not needs_own, assignment.batches_ahead if needs_own else 1)
+            self.pool.start_ahead(may_be_reused=not job.isolated)
         self._warm_up(job)
         self._make_undisturbed(job, buffer_bytes)
 

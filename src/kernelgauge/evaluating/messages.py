@@ -158,6 +158,13 @@ class Job(Message):
         return (self.definition.name, self.definition_hash, *workload, self.settings, step)
 
 
+class Start(Message):
+    """Coordinator to judge, before any Assignment."""
+
+    spares: int
+    """How many processes to begin at once, for solutions that will each need their own."""
+
+
 class Assignment(Message):
     """Coordinator to judge: a job, and what the scheduler and the worker know beside it."""
 

@@ -2,8 +2,9 @@
 
 import logging
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from kernelgauge.dataset.blobs import missing_blobs, without_blobs, workload_hash
@@ -36,7 +37,11 @@ class Skip:
 
 
 def select(
-    dataset: TraceSet, config: BenchmarkConfig, seed: int, derive: Deriver | None = None
+    dataset: TraceSet,
+    config: BenchmarkConfig,
+    seed: int,
+    derive: Deriver | None = None,
+    while_sizing: Callable[[list[Solution]], object] = lambda solutions: None,
 ) -> list[Job | Skip]:
     require_utf8(dataset.root)
     for problem in unknown_names(config, [dataset]):
@@ -51,7 +56,8 @@ def select(
     run = secrets.token_hex(8)
     casts = {d.name: cast for d in wanted if (cast := config.resolve_eval_config(d).cast)}
     wanted = [with_cast(d, casts[d.name]) if d.name in casts else d for d in wanted]
-    for name, definition in sized(wanted, config.timeout_seconds).items():
+    meanwhile = partial(while_sizing, [s for d in wanted for s in chosen[d.name]])
+    for name, definition in sized(wanted, config.timeout_seconds, meanwhile).items():
         workloads = [trace.workload for trace in dataset.workloads.get(name, ())]
         stored_as = None
         if name in casts:  # its results are the problem's, on workloads of their own

@@ -283,7 +283,7 @@ class Scheduler:
             for run in self.runs:
                 if job := run.queue.next_to_prepare(room):
                     worker.is_busy = True
-                    yield JobBatch(worker, run, [], [_preparation(job, self._batches_ahead())])
+                    yield JobBatch(worker, run, [], [_preparation(job)])
                     break
 
     def _second_builds(self) -> Iterator[Building]:
@@ -304,19 +304,12 @@ class Scheduler:
     def _next_batch(self, worker: ReadyWorker, run: Run) -> list[Assignment]:
         batch = run.queue.next_batch(worker, lambda job: run.is_ready(worker, job))
         if batch:
-            ahead = self._batches_ahead()
+            left = sum(other.queue.count_waiting() for other in self.runs)
             for assignment in batch:
                 assignment.compiled = run.outcome(worker, assignment.job)
-                assignment.batches_ahead = ahead
-            batch[-1].expect_more = run.stay_warm and self._count_waiting() < len(self.workers)
+                assignment.batches_ahead = -(-left // len(self.workers))
+            batch[-1].expect_more = run.stay_warm and left < len(self.workers)
         return batch
-
-    def _count_waiting(self) -> int:
-        return sum(run.queue.count_waiting() for run in self.runs)
-
-    def _batches_ahead(self) -> int:
-        """Each worker's share of those that wait."""
-        return -(-self._count_waiting() // len(self.workers))
 
     def _has_one_solution(self) -> bool:
         return sum(len(run.jobs) for run in self.runs) == 1
@@ -338,8 +331,8 @@ class Scheduler:
         return Building(worker, run, job.solution_hash, order)
 
 
-def _preparation(job: Job, batches_ahead: int = 0) -> Assignment:
-    return Assignment(job=job, only_prepares=True, keep_reference=True, batches_ahead=batches_ahead)
+def _preparation(job: Job) -> Assignment:
+    return Assignment(job=job, only_prepares=True, keep_reference=True)
 
 
 def _before_confining(run: Run, batch: Sequence[Assignment]) -> list[Assignment]:

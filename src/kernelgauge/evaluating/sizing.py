@@ -28,8 +28,15 @@ Deriver = Callable[[Derive, float], Derived]
 """Runs a reference on a worker's device, within a time limit."""
 
 
-def sized(definitions: Iterable[Definition], limit_s: float) -> dict[str, Definition | InputError]:
-    """Each definition with its tensors, or why they can't be found. Others come back as given."""
+def sized(
+    definitions: Iterable[Definition],
+    limit_s: float,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> dict[str, Definition | InputError]:
+    """Each definition with its tensors, or why they can't be found. Others come back as given.
+
+    If that takes a process, `meanwhile` is called as it starts.
+    """
     found: dict[str, Definition | InputError] = {}
     with contextlib.ExitStack() as running:
         channel = None
@@ -37,10 +44,14 @@ def sized(definitions: Iterable[Definition], limit_s: float) -> dict[str, Defini
             if not conventions(definition).has_models or definition.inputs:
                 found[definition.name] = definition
                 continue
+            if known := _remembered(definition):
+                found[definition.name] = known
+                continue
+            if channel is None:
+                channel = running.enter_context(_sizer(limit_s))
+                meanwhile()
             try:
-                found[definition.name] = _remembered(definition) or _ask(
-                    definition, channel := channel or running.enter_context(_sizer(limit_s))
-                )
+                found[definition.name] = _ask(definition, channel)
             except InputError as error:
                 found[definition.name] = InputError(f"reference: {error}; fix the problem's file")
             except (EOFError, TimeoutError, ConnectionError) as error:

@@ -22,6 +22,7 @@ from kernelgauge.evaluating.messages import (
     Hello,
     Ready,
     Report,
+    Start,
 )
 from kernelgauge.evaluating.precompiling.orders import mark_of, uses_torch_headers
 from kernelgauge.evaluating.processes.children import STOPPED, Child, Ended, Lost
@@ -78,8 +79,9 @@ _BYTES_PER_BUILD = 3 << 30  # torch's headers take a compiler about two
 class LocalCluster:
     patience_s: float | None = None
 
-    def __init__(self, devices: Sequence[str] | None) -> None:
-        self._devices, self._server = devices, fork_server()
+    def __init__(self, devices: Sequence[str] | None, spares: int = 0) -> None:
+        """The first judges share out the `spares`: see `Start`."""
+        self._devices, self._spares, self._server = devices, spares, fork_server()
         self._found: list[tuple[str, dict[str, str]]] = []
         self._workers: list[LocalWorker] = []
         self._lock, self._is_closed = threading.RLock(), False
@@ -94,7 +96,8 @@ class LocalCluster:
             if self._workers:
                 self._server.close()
                 self._server = ForkServer()
-            self._workers = [LocalWorker(self._server, *device) for device in self._found]
+            spares, self._spares = -(-self._spares // max(1, len(self._found))), 0
+            self._workers = [LocalWorker(self._server, *device, spares) for device in self._found]
             return self._workers
 
     def preload(self, package: str) -> None:
@@ -126,7 +129,9 @@ class LocalCluster:
 class LocalWorker:
     """A handle on a judge's process, which it replaces when that is spent."""
 
-    def __init__(self, server: ForkServer, name: str, variables: dict[str, str]) -> None:
+    def __init__(
+        self, server: ForkServer, name: str, variables: dict[str, str], spares: int = 0
+    ) -> None:
         """`variables` select the device."""
         self._server, self.name, self._variables = server, name, variables
         self.host, self.build_slots, self.has_worked = "local", _build_slots(), False
@@ -138,7 +143,7 @@ class LocalWorker:
         """By workload, the hard inputs that did: an index out of range ends a CUDA context."""
         self._hello: Hello | None = None
         self._preparing, self._has_headers = threading.Lock(), False
-        self._start()
+        self._start(spares)
 
     def hello(self) -> Hello:
         if self._hello is None:
@@ -252,9 +257,10 @@ class LocalWorker:
             except TimeoutError:
                 return Compiled(failure=("timeout", f"did not compile within {order.limit_s:g} s"))
 
-    def _start(self) -> None:
+    def _start(self, spares: int = 0) -> None:
         requests = self._server.requests
         self._process = Child(requests, "judge", self._variables, [requests.fileno()])
+        self._process.send(Start(spares=spares))
         self._hello = None
 
     def _ask(self, assignment: Assignment) -> Report:
