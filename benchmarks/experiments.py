@@ -13,8 +13,9 @@ class Pair:
     """A problem's model and its solution, built after the same seed."""
 
     def __init__(self, problem, source):
-        self._problem, self._solution = {"__name__": "problem"}, {"__name__": "solution"}
+        self._problem = {"__name__": "problem"}
         exec(problem, self._problem)
+        self._solution = self._problem | {"__name__": "solution"}
         linecache.cache["solution.py"] = len(source), None, source.splitlines(True), "solution.py"
         exec(compile(source, "solution.py", "exec"), self._solution)  # TorchScript reads the lines
         self.seed = 0
@@ -63,14 +64,13 @@ def refill(inputs, values):
 
 def outlasts_its_stream(model, inputs):
     """Whether a kernel of the call ends after a marker that the caller queues behind it."""
+    marked = torch.zeros(1, device="cuda").exp2_()  # the first use is slow
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-        for stream in {torch.cuda.Stream() for _ in range(32)}:  # torch has a pool of these
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(WAIT_CYCLES // 4)
+        torch.cuda._sleep(WAIT_CYCLES)  # so that all is queued before any of it begins
         model(*inputs)
-        torch.zeros(1, dtype=torch.complex128, device="cuda").exp2_()
+        marked.exp2_()
         torch.cuda.synchronize()
-    events = [e for e in recorded.events() if e.device_type.name == "CUDA" and "spin" not in e.name]
+    events = [e for e in recorded.events() if e.device_type.name == "CUDA"]
     marker = max(e.time_range.end for e in events if "exp2" in e.name)
     return any(e.time_range.end > marker for e in events)
 
