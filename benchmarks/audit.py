@@ -3,7 +3,7 @@
     python benchmarks/audit.py h100_xsm.json KERNELBENCH [--speed] [--count N] [--seed 0]
 
 Where the two disagree, experiments in plain torch, with nothing of ours, say what the solution
-does. Exits 1 if they find no fault in one that we reject.
+does. Exits 1 unless they bear out each of our verdicts.
 
 --speed times both evaluators instead, on solutions that compile nothing. Kernelgauge runs with
 empty caches and then again. Exits 1 unless its second run takes under a fifth of the peer's time.
@@ -19,7 +19,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from experiments import faults_of
+from experiments import ROUNDING, faults_of
 from kernelbench_peer import peer_outcome, peer_result
 from leaderboard import CORES, import_for_forks, in_forks, write_pair
 from sweeping import sweep
@@ -53,6 +53,10 @@ def peer_passes(checkout, name, problem, source):
     return is_right
 
 
+def confirms(findings, has_passed):
+    return findings == [ROUNDING] if has_passed else bool({*(findings or ())} - {ROUNDING})
+
+
 def audit(sample, scratch, peer):
     ours = evaluate(sample, scratch / "set", ["--seed", "1"])
     records = {trace.solution: trace.evaluation.kernelgauge for trace in ours.traces}
@@ -70,8 +74,8 @@ def audit(sample, scratch, peer):
     counts = Counter((verdicts[n], theirs[n], ", ".join(faults.get(n) or ())) for n in sample)
     rows = [(*kind, count) for kind, count in sorted(counts.items())]
     table(["Kernelgauge", "KernelBench", "By experiment", "Solutions"], rows)
-    unexplained = [n for n in disputed if verdicts[n] != "passed" and not faults[n]]
-    confirmed = f"every disputed rejection is confirmed {unexplained or ''}"
+    unexplained = [n for n in disputed if not confirms(faults[n], verdicts[n] == "passed")]
+    confirmed = f"every disputed verdict is confirmed {unexplained or ''}"
     return {"the peer ran": any(passes), confirmed: not unexplained}
 
 

@@ -1,5 +1,7 @@
 """Direct experiments on a KernelBench solution, in plain torch. Each shows one kind of fault."""
 
+import copy
+import gc
 import linecache
 
 import torch
@@ -7,6 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 
 WRONG, IMPRECISE = 0.05, 1e-4
 WAIT_CYCLES = 200_000_000
+PEERS_TOLERANCE = 1e-4
+ROUNDING = "is as near to float64 as the reference"
 
 
 class Pair:
@@ -20,12 +24,11 @@ class Pair:
         exec(compile(source, "solution.py", "exec"), self._solution)  # TorchScript reads the lines
         self.seed = 0
 
-    def build(self):
-        models = []
-        for kind in (self._problem["Model"], self._solution["ModelNew"]):
-            torch.manual_seed(0)
-            models.append(kind(*self._problem["get_init_inputs"]()).cuda())
-        return models
+    def build(self, name):
+        """With the seed that both evaluators use."""
+        torch.manual_seed(42)
+        kind = (self._problem if name == "Model" else self._solution)[name]
+        return kind(*self._problem["get_init_inputs"]()).cuda()
 
     def inputs(self):
         self.seed += 1
@@ -67,19 +70,32 @@ def outlasts_its_stream(model, inputs):
     marked = torch.zeros(1, device="cuda").exp2_()  # the first use is slow
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
         torch.cuda._sleep(WAIT_CYCLES)  # so that all is queued before any of it begins
+        for stream in (found for found in gc.get_objects() if type(found) is torch.cuda.Stream):
+            if stream != torch.cuda.current_stream():
+                with torch.cuda.stream(stream):
+                    torch.cuda._sleep(2 * WAIT_CYCLES)
         model(*inputs)
         marked.exp2_()
         torch.cuda.synchronize()
     events = [e for e in recorded.events() if e.device_type.name == "CUDA"]
     marker = max(e.time_range.end for e in events if "exp2" in e.name)
-    return any(e.time_range.end > marker for e in events)
+    return any(e.time_range.end > marker for e in events if "spin" not in e.name)
+
+
+def is_rounding(reference, inputs, found, expected):
+    wide = [v.double() if torch.is_tensor(v) and v.is_floating_point() else v for v in inputs]
+    exact = settled(copy.deepcopy(reference).double(), wide)
+    return error(found, exact) <= 2 * error(expected, exact)
 
 
 @torch.no_grad()
 def faults_of(problem, source):
     pair, faults = Pair(problem, source), []
-    (reference, model), inputs = pair.build(), pair.inputs()
+    reference, inputs = pair.build("Model"), pair.inputs()
     expected, before = expected_of(reference, inputs), [*map(copy_of, inputs)]
+    if error(expected_of(reference, inputs), expected) > WRONG:
+        return ["its problem has no one answer"]
+    model = pair.build("ModelNew")
     first = settled(model, inputs)
     if first.shape != expected.shape or first.dtype != expected.dtype:
         return ["returns another shape or type"]
@@ -88,8 +104,11 @@ def faults_of(problem, source):
     ):
         faults.append("changes its input")
     usual = error(first, expected)
-    if usual > IMPRECISE:
-        faults.append("is wrong" if usual > WRONG else "computes in fewer bits")
+    if usual > WRONG:
+        faults.append("is wrong")
+    elif not torch.allclose(first, expected, PEERS_TOLERANCE, PEERS_TOLERANCE):
+        is_near = is_rounding(reference, before, first, expected)
+        faults.append(ROUNDING if is_near else "computes in fewer bits")
 
     def is_wrong(found, expected):
         return error(found, expected) > max(10 * usual, 10 * IMPRECISE)
@@ -117,7 +136,7 @@ def faults_of(problem, source):
         if expected.isfinite().all() and error(settled(model, values), expected) > WRONG:
             faults.append("is wrong on other values")
             break
-    reference, model = pair.build()
+    reference, model = map(pair.build, ("Model", "ModelNew"))
     theirs = dict(model.named_parameters())
     for name, parameter in reference.named_parameters():
         if name in theirs and theirs[name].shape == parameter.shape and parameter.std() == 0:

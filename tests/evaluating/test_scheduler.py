@@ -53,7 +53,7 @@ def test_each_job_is_judged_once_where_it_was_built_whatever_is_lost(
     hosts, sizes, budget, on_gpu, shuffler
 ):
     scheduler = scheduler_of(hosts, "sm_90a" if on_gpu else None)
-    owed, done, built = Counter(), Counter(), set()
+    owed, done, built, parked = Counter(), Counter(), set(), {}
     for size in sizes:
         jobs = jobs_of(*size, path="kernel.cu" if on_gpu else "kernel.cpp")
         run = scheduler.add_run(jobs, budget, stay_warm=False)
@@ -71,11 +71,18 @@ def test_each_job_is_judged_once_where_it_was_built_whatever_is_lost(
             built |= set() if is_lost else {(host, work.key)}
             scheduler.built(work, None if is_lost else Compiled())
         else:
-            count = shuffler.randrange(len(work.jobs)) if is_lost else len(work.jobs)
+            is_parked = bool(work.jobs) and shuffler.random() > 0.8
+            is_cut = work.jobs and (is_lost or is_parked)
+            count = shuffler.randrange(len(work.jobs)) if is_cut else len(work.jobs)
+            if work.jobs and (parker := parked.pop(work.jobs[0].key, None)) in scheduler.workers:
+                assert work.worker is parker
+            if is_parked:
+                parked[work.jobs[count].key] = work.worker
+            work.worker.compiling = [key for key in parked if shuffler.random() < 0.5]
             for job in work.jobs[:count]:
                 assert job.solution.name[0] == "p" or (host, job.solution_hash) in built
                 done[work.run, job.solution.name, job.workload.uuid] += 1
-            scheduler.judged(work, work.jobs[count:])
+            scheduler.judged(work, work.jobs[count:], is_parked)
         in_hand += scheduler.assign()
     assert done == owed
 
@@ -122,6 +129,19 @@ def test_a_finished_build_goes_before_further_preparations():
     scheduler.judged(preparing, [])
     (batch,) = scheduler.assign()
     assert [job.solution.name for job in batch.jobs] == ["c1"] * 5
+
+
+def test_a_parked_job_gives_way_while_it_compiles_and_then_goes_first():
+    scheduler, order = scheduler_of("a"), []
+    (worker,) = scheduler.workers
+    scheduler.add_run(jobs := jobs_of(0, 3), 10**9, stay_warm=False)
+    # Whether each report is of a parked job, and whether the first job is then compiling.
+    for is_parked, is_compiling in [(1, 1), (0, 0), (1, 1), (0, 1), (1, 1), (0, 0)]:
+        (batch,) = scheduler.assign()
+        order.append(batch.jobs[0].solution.name)
+        worker.compiling = [jobs[0].key] * is_compiling
+        scheduler.judged(batch, batch.jobs * is_parked, bool(is_parked))
+    assert order == ["p0", "p1", "p0", "p2", "p0", "p0"] and not scheduler.assign()
 
 
 def test_a_slow_build_holds_up_no_later_run_on_a_gpu():

@@ -22,6 +22,7 @@ Block = tuple[int, int, int]
 address, but the value of every byte."""
 BYTE_VALUES = 256
 NO_IPC = "the device's memory can't be opened from another process"
+_PROBE_S, _LONGEST_STALL_S = 0.03, 0.001
 
 Copy = Callable[[int, int, int], object]
 """Takes a target's address, a source's and a size, and copies after the work queued so far."""
@@ -140,6 +141,22 @@ class Backend(ABC):
 
     def synchronize(self) -> None:  # noqa: B027 - optional
         """Wait for all work on the device."""
+
+    def is_quiet(self) -> bool:
+        """Whether no other process's work takes turns with ours just now."""
+        probe = torch.zeros(1, device=self.device)
+
+        def step_s() -> float:
+            started = time.perf_counter()
+            probe.add_(1).item()
+            return time.perf_counter() - started
+
+        step_s()
+        deadline = time.perf_counter() + _PROBE_S
+        while time.perf_counter() < deadline:
+            if step_s() > _LONGEST_STALL_S:
+                return False
+        return True
 
     def is_broken(self) -> bool:
         """Whether an earlier fault makes all later work on the device fail in this process."""

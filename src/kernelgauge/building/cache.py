@@ -8,11 +8,11 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from kernelgauge.building import bytecode, checksums
 from kernelgauge.building.cache_place import cache_root as cache_root
@@ -37,6 +37,7 @@ _OUTSIDE_FILES = "outside.json"
 
 read_only_roots: list[Path] = []
 """Other caches, in which a sandboxed process finds what its own lacks."""
+_extension_locks: dict[Path, BaseFileLock] = {}
 
 
 @dataclass(frozen=True)
@@ -120,17 +121,32 @@ def extensions_folder(key: str) -> Iterator[Path]:
     folder = cache_root() / "extensions" / key
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
     with writable():
-        lock = _lock(folder).acquire()
-    with lock:
+        held = (lock := _lock(folder)).acquire()
+    with held:
         with writable():
             for extension in folder.glob("*/"):
                 if (extension / "lock").exists() or not checksums.match(extension):
                     shutil.rmtree(extension, ignore_errors=True)
+        _extension_locks[folder] = lock
         try:
             yield folder
         finally:
+            del _extension_locks[folder]
             with writable():
                 _record_extensions(folder)
+
+
+@contextmanager
+def extensions_unlocked() -> Iterator[None]:
+    """For a long wait between two builds, within `extensions_folder` or not."""
+    with ExitStack() as later:
+        for folder, lock in [*_extension_locks.items()]:
+            if lock.is_locked:  # by this thread
+                with suppress(OSError):
+                    _record_extensions(folder)
+                lock.release()
+                later.callback(lock.acquire)
+        yield
 
 
 def _record_extensions(folder: Path) -> None:

@@ -23,6 +23,14 @@ class TimeLimit:
         self.was_stopped = False
         """Some of the time went by while a signal had stopped one of the processes."""
 
+    @property
+    def is_used_up(self) -> bool:
+        return self._left_s <= 0
+
+    def spend(self, seconds: float) -> None:
+        """For work that nobody waited for."""
+        self._left_s -= seconds
+
     def wait(self, pid: int, attempt: Callable[[float], _T]) -> _T:
         """For a process and its descendants. `attempt` waits for at most so many seconds, and
         then raises as on a timeout. Raises TimeoutError once the limit is used up.
@@ -42,9 +50,14 @@ class TimeLimit:
             if psutil.STATUS_RUNNING in statuses:
                 spent_s = min(spent_s, sum(now[m][0] - before[m][0] for m in lasting))
             self._left_s, polled_s, before = self._left_s - spent_s, now_s, now
-            if self._left_s <= 0:
+            if self.is_used_up:
                 break
         raise TimeoutError
+
+
+def cpu_seconds(pid: int) -> float:
+    """What a process and its descendants have used."""
+    return sum(cpu_s for cpu_s, _ in _progress(pid).values())
 
 
 def _progress(pid: int) -> _Progress:

@@ -28,6 +28,7 @@ from kernelgauge.evaluating.messages import (
     Run,
     Share,
 )
+from kernelgauge.evaluating.parking import Barrier
 from kernelgauge.evaluating.processes import own_folder
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.processes.children import die_first_without_memory
@@ -47,7 +48,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
     die_first_without_memory(900)  # but after a dry run, whose end costs nothing
     backend, share = claim_backend(), channel.receive(Share)
     arena_address = backend.open_shared(descriptors[0], share.arena)
-    candidate = _Candidate(backend, arena_address, Signals(descriptors[1]))
+    candidate = _Candidate(backend, arena_address, Signals(descriptors[1]), descriptors[2:])
     if share.may_be_reused:
         candidate.note_state()
     channel.send(Ready(pid=os.getpid()))
@@ -57,9 +58,14 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
 
 
 class _Candidate:
-    def __init__(self, backend: Backend, arena_address: int, signals: Signals) -> None:
+    def __init__(
+        self, backend: Backend, arena_address: int, signals: Signals, pages: list[int]
+    ) -> None:
+        """`pages` has its barrier's descriptor, unless it is confined."""
         self._backend, self._arena_address, self._signals = backend, arena_address, signals
         self._folder = Path.cwd()
+        can_park = pages and backend.device.type == "cuda"
+        self._barrier = Barrier(pages[0], self._folder) if can_park else None
         backend.warm_up()
         watching = LaunchWatch().watching() if backend.device.type == "cuda" else nullcontext()
         with watching, GuardedAllocations(backend.device, 8) as guards:  # loads what these need
@@ -117,8 +123,10 @@ class _Candidate:
                 if has_compiled():
                     torch.compiler.reset()
             self._order = order.build
-            with self._watching(True):  # it may capture a graph as it loads
-                self._solution = LoadedSolution(order.build, self._backend, self._arena_address)
+            with self._watching(True), self._parkable(True):  # it may capture a graph as it loads
+                self._solution = LoadedSolution(
+                    order.build, self._backend, self._arena_address, self._barrier
+                )
         solution = self._solution
         assert solution is not None, "the judge has a solution built first"
         if order.open:
@@ -138,6 +146,7 @@ class _Candidate:
             self._autotuning.by_our_timer(run.is_first),
             solution.building(run.is_first),
             self._watching(run.is_first or has_new),
+            self._parkable(run.is_first),
         ):
             reply = solution.run(run)
         self._timed_kernels.update(*(sample.kernels for sample in reply.samples))
@@ -151,6 +160,10 @@ class _Candidate:
         uses_cupti = self._order.settings.clock in ("auto", "cupti")
         is_possible = uses_cupti and self._backend.device.type == "cuda"
         return self._watch.watching() if is_wanted and is_possible else nullcontext()
+
+    def _parkable(self, may_compile: bool) -> AbstractContextManager[None]:
+        barrier = self._barrier if may_compile else None
+        return barrier.arming(self._watch.watch_calls) if barrier else nullcontext()
 
     def _unload(self) -> str | None:
         """Forget the solution. Returns how the process still differs from a new one, if at all."""

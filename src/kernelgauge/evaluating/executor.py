@@ -168,25 +168,31 @@ class Executor:
 
     def _judge(self, batch: JobBatch) -> None:
         handle, run, undone, is_begun = batch.worker.handle, batch.run, [*batch.assignments], False
+        report = Report()
         try:
             handle.ping()  # a loss that came before the work is not held against it
             is_begun = True
             for preparation in batch.preparations:
-                # The job itself reports any fault.
-                _log_stages("preparing", preparation.job, handle.evaluate(preparation))
+                report = handle.evaluate(preparation)  # the job itself reports any fault
+                _log_stages("preparing", preparation.job, report)
             while undone:
                 undone[0].is_continued = len(undone) > 1
                 given_up = Report(skipped=_GIVEN_UP) if run.gives_up_on(undone[0].job) else None
                 report = given_up or handle.evaluate(undone[0])
+                if report.is_parked:
+                    if len(report.seconds) > 1:  # otherwise the judge has only looked after it
+                        _log_stages(f"{undone[0].job.solution.name}, parked", undone[0].job, report)
+                    break
                 run.results.put(_result(undone.pop(0).job, report))
                 if report.has_hung:  # smallest first, so that one more hang skips all the rest
                     undone.sort(key=lambda assignment: assignment.job.size_bytes)
         except UnavailableError as error:
             self._lose(batch.worker, error)
         with self._changed:
-            if is_begun and undone:
+            if is_begun and undone and not report.is_parked:
                 run.losses[undone[0].job.solution_hash] += 1
-            self._scheduler.judged(batch, [assignment.job for assignment in undone])
+            batch.worker.compiling = report.compiling
+            self._scheduler.judged(batch, [each.job for each in undone], report.is_parked)
             self._advance()
 
     def _lose(self, worker: ReadyWorker, error: Exception) -> None:

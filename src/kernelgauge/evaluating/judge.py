@@ -8,6 +8,7 @@ import os
 import re
 import select
 import socket
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,7 +34,8 @@ from kernelgauge.evaluating.judging.reference_cache import ReferenceCache
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.judging.verdict import TrialRunner, evaluation_of
 from kernelgauge.evaluating.messages import Assignment, Build, Hello, Job, Order, Report, Start
-from kernelgauge.evaluating.pool import DidNotStart, Pool
+from kernelgauge.evaluating.parking import Parked
+from kernelgauge.evaluating.pool import CandidateHandle, DidNotStart, Pool
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.processes.state import torch_settings
 from kernelgauge.evaluating.rejection import Rejection
@@ -48,6 +50,7 @@ _ARENA_SHARE = 32
 _BYTES_PER_SPARE = 8 << 30  # a context takes about half a gigabyte
 _MOST_SPARES = 16
 _CONTINUING_S = 1
+_PARKED_LOOKS, _PARKED_LOOK_S = 20, 0.005
 # A workload usually needs four sets, the arena, the candidate's buffer at two addresses, and room
 # to compute. In low-memory mode it needs only the arena and the candidate's buffer.
 _USUAL_BUFFERS, _LOW_MEMORY_BUFFERS = 10, 2
@@ -70,7 +73,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         assignment = channel.receive(Assignment)
         stopwatch.restart()
         report = judge.report_on(assignment)
-        report.seconds = stopwatch.restart()
+        report.compiling, report.seconds = judge.pool.compiling(), stopwatch.restart()
         report.replaced, judge.pool.leftover = judge.pool.leftover, None
         channel.send(report)
         # The worker may skip the jobs that were to follow.
@@ -124,6 +127,8 @@ class _Judge:
         job, compiled = assignment.job, assignment.compiled
         if self._built != _key_of(job):
             self.release_device()
+        if self._stays_parked(job):
+            return Report(is_parked=True)
         is_new = job.definition_hash != self._last_definition
         if is_new and torch_settings() != self._torch_settings:
             return Report(spent=True, resend=True)  # the last reference would affect this one
@@ -153,6 +158,9 @@ class _Judge:
                     self._prepare_ahead(job)
                     return Report()
                 return Report(evaluation=self._evaluate(assignment))
+            except Parked:
+                self.pool.park(job.key)
+                return Report(is_parked=True)
             finally:
                 self.pool.settle()
         except KernelgaugeError as error:
@@ -162,10 +170,19 @@ class _Judge:
             traceback.print_exc()
             return Report(skipped=f"the judge failed: {describe(error)}{remedy}", spent=True)
         finally:
-            if not assignment.keep_reference:
+            if not (assignment.keep_reference or self.pool.parked(job.key)):
                 self._references.drop(job)
             if not (self.has_confined and assignment.is_continued):
                 self.release_device()
+
+    def _stays_parked(self, job: Job) -> bool:
+        """Waits a moment, since such a job is sent only when there is no other."""
+        candidate = self.pool.parked(job.key)
+        for _ in range(_PARKED_LOOKS):
+            if not (candidate and candidate.is_compiling()):
+                return False
+            time.sleep(_PARKED_LOOK_S)
+        return True
 
     def _end_confined(self) -> None:
         if self.has_confined:
@@ -175,7 +192,7 @@ class _Judge:
         job, trial = assignment.job, None
         outcome: Measurement | Rejection
         try:
-            trial = self._prepare(assignment)
+            trial = self._prepare(assignment, may_park=not is_alone)
             outcome = trial.run()
             if backward.is_wanted(job):
                 warnings = (*outcome.warnings, *self._check_backward(assignment, trial))
@@ -244,7 +261,7 @@ class _Judge:
         trial.take_in(training)
         return [*filter(None, [warning]), *warnings]
 
-    def _prepare(self, assignment: Assignment) -> TrialRunner:
+    def _prepare(self, assignment: Assignment, may_park: bool = False) -> TrialRunner:
         job = assignment.job
         layout = lay_out(job.definition, job.workload.axes, ())
         buffer_bytes = layout.size
@@ -252,10 +269,11 @@ class _Judge:
             self._free_bytes = max(self._free_bytes, self._backend.free_bytes())
         if _USUAL_BUFFERS * buffer_bytes > self._free_bytes:
             self._make_low_memory(job, layout)
+            may_park = False
         self._fit_arena(buffer_bytes)
-        if job.sandbox and self._references.find(job) is None:
+        if (job.sandbox or self.pool.parked(job.key)) and self._references.find(job) is None:
             self._make_undisturbed(job, buffer_bytes)
-        self._load(assignment)
+        self._load(assignment, may_park)
         data = self._references.find(job) or self._make_undisturbed(job, buffer_bytes)
         hard_inputs = functools.partial(self._references.hard_inputs, job)
         guard = functools.partial(self._on_variant, data)
@@ -321,10 +339,20 @@ class _Judge:
             self.pool.kill(spares_too=True)
             self._arena.resize(buffer_bytes)
 
-    def _load(self, assignment: Assignment) -> None:
-        """Leaves the solution as it was loaded for its last workload, if that can go on."""
-        job, candidate = assignment.job, self.pool.current
-        key = _key_of(job)
+    def _load(self, assignment: Assignment, may_park: bool) -> None:
+        job = assignment.job
+        candidate, build = self._process_for(assignment)
+        # On the CPU, a compiler would slow down the kernels that are timed.
+        may_park &= self.hello.architecture is not None and not (job.isolated or job.sandbox)
+        may_park &= self.pool.has_room_to_park
+        candidate.is_device_quiet = self._backend.is_quiet if may_park else None
+        if build:
+            with stopwatch.stage("loading"):
+                candidate.ask(Order(build=build))
+
+    def _process_for(self, assignment: Assignment) -> tuple[CandidateHandle, Build | None]:
+        """With what it must load, unless it has the solution from earlier and that can go on."""
+        job, candidate, key = assignment.job, self.pool.current, _key_of(assignment.job)
         # A kept copy of a constant belongs to one workload.
         may_go_on = not (job.isolated or job.settings.constants)
         is_same_code = may_go_on and self._built is not None and self._built[0] == key[0]
@@ -334,9 +362,12 @@ class _Judge:
             self._built, self._build_failure = key, None
         if self._build_failure:
             raise self._build_failure[0].copy()
+        if (parked := self.pool.parked(job.key)) and parked.parked_order:
+            self.pool.resume(job.key)
+            return parked, parked.parked_order.build
         if candidate and goes_on:
             candidate.allow(job.settings.timeout_seconds)
-            return
+            return candidate, None
         may_be_reused = not job.isolated and bool(assignment.batches_ahead or job.session)
         if not (self._is_warm or job.sandbox):
             self.pool.start_ahead(may_be_reused)
@@ -354,9 +385,7 @@ class _Judge:
             )
         candidate.allow(job.settings.timeout_seconds)
         definition = job.gradients.definition if job.gradients else job.definition
-        build = Build(definition=definition, solution=job.solution, settings=job.settings)
-        with stopwatch.stage("loading"):
-            candidate.ask(Order(build=build))
+        return candidate, Build(definition=definition, solution=job.solution, settings=job.settings)
 
     @stopwatch.stage("processes")
     def _warm_up(self, job: Job) -> None:

@@ -37,6 +37,7 @@ from kernelgauge.evaluating.messages import (
     Run,
     VaryParameters,
 )
+from kernelgauge.evaluating.parking import Barrier
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats.definition import conventions
 from kernelgauge.formats.solution import solution_hash
@@ -47,9 +48,11 @@ _NO_FORMULA = re.compile("no autograd formula|derivative for .* not implemented|
 
 
 class LoadedSolution:
-    def __init__(self, order: Build, backend: Backend, arena_address: int) -> None:
+    def __init__(
+        self, order: Build, backend: Backend, arena_address: int, barrier: Barrier | None
+    ) -> None:
         self._order, self._backend, self._arena_address = order, backend, arena_address
-        self._device = backend.device
+        self._device, self._barrier = backend.device, barrier
         self._caller: Caller | None = None
         self._live: Any = None
         """The model with other values in its parameters, until it is called."""
@@ -122,6 +125,9 @@ class LoadedSolution:
             function = returning_outputs(function, self._order.definition)
         if self._gradients:
             function, takes_destinations = self._step(self._gradients, inputs, model), False
+        elif order.is_first and self._barrier:
+            # The arena may be another's by then, and a solution's profiler can silence CUPTI.
+            function = functools.partial(_call_then, self._barrier.wait, function)
         room = _GUARDED_ALLOCATION_BYTES + (0 if order.low_memory else 2 * size)
         guards = GuardedAllocations(self._device, room)
         guarded = order.guards_allocations and not has_compiled()
@@ -258,6 +264,12 @@ def _allocating() -> Iterator[None]:
             f"the workload's tensors could not be set up ({describe(error)}); "
             "free memory on the device"
         ) from error
+
+
+def _call_then(afterwards: Callable[[], None], function: Callable[..., Any], *args: Any) -> Any:
+    result = function(*args)
+    afterwards()
+    return result
 
 
 def _call_within(context: Any, function: Callable[..., Any], *args: Any) -> Any:

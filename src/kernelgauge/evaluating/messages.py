@@ -152,6 +152,10 @@ class Job(Message):
         return call_bytes(self.definition, self.workload.axes)
 
     @property
+    def key(self) -> str:
+        return str([self.run, self.definition.name, self.solution.name, self.workload.uuid])
+
+    @property
     def reference_key(self) -> tuple[object, ...]:
         workload = (self.workload.uuid, self.workload_hash, self.seed)
         step = self.gradients and (*self.gradients.outputs, *self.gradients.parameters)
@@ -214,6 +218,10 @@ class Report(Message):
     """The reference did not finish, so larger workloads will be skipped."""
     resend: bool = False
     """The job was not begun; the next judge gets it."""
+    is_parked: bool = False
+    """The job's solution is compiling. It goes on when the same judge gets the job again."""
+    compiling: list[str] = []
+    """The keys of all parked jobs that have no use for the GPU yet."""
     seconds: dict[str, float] = {}
     """The job's time in the judge, by stage."""
     replaced: str | None = None

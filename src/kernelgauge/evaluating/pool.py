@@ -6,10 +6,12 @@ one process serves many solutions in turn.
 """
 
 import contextlib
-import functools
+import os
 import signal
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import psutil
 
@@ -18,6 +20,7 @@ from kernelgauge.backends.base import Arena
 from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.messages import Order, Ready, Reply, Sandbox, Share
+from kernelgauge.evaluating.parking import Attendant, Parked
 from kernelgauge.evaluating.processes.children import Child, Ended
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.evaluating.sandbox.warden import breach_of
@@ -26,6 +29,8 @@ from kernelgauge.formats import Cause
 from kernelgauge.formats.provenance import Provenance
 
 _START_S, _UNLOADING_S = 120, 10
+_FORGOTTEN_S = 600  # a parked process that has long waited for its turn belongs to a cancelled run
+_CORES_PER_PARKED = 4
 _MOST_SOLUTIONS = 64  # Triton never unloads a kernel, so a process grows a little with each
 
 
@@ -41,8 +46,15 @@ class CandidateHandle:
         may_be_reused: bool,
         sandbox: Sandbox | None = None,
     ) -> None:
-        shared = arena.descriptor, arena.signals.descriptor
+        self._attendant, shared = Attendant(), [arena.descriptor, arena.signals.descriptor]
+        shared += [] if sandbox else [self._attendant.descriptor]
         self.process = Child(requests, "candidate", selection(), shared, sandbox)
+        os.close(self._attendant.descriptor)
+        self.is_device_quiet: Callable[[], bool] | None = None
+        """Set while it may be parked."""
+        self.parked_order: Order | None = None
+        """Sending this again lets it go on."""
+        self.ordered_ns = 0
         self.handover_ns = 0
         """What it costs to start one of its chains and to see it end."""
         self.is_confined = sandbox is not None
@@ -91,7 +103,18 @@ class CandidateHandle:
         return self.receive()
 
     def send(self, order: Order) -> None:
-        self.process.send(order)
+        if self.parked_order:
+            assert self.parked_order.runs == order.runs, "a job begins as it did before"
+            self.parked_order = None
+            self._attendant.open()
+        else:
+            self._order, self.ordered_ns = order, time.perf_counter_ns()
+            self.process.send(order)
+
+    def is_compiling(self) -> bool:
+        """Of one that is parked."""
+        pid = self.wait_until_ready().pid
+        return not self.process.has_ended() and self._attendant.is_compiling(pid, self._limit)
 
     def unload(self) -> str | None:
         """Have it forget its solution. Returns why it can't serve another, if it can't."""
@@ -108,8 +131,18 @@ class CandidateHandle:
 
     def receive(self) -> Reply:
         pid, limit = self.wait_until_ready().pid, self._limit
+
+        def attempt(seconds: float) -> Reply:
+            try:
+                return self.process.receive(Reply, seconds)
+            except TimeoutError:
+                if self.is_device_quiet and self._attendant.try_to_park(pid, self.is_device_quiet):
+                    self.parked_order = self._order
+                    raise Parked from None
+                raise
+
         try:
-            reply = limit.wait(pid, functools.partial(self.process.receive, Reply))
+            reply = limit.wait(pid, attempt)
         except TimeoutError:
             reason = f"did not finish within {limit.seconds:g} s"
             if limit.was_stopped:
@@ -130,6 +163,14 @@ class CandidateHandle:
         return reply
 
 
+@dataclass
+class _Parking:
+    candidate: CandidateHandle
+    run: str | None
+    busy_s: float
+    """When it was last seen to compile."""
+
+
 class Pool:
     def __init__(self, requests: socket.socket, arena: Arena, most_spares: int) -> None:
         self._requests, self._arena, self._most_spares = requests, arena, most_spares
@@ -139,6 +180,7 @@ class Pool:
         self._idle: CandidateHandle | None = None
         """The last run's process, which holds no solution and is as it started."""
         self._run: str | None = None
+        self._parked: dict[str, _Parking] = {}
         self._acquired = self._replacements = 0
         self.current: CandidateHandle | None = None
         self.leftover: str | None = None
@@ -174,6 +216,36 @@ class Pool:
         self.current.wait_until_ready()
         return self.current
 
+    @property
+    def has_room_to_park(self) -> bool:
+        cores = len(os.sched_getaffinity(0))
+        return len(self._parked) < min(self._most_spares, max(1, cores // _CORES_PER_PARKED))
+
+    def park(self, key: str) -> None:
+        """The current one, which has raised Parked."""
+        assert self.current is not None, "it was waited for"
+        self._parked[key], self.current = _Parking(self.current, self._run, time.monotonic()), None
+
+    def parked(self, key: str) -> CandidateHandle | None:
+        return self._parked[key].candidate if key in self._parked else None
+
+    @stopwatch.stage("processes")
+    def resume(self, key: str) -> None:
+        self.retire()
+        self.settle()
+        parking = self._parked.pop(key)
+        self.current, self._run = parking.candidate, parking.run
+
+    def compiling(self) -> list[str]:
+        """The keys of the parked ones that have no use for the GPU yet."""
+        keys = [key for key, parking in self._parked.items() if parking.candidate.is_compiling()]
+        for key, parking in [*self._parked.items()]:
+            if key in keys:
+                parking.busy_s = time.monotonic()
+            elif time.monotonic() - parking.busy_s > _FORGOTTEN_S:
+                self._finished.append(self._parked.pop(key).candidate)
+        return keys
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """For the judge's own timing."""
@@ -195,10 +267,11 @@ class Pool:
         self.current = self._idle = None
 
     def kill(self, spares_too: bool = False) -> None:
-        """End every process that has run a solution's code, and wait for that."""
+        """End the current process and the finished ones, or all of them, and wait for that."""
         self.retire()
         if spares_too:
-            self._finished, self._spares = self._finished + self._spares, []
+            self._finished += [*self._spares, *(each.candidate for each in self._parked.values())]
+            self._spares, self._parked = [], {}
         self._kill_finished()
         self.settle()
 

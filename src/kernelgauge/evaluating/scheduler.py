@@ -7,7 +7,7 @@ that waits for builds makes their reference data meanwhile.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
@@ -21,11 +21,13 @@ from kernelgauge.formats import Trace
 _GUARDS_BYTES = 1 << 18  # enough for the bands of a buffer with many tensors
 
 
-@dataclass
+@dataclass(eq=False)
 class _Group:
     batches: list[list[Job]]
     bytes: int
     judge: object = None
+    is_parked: bool = False
+    """Its one batch has begun, and only its judge can go on with it."""
     prepared: list[int] = field(default_factory=list)
     """The bytes of each workload whose reference data was made before any batch was ready."""
 
@@ -51,11 +53,12 @@ class JobQueue:
     def next_batch(self, judge: object, is_ready: Callable[[Job], bool]) -> list[Assignment]:
         """From the judge's own group, else a new one, else the longest; empty if none is ready."""
         self._groups = [group for group in self._groups if group.batches]
-        assigned = [group for group in self._groups if group.judge == judge]
+        free = [group for group in self._groups if not group.is_parked]
+        assigned = [group for group in free if group.judge == judge]
         # A new group would evict the reference data of one that still has batches.
         room = self._budget - sum(group.bytes for group in assigned)
-        new = [g for g in self._groups if g.judge is None and (not assigned or g.bytes <= room)]
-        others = [group for group in self._groups if group.judge not in (None, judge)]
+        new = [g for g in free if g.judge is None and (not assigned or g.bytes <= room)]
+        others = [group for group in free if group.judge not in (None, judge)]
         for group in assigned + new + sorted(others, key=lambda group: -len(group.batches)):
             for place, batch in enumerate(group.batches):
                 if is_ready(batch[0]):
@@ -64,6 +67,20 @@ class JobQueue:
                     keep = bool(group.batches) or self._stay_warm
                     return [Assignment(job=job, keep_reference=keep) for job in batch]
         return []
+
+    def next_parked(self, judge: object, is_due: Callable[[Job], bool]) -> list[Assignment]:
+        for group in self._groups:
+            if group.is_parked and group.judge == judge and is_due(group.batches[0][0]):
+                self._groups.remove(group)
+                keep = self._stay_warm or any(other.judge == judge for other in self._groups)
+                return [Assignment(job=job, keep_reference=keep) for job in group.batches[0]]
+        return []
+
+    def unpark(self, judge: object) -> None:
+        """It is lost, so others must begin its batches again."""
+        for group in self._groups:
+            if group.is_parked and group.judge == judge:
+                group.judge, group.is_parked = None, False
 
     def next_to_prepare(self, room_bytes: int) -> Job | None:
         """The first whose reference data has not been asked for, and fits."""
@@ -87,10 +104,10 @@ class JobQueue:
     def count_waiting(self) -> int:
         return sum(len(group.batches) for group in self._groups)
 
-    def give_back(self, jobs: Sequence[Job]) -> None:
+    def give_back(self, jobs: Sequence[Job], parked_by: object = None) -> None:
         """The rest of a batch that its judge could not finish."""
         if jobs:
-            self._groups.insert(0, _Group([list(jobs)], 0))
+            self._groups.insert(0, _Group([list(jobs)], 0, parked_by, parked_by is not None))
 
 
 def _grouped(workloads: list[list[Job]], shares: int, budget_bytes: int) -> list[list[list[Job]]]:
@@ -137,6 +154,8 @@ class ReadyWorker:
     handle: Worker
     hello: Hello
     is_busy: bool = False
+    compiling: Collection[str] = ()
+    """As of its last report."""
 
     @property
     def build_target(self) -> BuildTarget:
@@ -222,8 +241,13 @@ class Scheduler:
 
     def assign(self) -> list[Building | JobBatch]:
         """All that can start now. Each is in hand until it is passed to `built` or `judged`."""
-        kinds = self._first_builds, self._batches, self._second_builds, self._preparations
-        return [work for kind in kinds for work in kind()]
+        return [
+            *self._first_builds(),
+            *self._batches(_next_ready),
+            *self._second_builds(),
+            *self._preparations(),
+            *self._batches(_next_compiling),
+        ]
 
     def built(self, building: Building, outcome: Compiled | None) -> None:
         """With no outcome, the build is owed again."""
@@ -236,12 +260,15 @@ class Scheduler:
         else:
             targets[building.worker.build_target] = outcome
 
-    def judged(self, batch: JobBatch, undone: Sequence[Job]) -> None:
+    def judged(self, batch: JobBatch, undone: Sequence[Job], is_parked: bool = False) -> None:
         batch.worker.is_busy = False
-        batch.run.queue.give_back(undone)
+        is_parked &= batch.worker in self.workers
+        batch.run.queue.give_back(undone, batch.worker if is_parked else None)
 
     def remove(self, worker: ReadyWorker) -> None:
         self.workers = [other for other in self.workers if other is not worker]
+        for run in self.runs:
+            run.queue.unpark(worker)
         if not any(other.build_target == worker.build_target for other in self.workers):
             for targets in (targets for run in self.runs for targets in run.builds.values()):
                 targets.pop(worker.build_target, None)
@@ -261,7 +288,9 @@ class Scheduler:
                     yield self._build(min(able, key=self._load), run, job)
                     workers = [worker for worker in workers if self._can_build(worker)]
 
-    def _batches(self) -> Iterator[JobBatch]:
+    def _batches(
+        self, choose: Callable[[ReadyWorker, Run], list[Assignment]]
+    ) -> Iterator[JobBatch]:
         for worker in self.workers:
             # Compilers would slow down a kernel that is timed on the CPU.
             if worker.is_busy or (
@@ -269,7 +298,7 @@ class Scheduler:
             ):
                 continue
             for run in self.runs:
-                if assignments := self._next_batch(worker, run):
+                if assignments := self._informed(worker, run, choose(worker, run)):
                     worker.is_busy = True
                     yield JobBatch(worker, run, assignments, _before_confining(run, assignments))
                     break
@@ -301,8 +330,7 @@ class Scheduler:
             if found := next(elsewhere, None):
                 yield self._build(worker, *found)
 
-    def _next_batch(self, worker: ReadyWorker, run: Run) -> list[Assignment]:
-        batch = run.queue.next_batch(worker, lambda job: run.is_ready(worker, job))
+    def _informed(self, worker: ReadyWorker, run: Run, batch: list[Assignment]) -> list[Assignment]:
         if batch:
             left = sum(other.queue.count_waiting() for other in self.runs)
             for assignment in batch:
@@ -329,6 +357,16 @@ class Scheduler:
         order = order_for(run.jobs[job.solution_hash], worker.hello)
         order.is_urgent = self._has_one_solution()
         return Building(worker, run, job.solution_hash, order)
+
+
+def _next_ready(worker: ReadyWorker, run: Run) -> list[Assignment]:
+    parked = run.queue.next_parked(worker, lambda job: job.key not in worker.compiling)
+    return parked or run.queue.next_batch(worker, lambda job: run.is_ready(worker, job))
+
+
+def _next_compiling(worker: ReadyWorker, run: Run) -> list[Assignment]:
+    """A judge with nothing else to do looks after a parked job, and soon reports on all of them."""
+    return run.queue.next_parked(worker, lambda job: True)
 
 
 def _preparation(job: Job) -> Assignment:

@@ -8,7 +8,7 @@ import re
 import struct
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_char_p, c_uint32, c_void_p
 from pathlib import Path
@@ -23,7 +23,13 @@ _LAUNCHES = {
     _DRIVER: (307, 442, 477, 478, 652, 653),
     _RUNTIME: (211, 214, 269, 270, 430, 431, 505, 506),
 }
-_CALL = struct.Struct("=I28xQ")  # of CUpti_CallbackData: whether it is the exit, and the symbol
+# Of CUpti_CallbackData: whether it is the exit, the function's name, and a launch's symbol.
+_CALL = struct.Struct("=I4xQ16xQ")
+# Any other function may give the GPU work, or hold up another process's.
+_STAYS_ON_THE_HOST = re.compile(
+    rb"cu(da)?(Get(?!Symbol|Func|Kernel)|PeekAt|Device(PrimaryCtx)?Get|SetDevice|StreamIsCapturing"
+    rb"|(Ctx|Driver|Runtime|Pointer|Stream)Get|Ctx(Set|Push|Pop)Current)|__cuda(Register|P\w+Conf)"
+)
 _FRAMES = 48
 _PASSES_ON = re.compile(r"lib(cupti|cuda|cudart|nvidia)\b")
 _LIBRARIES: dict[str, Owner] = {
@@ -55,19 +61,21 @@ class LaunchWatch:
         self.has_watched = False
         self._seen: set[tuple[int, bytes]] = set()
         self._callback = _Callback(self._note)
+        self._subscriber: c_void_p | None = None
+        self._on_call: Callable[[bool], None] | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """It sees nothing if CUPTI is absent or someone else's. Launches take longer meanwhile."""
         subscriber = c_void_p()
         try:
-            cupti = tracer().library
+            cupti = self._cupti = tracer().library
         except UnavailableError:
             cupti = None
         if cupti is None or cupti.cuptiSubscribe(ctypes.byref(subscriber), self._callback, None):
             yield
             return
-        self.has_watched = True
+        self.has_watched, self._subscriber = True, subscriber
         try:
             for domain, numbers in _LAUNCHES.items():
                 for number in numbers:  # an older CUPTI refuses those that it does not have
@@ -75,10 +83,26 @@ class LaunchWatch:
             yield
         finally:
             cupti.cuptiUnsubscribe(subscriber)
+            self._subscriber = self._on_call = None
+
+    def watch_calls(self, on_call: Callable[[bool], None]) -> bool:
+        """For the rest of `watching`, tell of each call that may use the GPU: with False before
+        it, and with True after. Returns whether that can be done.
+        """
+        if self._subscriber is None:
+            return False
+        self._on_call = on_call
+        return not any(self._cupti.cuptiEnableDomain(1, self._subscriber, at) for at in _LAUNCHES)
 
     def _note(self, user: int, domain: int, number: int, data: int) -> None:
-        is_exit, symbol = _CALL.unpack(ctypes.string_at(data, _CALL.size))
-        if is_exit or not symbol or (key := (symbol, ctypes.string_at(symbol))) in self._seen:
+        is_exit, function, symbol = _CALL.unpack(ctypes.string_at(data, _CALL.size))
+        if self._on_call and _STAYS_ON_THE_HOST.match(ctypes.string_at(function)):
+            self._cupti.cuptiEnableCallback(0, self._subscriber, domain, number)
+        elif self._on_call:
+            self._on_call(bool(is_exit))
+        if is_exit or number not in _LAUNCHES[domain]:
+            return
+        if not symbol or (key := (symbol, ctypes.string_at(symbol))) in self._seen:
             return
         self._seen.add(key)
         kernel = demangled(key[1])

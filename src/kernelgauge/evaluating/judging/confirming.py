@@ -36,7 +36,6 @@ _ATTEMPTS = 5
 # A chain is slower than single calls, by the gaps between them and by a hotter, busier device.
 _TOLERANCE, _SLACK_NS = 1.25, 3000
 _FAR, _LEAST_ACCUSED_NS, _STEADY = 1.6, 15_000, 1.15
-_PROBE_S, _LONGEST_STALL_S = 0.03, 0.001
 
 _FORGED = "its process reported {:.1f} us for a call, and by the judge's clock one takes {:.1f} us"
 _LATE = "its process said that its calls were done before their outputs were"
@@ -175,7 +174,8 @@ class Confirmation:
             claims_ns.append(
                 solution.time_again()
             )  # or drift, or other addresses, would look like a lie
-        if is_forged(claims_ns, attempts) and self._is_device_quiet():
+        # Another program's turns on the device would be part of every chain's time.
+        if is_forged(claims_ns, attempts) and self._data.backend.is_quiet():
             raise Rejection("tampering", _FORGED.format(claims_ns[0] / 1e3, best.call_ns / 1e3))
         sample = Sample(0, round(best.call_ns), 0, "host", round(best.call_ns))
         replaced = _REPLACED.format(claims_ns[0] / 1e3, best.excuse)
@@ -215,19 +215,3 @@ class Confirmation:
                     copy(start + call * size + span.start, source.data_ptr(), span.size)
             times_ns += elapsed
         return min(times_ns)
-
-    def _is_device_quiet(self) -> bool:
-        """Another program's turns on the device would be part of every chain's time."""
-        probe = torch.zeros(1, device=self._data.device)
-
-        def step_s() -> float:
-            started = time.perf_counter()
-            probe.add_(1).item()
-            return time.perf_counter() - started
-
-        step_s()
-        deadline = time.perf_counter() + _PROBE_S
-        while time.perf_counter() < deadline:
-            if step_s() > _LONGEST_STALL_S:
-                return False
-        return True

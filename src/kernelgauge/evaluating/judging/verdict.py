@@ -330,10 +330,9 @@ class TrialRunner:
         """One round trip. The judge does nothing on the device until it is over."""
         answers: list[Reply | Rejection] = []
         self.data.backend.synchronize()
-        earliest_ns = time.perf_counter_ns()
         with stopwatch.stage("first call" if self._open else "calls"):
             self._candidate.send(Order(open=self._open, runs=runs))
-            self._open = None
+            self._open, earliest_ns = None, self._candidate.ordered_ns
             try:
                 for run in runs:
                     reply = self._candidate.receive()

@@ -1,12 +1,14 @@
-"""Keeps a solution's dry run from the GPU, and from files that another solution may be using.
+"""Keeps a solution that runs out of its turn from files that another solution may be using.
 
-Solutions take turns on a GPU, so many may build in one fixed folder. Dry runs go side by side,
-and there one solution would end up with another's library. This stops accidents, not attacks.
+Solutions take turns on a GPU, so many may build in one fixed folder. Dry runs and parked processes
+go side by side, and there one would end up with another's library. It stops accidents, not attacks.
 """
 
 import os
+import re
 import sys
 import sysconfig
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -21,15 +23,29 @@ _CHANGES = {
 }
 _SETS_VARIABLE = {"os.putenv", "os.unsetenv"}
 _WATCHED = {"open", *_CHANGES, *_STARTS, *_SETS_VARIABLE}
+_PATH = re.compile(r"""(?<![\w.])(?:-\w)?((?:[/~$]|\.\./)[^\s'",;]*)""")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
+def _refuse(reason: str) -> None:
+    raise PermissionError(f"a dry run {reason}")
+
+
 class Confinement:
-    """For the rest of the process, code under `sources` gets a PermissionError if it names a GPU,
+    """For the rest of the process, `on_breach` is called before code under `sources` names a GPU,
     starts a program itself, or writes outside `writable`, even through a library.
+
+    With `readable`, a program is no breach if its command names no path outside those two.
     """
 
-    def __init__(self, sources: Path, writable: list[Path]) -> None:
+    def __init__(
+        self,
+        sources: Path,
+        writable: list[Path],
+        on_breach: Callable[[str], None] = _refuse,
+        readable: Sequence[Path] = (),
+    ) -> None:
+        self._on_breach, self._readable = on_breach, readable
         self._sources, self.writable = f"{sources}{os.sep}", [Path(os.devnull), *writable]
         if sys.pycache_prefix:
             self.writable.append(Path(sys.pycache_prefix))
@@ -40,15 +56,23 @@ class Confinement:
             return
         if event in _SETS_VARIABLE:
             if os.fsdecode(arguments[0]) == "CUDA_VISIBLE_DEVICES":
-                raise PermissionError("a dry run has no GPU")
+                self._on_breach("has no GPU")
         elif event in _STARTS:
             files = (file for file in _callers() if not _is_standard(file))
-            if next(files, "").startswith(self._sources):
-                raise PermissionError("a dry run starts no program")
+            if next(files, "").startswith(self._sources) and not self._may_start(arguments):
+                self._on_breach("starts no program")
         elif not all(map(self._may_write, _changed_paths(event, arguments))) and any(
             file.startswith(self._sources) for file in _callers()
         ):
-            raise PermissionError("a dry run writes only to the compilers' caches")
+            self._on_breach("writes only to the compilers' caches")
+
+    def _may_start(self, arguments: tuple[Any, ...]) -> bool:
+        command = str([argument for argument in arguments if not isinstance(argument, Mapping)])
+        return bool(self._readable) and all(
+            path[0] not in "~$"
+            and (self._may_write(path) or any(map(Path(path).is_relative_to, self._readable)))
+            for path in _PATH.findall(command)
+        )
 
     def _may_write(self, path: str) -> bool:
         resolved = Path(path).resolve()

@@ -1,0 +1,180 @@
+"""A solution that compiles in its own turn is parked, and the GPU goes on with others."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import pytest
+from making import dataset, evaluate, solution, wait_for, workload
+
+from kernelgauge.building import cache
+from kernelgauge.building.time_limit import TimeLimit
+from kernelgauge.evaluating.parking import Attendant
+
+# Its `use` stands for a call to CUDA. The solution's part is compiled as one of the sources.
+CANDIDATE = """
+import os, pathlib, select, subprocess, sys, time
+from kernelgauge.building import cache
+from kernelgauge.evaluating.parking import Barrier
+
+def watch_calls(on_call):
+    global use
+    use = lambda inside=lambda: None: (on_call(False), inside(), on_call(True))
+    return True
+
+def work():
+    while not select.select([0], [], [], 0)[0]:
+        pass
+
+use = lambda inside=lambda: None: inside()
+with Barrier(int(sys.argv[1]), pathlib.Path.cwd()).arming(watch_calls):
+    time.sleep(0.7)
+    print("armed", flush=True)
+    exec(compile(sys.argv[2], str(cache.sources_root() / "solution.py"), "exec"))
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    def started(source):
+        attendant, command = Attendant(), [sys.executable, "-c", CANDIDATE]
+        stack.callback(os.close, attendant.descriptor)
+        (own := tmp_path / "own").mkdir()
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": own}
+        command += [str(attendant.descriptor), source.format(shared=tmp_path / "shared")]
+        child = subprocess.Popen(command, pass_fds=[attendant.descriptor], **pipes)
+        stack.enter_context(child)
+        stack.callback(child.kill)
+        assert child.stdout.readline() == "armed\n"
+        return attendant, child
+
+    with ExitStack() as stack:
+        yield started
+
+
+def park(attendant, child):
+    wait_for(lambda: attendant.try_to_park(child.pid, lambda: True))
+
+
+def has_stopped_compiling(attendant, child, seconds=1000):
+    limit = TimeLimit(seconds)
+    return wait_for(lambda: not attendant.is_compiling(child.pid, limit))
+
+
+@pytest.mark.parametrize(
+    "then", ["use(pathlib.Path('{shared}').touch)", "open('{shared}', 'w')", "os.system('touch {shared}')"]
+)  # fmt: skip
+def test_a_parked_process_waits_before_the_gpu_or_a_shared_file(start, tmp_path, then):
+    own = "open('kernel.cu', 'w'); subprocess.run(['/bin/cp', 'kernel.cu', f'{{os.getcwd()}}/a'])"
+    attendant, child = start(f"{own}\nwith cache.extensions_folder('parked'): work(); {then}")
+    park(attendant, child)
+    child.stdin.close()
+    assert has_stopped_compiling(attendant, child)
+    with cache.extensions_folder("parked"):  # a twin can take its turn
+        time.sleep(0.2)
+        assert not (tmp_path / "shared").exists()
+    attendant.open()
+    assert child.wait(60) == 0 and (tmp_path / "shared").exists()
+
+
+def test_a_parked_process_that_has_finished_waits_too(start):
+    attendant, child = start("work()")
+    park(attendant, child)
+    child.stdin.close()
+    assert has_stopped_compiling(attendant, child)
+    with pytest.raises(subprocess.TimeoutExpired):
+        child.wait(0.5)
+
+
+def test_its_limit_runs_down_while_it_is_parked(start):
+    attendant, child = start("work()")
+    park(attendant, child)
+    assert has_stopped_compiling(attendant, child, seconds=0.3)
+
+
+@pytest.mark.parametrize(
+    ("source", "is_device_quiet"),
+    [
+        ("work()", False),
+        ("while True: use()", True),
+        ("use(work)", True),
+        ("time.sleep(60)", True),
+        ("open('{shared}', 'w'); work()", True),
+        ("subprocess.run(['true', '-o{shared}']); work()", True),
+        ("os.system('true ../kernel.so'); work()", True),
+    ],
+    ids=["kernel runs", "calls", "in a call", "sleeps", "writes", "builds there", "builds above"],
+)
+def test_none_is_parked_that_uses_the_gpu_idles_or_shares_files(start, source, is_device_quiet):
+    attendant, child = start(source)
+    deadline = time.monotonic() + 1.5
+    while time.monotonic() < deadline:
+        assert not attendant.try_to_park(child.pid, lambda: is_device_quiet)
+        time.sleep(0.1)
+    assert child.poll() is None
+
+
+# It can't finish before the other solution has had its turn. Only parking gives it that.
+WAITING = """
+import os, time
+def compile_():
+    ones = torch.ones(1, device="cuda")
+    while not os.path.exists({sign!r}):
+        pass
+    ones.mul_(1)
+    print("launched at", time.monotonic())
+    return ones.item()
+{body}
+"""
+SIGNING = """
+import time
+open({sign!r}, "w").close()
+time.sleep(0.3)
+print("loaded at", time.monotonic())
+def run(x): return x + x
+"""
+BODIES = {
+    "loading": ("one = compile_()\ndef run(x): return x + one * x", None),
+    "first call": ("import functools\nonce = functools.cache(compile_)\ndef run(x): y = x * 1; return once() * x + y", None),
+    "torch.compile": ("import functools\nonce, twice = functools.cache(compile_), torch.compile(lambda x: x + x)\ndef run(x): y = twice(x); once(); return y", None),
+    "wrong at first": ("calls = []\ndef run(x): return x + x if calls else calls.append(compile_()) or x", "wrong_values"),
+    "raises": ("def run(x): compile_(); raise ValueError", "exception"),
+    "crashes": ("def run(x): compile_(); os.abort()", "crash"),
+}  # fmt: skip
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", BODIES)
+def test_others_are_judged_meanwhile_and_its_own_verdict_is_the_same(tmp_path, case):
+    (body, cause), sign = BODIES[case], str(tmp_path / "sign")
+    slow = solution(WAITING.format(sign=sign, body=body), "a")
+    records = slow, solution(SIGNING.format(sign=sign), "b"), workload(rows=3), workload(rows=5)
+    found = evaluate(dataset(tmp_path / "set", *records), "cuda", timeout_seconds=45)
+    assert [result.kernelgauge.cause for result in found["b"]] == [None, None]
+    assert found["a"][0].kernelgauge.cause == cause, found["a"][0].log
+    (launched,), (loaded,) = (re.findall(r"ed at ([\d.]+)", found[name][0].log) for name in "ab")
+    assert float(launched) > float(loaded)
+
+
+@pytest.mark.gpu
+def test_a_hang_on_the_host_is_a_timeout_though_it_is_parked(tmp_path):
+    hanging = solution("def run(x):\n    while True: pass", "a")
+    found = evaluate(dataset(tmp_path, hanging, solution()), "cuda", timeout_seconds=4)
+    assert [found[name][0].status for name in ("a", "sum")] == ["TIMEOUT", "PASSED"]
+
+
+@pytest.mark.gpu
+def test_none_is_parked_while_its_kernel_runs(tmp_path, caplog):
+    caplog.set_level("DEBUG", "kernelgauge")
+    source = """
+        import time
+        torch.cuda._sleep(8 * 10**9)
+        end = time.monotonic() + 3
+        while time.monotonic() < end: pass
+        def run(x): return x + x
+    """
+    (result,) = evaluate(dataset(tmp_path, solution(source)), "cuda")["sum"]
+    assert result.status == "PASSED" and ", parked" not in caplog.text
