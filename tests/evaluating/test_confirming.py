@@ -1,12 +1,19 @@
 """In the sandbox, the judge's own clock confirms a time. Only lower bounds of times are asserted."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
+import torch
 from making import dataset, definition, evaluate, solution, workload
 
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating import sandbox
-from kernelgauge.evaluating.judging.confirming import Attempt, is_confirmed, is_forged
+from kernelgauge.evaluating.judging.confirming import Attempt, Confirmation, is_confirmed, is_forged
+from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats.measurement import Speedup
+from kernelgauge.timing.sampling import Sample
+from kernelgauge.timing.series import summarise
 
 # A call that can't take less than LEAST_MS.
 LEAST_MS = {"cpu": 2.0, "cuda": 0.02}
@@ -133,6 +140,18 @@ def test_a_chain_keeps_constants_and_updates_in_place(tmp_path, device):
     """
     records = confined(tmp_path, device, task, solution(caching), workload(), constants=["w"])
     assert (records["sum"].reason, records["sum"].judged_ms is None) == (None, False)
+
+
+@pytest.mark.parametrize(("busy_until", "is_accused"), [(0, True), (2, True), (5, False), (9, False)])  # fmt: skip
+def test_a_neighbour_that_ends_with_the_last_chain_gets_no_kernel_accused(busy_until, is_accused):
+    attempts, honest = [], SimpleNamespace(time_again=lambda: 1000)
+    backend = SimpleNamespace(is_quiet=lambda: len(attempts) >= busy_until)
+    data = SimpleNamespace(backend=backend, layout=SimpleNamespace(outputs=()), device=torch.device("cpu"))  # fmt: skip
+    confirmation = Confirmation(data, None, None, 64)
+    confirmation._attempt = lambda *_: attempts.append(1) or Attempt(69_000, "")
+    claimed = summarise([Sample(0, 1000, 1000, "host", 1000)], "warm", ())
+    with pytest.raises(Rejection) if is_accused else nullcontext():
+        assert "could not confirm" in confirmation.of(claimed, honest).warnings[-1]
 
 
 @pytest.mark.parametrize(

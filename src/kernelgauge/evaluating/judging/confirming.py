@@ -32,7 +32,7 @@ _FIRST_NEW_VALUES = 100  # past those that a trial uses
 _SAMPLED_BYTES = 4096
 _QUEUING_S, _QUEUING_PER_CALL_S = 0.02, 0.001
 _EMPTY_CHAINS, _MOST_HANDOVER_NS = 4, 1_000_000
-_ATTEMPTS = 5
+_ATTEMPTS, _CHANCE_STALLS = 5, 1
 # A chain is slower than single calls, by the gaps between them and by a hotter, busier device.
 _TOLERANCE, _SLACK_NS = 1.25, 3000
 _FAR, _LEAST_ACCUSED_NS, _STEADY = 1.6, 15_000, 1.15
@@ -163,6 +163,7 @@ class Confirmation:
         launches = sum(k.launches for k in claimed.kernels) + len(self._data.layout.outputs)
         calls = min(_MOST_CALLS, _MOST_LAUNCHES // max(1, launches), self._capacity)
         calls = max(1, min(calls, round(_CHAIN_NS / claims_ns[0])))
+        stalls = 0
         for _ in range(_ATTEMPTS):
             attempts.append(self._attempt(solution, calls))
             best = min(attempts, key=lambda attempt: attempt.call_ns)
@@ -171,11 +172,10 @@ class Confirmation:
                 return claimed
             if sum(bool(attempt.excuse) for attempt in attempts) > 1:
                 break
-            claims_ns.append(
-                solution.time_again()
-            )  # or drift, or other addresses, would look like a lie
-        # Another program's turns on the device would be part of every chain's time.
-        if is_forged(claims_ns, attempts) and self._data.backend.is_quiet():
+            # Another program's turns on the device are part of a chain's time, and it may end soon.
+            stalls += not self._data.backend.is_quiet()
+            claims_ns.append(solution.time_again())  # or drift, or new addresses, would look forged
+        if stalls <= _CHANCE_STALLS and is_forged(claims_ns, attempts):
             raise Rejection("tampering", _FORGED.format(claims_ns[0] / 1e3, best.call_ns / 1e3))
         sample = Sample(0, round(best.call_ns), 0, "host", round(best.call_ns))
         replaced = _REPLACED.format(claims_ns[0] / 1e3, best.excuse)
