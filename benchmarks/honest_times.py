@@ -1,0 +1,93 @@
+"""Whether the sandbox accuses an honest kernel of forging its time.
+
+    python benchmarks/honest_times.py FOLDER... [--runs 10] [--sample 1]
+
+Each FOLDER is a dataset, of which an `expected.json` names the honest solutions, or else has cases
+in `right/` as for known_verdicts.py. Each run of a solution has processes of its own, and the runs
+share the reference's work. Exits with 1 if one is accused, or if no time is confirmed.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+from known_verdicts import dataset_of
+from sweeping import copy
+from targets import report
+
+import kernelgauge as kg
+from kernelgauge.evaluating.coordinator import Coordinator
+
+LONG_MS = 0.02
+
+
+def honest_kernels(folder, scratch, share, devices):
+    if cases := sorted(folder.glob("right/*/")):
+        return dataset_of(cases, devices)
+    dataset = kg.TraceSet.from_path(copy(folder, scratch / folder.name, share))
+    if (known := folder / "expected.json").exists():
+        expected = json.loads(known.read_text())
+        for group in dataset.solutions.values():
+            group[:] = [each for each in group if expected[each.name]["expect"] == "pass"]
+    return dataset
+
+
+def outcome_of(result):
+    if not isinstance(result, kg.Trace):
+        return "skipped", result.reason
+    record = result.evaluation.kernelgauge
+    if record.cause:
+        return "accused" if record.cause == "tampering" else "rejected", record.reason
+    doubts = [words for words in record.measurement.warnings if "could not confirm" in words]
+    return ("got the judge's time", doubts[0]) if doubts else ("confirmed", None)
+
+
+def run(dataset, runs, devices):
+    """How often each outcome came, and the judge's time over the reported one for long kernels."""
+    outcomes, ratios, told = Counter(), [], set()
+    for group in dataset.solutions.values():
+        group[:] = [
+            s.model_copy(update={"name": f"{s.name}-{n}"}) for n in range(runs) for s in group
+        ]
+
+    def finished(result):
+        outcome, why = outcome_of(result)
+        outcomes[outcome] += 1
+        if why and (key := (result.solution.rpartition("-")[0], outcome)) not in told:
+            told.add(key)
+            print(f"{result.solution} on {result.workload.uuid}: {outcome}: {why}", flush=True)
+        if not why and (latency_ms := result.evaluation.performance.latency_ms) >= LONG_MS:
+            ratios.append(result.evaluation.kernelgauge.judged_ms / latency_ms)
+
+    with closing(Coordinator(kg.BenchmarkConfig(devices=devices, sandbox=True))) as coordinator:
+        coordinator.run(dataset, finished)
+    return outcomes, sorted(ratios)
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--sample", type=float, default=1.0, help="a share of the workloads")
+    parser.add_argument("--device", action="append")
+    arguments, targets = parser.parse_args(), {}
+    for folder in arguments.folders:
+        with tempfile.TemporaryDirectory() as scratch:
+            dataset = honest_kernels(folder, Path(scratch), arguments.sample, arguments.device)
+            outcomes, ratios = run(dataset, arguments.runs, arguments.device)
+        print(f"{folder}: {dict(outcomes)}", flush=True)
+        if ratios:
+            spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}, {median(ratios):.2f} in the median"
+            print(f"The judge's clock over {len(ratios)} times of 20 us or more: {spread}")
+        is_met = outcomes["confirmed"] and not outcomes["accused"]
+        targets[f"none of {outcomes.total()} in {folder.name} is accused"] = bool(is_met)
+    return report(targets)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
