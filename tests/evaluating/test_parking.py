@@ -6,12 +6,14 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
-from making import dataset, evaluate, solution, wait_for, workload
+from making import dataset, definition, evaluate, solution, wait_for, workload
 
 from kernelgauge.building import cache
 from kernelgauge.building.time_limit import TimeLimit
+from kernelgauge.evaluating import parking
 from kernelgauge.evaluating.parking import Attendant
 
 # Its `use` stands for a call to CUDA. The solution's part is compiled as one of the sources.
@@ -68,7 +70,7 @@ def has_stopped_compiling(attendant, child, seconds=1000):
     "then", ["use(pathlib.Path('{shared}').touch)", "open('{shared}', 'w')", "os.system('touch {shared}')"]
 )  # fmt: skip
 def test_a_parked_process_waits_before_the_gpu_or_a_shared_file(start, tmp_path, then):
-    own = "open('kernel.cu', 'w'); subprocess.run(['/bin/cp', 'kernel.cu', f'{{os.getcwd()}}/a'])"
+    own = "open('kernel.cu', 'w'); subprocess.run(['c++', '--version', f'-o{{os.getcwd()}}/a'], stdout=-3)"
     attendant, child = start(f"{own}\nwith cache.extensions_folder('parked'): work(); {then}")
     park(attendant, child)
     child.stdin.close()
@@ -95,6 +97,18 @@ def test_its_limit_runs_down_while_it_is_parked(start):
     assert has_stopped_compiling(attendant, child, seconds=0.3)
 
 
+def test_its_wait_at_the_barrier_costs_it_nothing(start, monkeypatch):
+    attendant, child = start("work()")
+    park(attendant, child)
+    parked_s, limit = time.monotonic(), TimeLimit(100)
+    child.stdin.close()
+    wait_for(lambda: attendant._words[parking._WAITING])
+    # As if many cores had worked for it, and the judge had then been busy with another.
+    monkeypatch.setattr(parking, "cpu_seconds", lambda pid: 1e6)
+    monkeypatch.setattr(parking, "time", SimpleNamespace(monotonic=lambda: parked_s + 1000))
+    assert not attendant.is_compiling(child.pid, limit) and not limit.is_used_up
+
+
 @pytest.mark.parametrize(
     ("source", "is_device_quiet"),
     [
@@ -103,10 +117,20 @@ def test_its_limit_runs_down_while_it_is_parked(start):
         ("use(work)", True),
         ("time.sleep(60)", True),
         ("open('{shared}', 'w'); work()", True),
-        ("subprocess.run(['true', '-o{shared}']); work()", True),
-        ("os.system('true ../kernel.so'); work()", True),
+        ("subprocess.run(['c++', '--version', '-o{shared}']); work()", True),
+        ("os.system('c++ --version ../kernel.so'); work()", True),
+        ("os.system('c++ --version && true'); work()", True),
     ],
-    ids=["kernel runs", "calls", "in a call", "sleeps", "writes", "builds there", "builds above"],
+    ids=[
+        "kernel runs",
+        "calls",
+        "in a call",
+        "sleeps",
+        "writes",
+        "builds there",
+        "builds above",
+        "runs",
+    ],
 )
 def test_none_is_parked_that_uses_the_gpu_idles_or_shares_files(start, source, is_device_quiet):
     attendant, child = start(source)
@@ -117,14 +141,34 @@ def test_none_is_parked_that_uses_the_gpu_idles_or_shares_files(start, source, i
     assert child.poll() is None
 
 
+# The CPU never parks, since a compiler would slow what is timed there. Here it stands in for a GPU.
+PARKING_CPU = """
+import os
+if "KERNELGAUGE_FORK_SERVER" in os.environ:
+    from kernelgauge.backends.cpu import CpuBackend
+    from kernelgauge.timing.launchers import LaunchWatch
+    CpuBackend.can_park, CpuBackend.is_quiet = True, lambda _: True
+    LaunchWatch.watch_calls = lambda *_: True
+"""
+
+
+@pytest.fixture
+def parks(device, tmp_path, monkeypatch):
+    if device == "cpu":
+        (folder := tmp_path / "site").mkdir()
+        (folder / "sitecustomize.py").write_text(PARKING_CPU)
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    return device
+
+
 # It can't finish before the other solution has had its turn. Only parking gives it that.
 WAITING = """
 import os, time
 def compile_():
-    ones = torch.ones(1, device="cuda")
+    ones = torch.ones(1, device={device!r})
     while not os.path.exists({sign!r}):
         pass
-    ones.mul_(1)
+    ones.mul_(1) if ones.is_cuda else open({sign!r}, "w").close()
     print("launched at", time.monotonic())
     return ones.item()
 {body}
@@ -146,23 +190,58 @@ BODIES = {
 }  # fmt: skip
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("case", BODIES)
-def test_others_are_judged_meanwhile_and_its_own_verdict_is_the_same(tmp_path, case):
+def test_others_are_judged_meanwhile_and_its_own_verdict_is_the_same(parks, tmp_path, case):
+    if (parks, case) == ("cpu", "torch.compile"):
+        pytest.skip("takes long, and shows only that CUPTI still tells of each call")
     (body, cause), sign = BODIES[case], str(tmp_path / "sign")
-    slow = solution(WAITING.format(sign=sign, body=body), "a")
+    slow = solution(WAITING.format(sign=sign, body=body, device=parks), "a")
     records = slow, solution(SIGNING.format(sign=sign), "b"), workload(rows=3), workload(rows=5)
-    found = evaluate(dataset(tmp_path / "set", *records), "cuda", timeout_seconds=45)
+    found = evaluate(dataset(tmp_path / "set", *records), parks, timeout_seconds=45)
     assert [result.kernelgauge.cause for result in found["b"]] == [None, None]
     assert found["a"][0].kernelgauge.cause == cause, found["a"][0].log
     (launched,), (loaded,) = (re.findall(r"ed at ([\d.]+)", found[name][0].log) for name in "ab")
     assert float(launched) > float(loaded)
 
 
-@pytest.mark.gpu
-def test_a_hang_on_the_host_is_a_timeout_though_it_is_parked(tmp_path):
+WORKING = """
+import functools, time
+@functools.cache
+def compile_():
+    while time.process_time() < started + 2.5: pass
+started = time.process_time()
+def run(x): compile_(); return x + x
+"""
+
+
+def test_its_first_call_keeps_its_inputs_though_they_can_not_be_made_again(parks, tmp_path):
+    task = definition("""
+        import numpy
+        def run(x): return x * 2
+        def make(axes, device): return {"x": torch.tensor(numpy.random.default_rng().random((5, 64))).float().to(device)}
+    """).model_copy(update={"custom_inputs_entrypoint": "make"})
+    found = evaluate(dataset(tmp_path / "set", task, solution(WORKING, "a"), solution()), parks)
+    assert [result.kernelgauge.reason for (result,) in found.values()] == [None, None]
+
+
+def test_two_that_end_each_others_processes_both_finish(parks, tmp_path):
+    replacing = "torch.backends.cudnn.benchmark = True\ndef run(x): return x * 2  # "
+    tasks = [definition(replacing + name, name=name) for name in "ab"]
+    solutions = [solution(f"{WORKING}# {name}", name, name) for name in "ab"]
+    found = evaluate(dataset(tmp_path / "set", *tasks, *solutions, *map(workload, "ab")), parks)
+    assert [result.status for (result,) in found.values()] == ["PASSED"] * 2
+
+
+def test_a_twin_does_not_wait_for_the_lock_of_one_that_is_parked(parks, tmp_path):
+    source = f"{WORKING}compile_()\nprint('.' * 10**6)"
+    twins = dataset(tmp_path / "set", solution(source, "a"), solution(source, "b"))
+    found = evaluate(twins, parks, timeout_seconds=20)
+    assert [result.status for (result,) in found.values()] == ["PASSED"] * 2
+
+
+def test_a_hang_on_the_host_is_a_timeout_though_it_is_parked(parks, tmp_path):
     hanging = solution("def run(x):\n    while True: pass", "a")
-    found = evaluate(dataset(tmp_path, hanging, solution()), "cuda", timeout_seconds=4)
+    found = evaluate(dataset(tmp_path / "set", hanging, solution()), parks, timeout_seconds=4)
     assert [found[name][0].status for name in ("a", "sum")] == ["TIMEOUT", "PASSED"]
 
 

@@ -36,6 +36,8 @@ class Backend(ABC):
     """What lies between two calls of a chain."""
     shares_own_memory = True
     """Otherwise kernels are slower on shared memory, and can't be timed there."""
+    can_park = False
+    """Whether a candidate can be kept from the device while it compiles."""
 
     @classmethod
     @abstractmethod

@@ -48,6 +48,7 @@ _MOST_THREAD_BLOCKS, _FEWEST_PER_ROW = 1 << 15, 8
 class CudaBackend(Backend):
     device = torch.device("cuda", 0)
     call_gap_ns = 1500
+    can_park = True
 
     def __init__(self) -> None:
         self._sharing = contextlib.ExitStack()

@@ -64,8 +64,7 @@ class _Candidate:
         """`pages` has its barrier's descriptor, unless it is confined."""
         self._backend, self._arena_address, self._signals = backend, arena_address, signals
         self._folder = Path.cwd()
-        can_park = pages and backend.device.type == "cuda"
-        self._barrier = Barrier(pages[0], self._folder) if can_park else None
+        self._barrier = Barrier(pages[0], self._folder) if pages and backend.can_park else None
         backend.warm_up()
         watching = LaunchWatch().watching() if backend.device.type == "cuda" else nullcontext()
         with watching, GuardedAllocations(backend.device, 8) as guards:  # loads what these need

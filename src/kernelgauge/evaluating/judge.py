@@ -159,7 +159,7 @@ class _Judge:
                     return Report()
                 return Report(evaluation=self._evaluate(assignment))
             except Parked:
-                self.pool.park(job.key)
+                self.pool.park(job, self._references.find(job))
                 return Report(is_parked=True)
             finally:
                 self.pool.settle()
@@ -170,16 +170,17 @@ class _Judge:
             traceback.print_exc()
             return Report(skipped=f"the judge failed: {describe(error)}{remedy}", spent=True)
         finally:
-            if not (assignment.keep_reference or self.pool.parked(job.key)):
+            needed = (each.job.reference_key for each in self.pool.parked.values())
+            if not (assignment.keep_reference or job.reference_key in needed):
                 self._references.drop(job)
             if not (self.has_confined and assignment.is_continued):
                 self.release_device()
 
     def _stays_parked(self, job: Job) -> bool:
         """Waits a moment, since such a job is sent only when there is no other."""
-        candidate = self.pool.parked(job.key)
+        parking = self.pool.parked.get(job.key)
         for _ in range(_PARKED_LOOKS):
-            if not (candidate and candidate.is_compiling()):
+            if not (parking and parking.candidate.is_compiling()):
                 return False
             time.sleep(_PARKED_LOOK_S)
         return True
@@ -271,7 +272,10 @@ class _Judge:
             self._make_low_memory(job, layout)
             may_park = False
         self._fit_arena(buffer_bytes)
-        if (job.sandbox or self.pool.parked(job.key)) and self._references.find(job) is None:
+        self.pool.end_parked_against(job, self._references.find(job))
+        # Otherwise two jobs could end each other's processes for ever.
+        may_park &= not assignment.was_parked or job.key in self.pool.parked
+        if job.sandbox and self._references.find(job) is None:
             self._make_undisturbed(job, buffer_bytes)
         self._load(assignment, may_park)
         data = self._references.find(job) or self._make_undisturbed(job, buffer_bytes)
@@ -342,8 +346,7 @@ class _Judge:
     def _load(self, assignment: Assignment, may_park: bool) -> None:
         job = assignment.job
         candidate, build = self._process_for(assignment)
-        # On the CPU, a compiler would slow down the kernels that are timed.
-        may_park &= self.hello.architecture is not None and not (job.isolated or job.sandbox)
+        may_park &= self._backend.can_park and not (job.isolated or job.sandbox)
         may_park &= self.pool.has_room_to_park
         candidate.is_device_quiet = self._backend.is_quiet if may_park else None
         if build:
@@ -362,9 +365,9 @@ class _Judge:
             self._built, self._build_failure = key, None
         if self._build_failure:
             raise self._build_failure[0].copy()
-        if (parked := self.pool.parked(job.key)) and parked.parked_order:
+        if (parking := self.pool.parked.get(job.key)) and parking.candidate.parked_order:
             self.pool.resume(job.key)
-            return parked, parked.parked_order.build
+            return parking.candidate, parking.candidate.parked_order.build
         if candidate and goes_on:
             candidate.allow(job.settings.timeout_seconds)
             return candidate, None

@@ -184,6 +184,7 @@ class Assignment(Message):
     """Make the workload's reference data, for when the job comes again."""
     is_continued: bool = False
     """The solution's next workload follows at once."""
+    was_parked: bool = False
     unsound_variants: list[str] = []
     """Hard inputs on which the reference has ended or hung a judge."""
 

@@ -22,7 +22,7 @@ from kernelgauge.building import cache
 from kernelgauge.building.time_limit import TimeLimit, cpu_seconds
 from kernelgauge.evaluating.precompiling.confinement import Confinement
 
-# The page's words. The judge writes only the last.
+# The page's words. _WAITING says since when. The judge writes only the last.
 _ARMED, _SHARES_FILES, _CALLS, _INSIDE, _WAITING, _CLOSED = range(6)
 _ARMING_S, _QUIET_S, _POLL_S = 0.5, 1.0, 0.002
 _LEAST_WORK = 0.1  # of one core
@@ -85,7 +85,7 @@ class Barrier:
         words[_CALLS] += 1
         if words[_CLOSED] and not has_returned:
             with cache.extensions_unlocked():  # whoever has the GPU may need the same ones
-                words[_WAITING] = 1
+                words[_WAITING] = time.monotonic_ns()
                 while words[_CLOSED]:
                     time.sleep(_POLL_S)
                 words[_WAITING] = 0
@@ -131,7 +131,8 @@ class Attendant:
     def _look(self, pid: int) -> float:
         """The seconds that it has worked since the last look."""
         now_s, cpu_s = time.monotonic(), cpu_seconds(pid)
-        passed_s, worked_s = now_s - self._looked_s, cpu_s - self._cpu_s
+        until_s = self._words[_WAITING] / 1e9 or now_s
+        passed_s, worked_s = until_s - self._looked_s, cpu_s - self._cpu_s
         self._looked_s, self._cpu_s = now_s, cpu_s
         self._is_working = worked_s > _LEAST_WORK * passed_s
         return max(0, min(passed_s, worked_s))

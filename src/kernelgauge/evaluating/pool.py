@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ from kernelgauge.backends import selection
 from kernelgauge.backends.base import Arena
 from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.errors import UnavailableError
-from kernelgauge.evaluating.messages import Order, Ready, Reply, Sandbox, Share
+from kernelgauge.evaluating.messages import Job, Order, Ready, Reply, Sandbox, Share
 from kernelgauge.evaluating.parking import Attendant, Parked
 from kernelgauge.evaluating.processes.children import Child, Ended
 from kernelgauge.evaluating.rejection import Rejection
@@ -166,7 +167,10 @@ class CandidateHandle:
 @dataclass
 class _Parking:
     candidate: CandidateHandle
+    job: Job
     run: str | None
+    inputs: Callable[[], object] | None
+    """A weak reference to its reference data."""
     busy_s: float
     """When it was last seen to compile."""
 
@@ -180,7 +184,8 @@ class Pool:
         self._idle: CandidateHandle | None = None
         """The last run's process, which holds no solution and is as it started."""
         self._run: str | None = None
-        self._parked: dict[str, _Parking] = {}
+        self.parked: dict[str, _Parking] = {}
+        """By the key of each one's job."""
         self._acquired = self._replacements = 0
         self.current: CandidateHandle | None = None
         self.leftover: str | None = None
@@ -219,31 +224,41 @@ class Pool:
     @property
     def has_room_to_park(self) -> bool:
         cores = len(os.sched_getaffinity(0))
-        return len(self._parked) < min(self._most_spares, max(1, cores // _CORES_PER_PARKED))
+        return len(self.parked) < min(self._most_spares, max(1, cores // _CORES_PER_PARKED))
 
-    def park(self, key: str) -> None:
-        """The current one, which has raised Parked."""
+    def park(self, job: Job, data: object) -> None:
+        """The current one, which has raised Parked. `data` is the job's reference data, if any."""
         assert self.current is not None, "it was waited for"
-        self._parked[key], self.current = _Parking(self.current, self._run, time.monotonic()), None
+        inputs = weakref.ref(data) if data else None
+        self.parked[job.key] = _Parking(self.current, job, self._run, inputs, time.monotonic())
+        self.current = None
 
-    def parked(self, key: str) -> CandidateHandle | None:
-        return self._parked[key].candidate if key in self._parked else None
+    def end_parked_against(self, job: Job, data: object) -> None:
+        """A twin could hold the lock on the job's extensions. The job's own process can't go on if
+        its first call has the inputs of other reference data.
+        """
+        for key, parking in [*self.parked.items()]:
+            is_twin = key != job.key and parking.job.solution_hash == job.solution_hash
+            order, inputs = parking.candidate.parked_order, parking.inputs
+            has_begun = key == job.key and order is not None and bool(order.runs)
+            if is_twin or (has_begun and not (data and inputs and inputs() is data)):
+                self.parked.pop(key).candidate.process.close()
 
     @stopwatch.stage("processes")
     def resume(self, key: str) -> None:
         self.retire()
         self.settle()
-        parking = self._parked.pop(key)
+        parking = self.parked.pop(key)
         self.current, self._run = parking.candidate, parking.run
 
     def compiling(self) -> list[str]:
         """The keys of the parked ones that have no use for the GPU yet."""
-        keys = [key for key, parking in self._parked.items() if parking.candidate.is_compiling()]
-        for key, parking in [*self._parked.items()]:
+        keys = [key for key, parking in self.parked.items() if parking.candidate.is_compiling()]
+        for key, parking in [*self.parked.items()]:
             if key in keys:
                 parking.busy_s = time.monotonic()
             elif time.monotonic() - parking.busy_s > _FORGOTTEN_S:
-                self._finished.append(self._parked.pop(key).candidate)
+                self._finished.append(self.parked.pop(key).candidate)
         return keys
 
     @contextlib.contextmanager
@@ -270,8 +285,8 @@ class Pool:
         """End the current process and the finished ones, or all of them, and wait for that."""
         self.retire()
         if spares_too:
-            self._finished += [*self._spares, *(each.candidate for each in self._parked.values())]
-            self._spares, self._parked = [], {}
+            self._finished += [*self._spares, *(each.candidate for each in self.parked.values())]
+            self._spares, self.parked = [], {}
         self._kill_finished()
         self.settle()
 

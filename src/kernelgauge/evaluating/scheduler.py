@@ -76,6 +76,9 @@ class JobQueue:
                 return [Assignment(job=job, keep_reference=keep) for job in group.batches[0]]
         return []
 
+    def parked(self) -> list[Job]:
+        return [group.batches[0][0] for group in self._groups if group.is_parked]
+
     def unpark(self, judge: object) -> None:
         """It is lost, so others must begin its batches again."""
         for group in self._groups:
@@ -170,6 +173,8 @@ class Run:
         self.results: SimpleQueue[Trace | Skip | Exception] = SimpleQueue()
         self.losses: Counter[str] = Counter()
         """By solution hash, the workers that were lost while they worked on it."""
+        self.once_parked: set[str] = set()
+        """The keys of its jobs that have been."""
         self.builds: dict[str, dict[BuildTarget, Compiled | None]] = {}
         """By solution hash. None while the build is under way."""
         self.jobs: dict[str, list[Job]] = {}
@@ -243,7 +248,7 @@ class Scheduler:
         """All that can start now. Each is in hand until it is passed to `built` or `judged`."""
         return [
             *self._first_builds(),
-            *self._batches(_next_ready),
+            *self._batches(self._next_ready),
             *self._second_builds(),
             *self._preparations(),
             *self._batches(_next_compiling),
@@ -262,6 +267,7 @@ class Scheduler:
 
     def judged(self, batch: JobBatch, undone: Sequence[Job], is_parked: bool = False) -> None:
         batch.worker.is_busy = False
+        batch.run.once_parked |= {job.key for job in undone[:1] if is_parked}
         is_parked &= batch.worker in self.workers
         batch.run.queue.give_back(undone, batch.worker if is_parked else None)
 
@@ -330,11 +336,21 @@ class Scheduler:
             if found := next(elsewhere, None):
                 yield self._build(worker, *found)
 
+    def _next_ready(self, worker: ReadyWorker, run: Run) -> list[Assignment]:
+        """A parked solution's other batches wait for what it compiles."""
+        if due := run.queue.next_parked(worker, lambda job: job.key not in worker.compiling):
+            return due
+        parked = {job.solution_hash for each in self.runs for job in each.queue.parked()}
+        return run.queue.next_batch(
+            worker, lambda job: job.solution_hash not in parked and run.is_ready(worker, job)
+        )
+
     def _informed(self, worker: ReadyWorker, run: Run, batch: list[Assignment]) -> list[Assignment]:
         if batch:
             left = sum(other.queue.count_waiting() for other in self.runs)
             for assignment in batch:
                 assignment.compiled = run.outcome(worker, assignment.job)
+                assignment.was_parked = assignment.job.key in run.once_parked
                 assignment.batches_ahead = -(-left // len(self.workers))
             batch[-1].expect_more = run.stay_warm and left < len(self.workers)
         return batch
@@ -357,11 +373,6 @@ class Scheduler:
         order = order_for(run.jobs[job.solution_hash], worker.hello)
         order.is_urgent = self._has_one_solution()
         return Building(worker, run, job.solution_hash, order)
-
-
-def _next_ready(worker: ReadyWorker, run: Run) -> list[Assignment]:
-    parked = run.queue.next_parked(worker, lambda job: job.key not in worker.compiling)
-    return parked or run.queue.next_batch(worker, lambda job: run.is_ready(worker, job))
 
 
 def _next_compiling(worker: ReadyWorker, run: Run) -> list[Assignment]:

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -24,6 +24,9 @@ _CHANGES = {
 _SETS_VARIABLE = {"os.putenv", "os.unsetenv"}
 _WATCHED = {"open", *_CHANGES, *_STARTS, *_SETS_VARIABLE}
 _PATH = re.compile(r"""(?<![\w.])(?:-\w)?((?:[/~$]|\.\./)[^\s'",;]*)""")
+_ONLY_COMPILES = re.compile(
+    r"(/bin/sh -c )?(\S*/)?(nvcc|g?cc|[gc]\+\+|clang\+*)(-\d+)? ((?!-run\b)[^;&|`\n])*"
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -35,7 +38,7 @@ class Confinement:
     """For the rest of the process, `on_breach` is called before code under `sources` names a GPU,
     starts a program itself, or writes outside `writable`, even through a library.
 
-    With `readable`, a program is no breach if its command names no path outside those two.
+    With `readable`, a compiler is no breach if its command names no path outside those two.
     """
 
     def __init__(
@@ -59,19 +62,23 @@ class Confinement:
                 self._on_breach("has no GPU")
         elif event in _STARTS:
             files = (file for file in _callers() if not _is_standard(file))
-            if next(files, "").startswith(self._sources) and not self._may_start(arguments):
+            is_its_own = next(files, "").startswith(self._sources)
+            if is_its_own and not self._may_start(event, arguments):
                 self._on_breach("starts no program")
         elif not all(map(self._may_write, _changed_paths(event, arguments))) and any(
             file.startswith(self._sources) for file in _callers()
         ):
             self._on_breach("writes only to the compilers' caches")
 
-    def _may_start(self, arguments: tuple[Any, ...]) -> bool:
-        command = str([argument for argument in arguments if not isinstance(argument, Mapping)])
-        return bool(self._readable) and all(
+    def _may_start(self, event: str, arguments: tuple[Any, ...]) -> bool:
+        """Any other program might use the GPU."""
+        words = arguments if event == "os.system" else arguments[1]
+        command = " ".join(map(os.fsdecode, words))
+        folder = arguments[2] if event == "subprocess.Popen" else None
+        return bool(self._readable and _ONLY_COMPILES.fullmatch(command)) and all(
             path[0] not in "~$"
             and (self._may_write(path) or any(map(Path(path).is_relative_to, self._readable)))
-            for path in _PATH.findall(command)
+            for path in _PATH.findall(f"{command} {folder}")
         )
 
     def _may_write(self, path: str) -> bool:
