@@ -20,8 +20,9 @@ from kernelgauge.evaluating.parking import Attendant
 CANDIDATE = """
 import os, pathlib, select, subprocess, sys, time
 from kernelgauge.building import cache
-from kernelgauge.evaluating.parking import Barrier
+from kernelgauge.evaluating import parking
 
+parking._ARMING_S = 0
 def watch_calls(on_call):
     global use
     use = lambda inside=lambda: None: (on_call(False), inside(), on_call(True))
@@ -31,16 +32,19 @@ def work():
     while not select.select([0], [], [], 0)[0]:
         pass
 
-use = lambda inside=lambda: None: inside()
-with Barrier(int(sys.argv[1]), pathlib.Path.cwd()).arming(watch_calls):
-    time.sleep(0.7)
+use = None
+with parking.Barrier(int(sys.argv[1]), pathlib.Path.cwd()).arming(watch_calls):
+    while use is None:
+        time.sleep(0.01)
     print("armed", flush=True)
     exec(compile(sys.argv[2], str(cache.sources_root() / "solution.py"), "exec"))
 """
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, monkeypatch):
+    monkeypatch.setattr(parking, "_QUIET_S", 0.2)
+
     def started(source):
         attendant, command = Attendant(), [sys.executable, "-c", CANDIDATE]
         stack.callback(os.close, attendant.descriptor)
@@ -134,10 +138,10 @@ def test_its_wait_at_the_barrier_costs_it_nothing(start, monkeypatch):
 )
 def test_none_is_parked_that_uses_the_gpu_idles_or_shares_files(start, source, is_device_quiet):
     attendant, child = start(source)
-    deadline = time.monotonic() + 1.5
+    deadline = time.monotonic() + 0.6
     while time.monotonic() < deadline:
         assert not attendant.try_to_park(child.pid, lambda: is_device_quiet)
-        time.sleep(0.1)
+        time.sleep(0.05)
     assert child.poll() is None
 
 
@@ -146,7 +150,9 @@ PARKING_CPU = """
 import os
 if "KERNELGAUGE_FORK_SERVER" in os.environ:
     from kernelgauge.backends.cpu import CpuBackend
+    from kernelgauge.evaluating import parking
     from kernelgauge.timing.launchers import LaunchWatch
+    parking._ARMING_S, parking._QUIET_S = 0.1, 0.2
     CpuBackend.can_park, CpuBackend.is_quiet = True, lambda _: True
     LaunchWatch.watch_calls = lambda *_: True
 """
@@ -208,7 +214,7 @@ WORKING = """
 import functools, time
 @functools.cache
 def compile_():
-    while time.process_time() < started + 2.5: pass
+    while time.process_time() < started + (2.5 if torch.cuda.is_available() else 1): pass
 started = time.process_time()
 def run(x): compile_(); return x + x
 """
@@ -241,7 +247,7 @@ def test_a_twin_does_not_wait_for_the_lock_of_one_that_is_parked(parks, tmp_path
 
 def test_a_hang_on_the_host_is_a_timeout_though_it_is_parked(parks, tmp_path):
     hanging = solution("def run(x):\n    while True: pass", "a")
-    found = evaluate(dataset(tmp_path / "set", hanging, solution()), parks, timeout_seconds=4)
+    found = evaluate(dataset(tmp_path / "set", hanging, solution()), parks, timeout_seconds=3)
     assert [found[name][0].status for name in ("a", "sum")] == ["TIMEOUT", "PASSED"]
 
 

@@ -10,8 +10,8 @@ from making import definition, solution, workload
 
 import kernelgauge as kg
 from kernelgauge.evaluating import schedule
+from kernelgauge.evaluating.job_queue import JobQueue
 from kernelgauge.evaluating.plan import select
-from kernelgauge.evaluating.scheduler import JobQueue
 from kernelgauge.formats import Settings
 from kernelgauge.timing.series import COLD_CALLS, FEWEST_UNTRACED, past_cold_start
 
