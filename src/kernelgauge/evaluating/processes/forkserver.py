@@ -102,6 +102,8 @@ class _Server:
         self._requests = requests
         self._lifelines: dict[int, socket.socket] = {}
         self._doomed: set[int] = set()
+        self._statuses: dict[int, int] = {}
+        """Of those that have ended, while others of their group have not."""
         self._folders: dict[int, TemporaryDirectory[str]] = {}
         self._builds: dict[str, TemporaryDirectory[str]] = {}
         self._signals, self._waker = socket.socketpair()
@@ -215,14 +217,16 @@ class _Server:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
-                self._doomed.discard(pid)
-                if line := self._lifelines.pop(pid, None):
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(pid, signal.SIGKILL)
-                    if folder := self._folders.pop(pid, None):
-                        folder.cleanup()
-                    with line, contextlib.suppress(OSError):
-                        line.send(b"%d" % os.waitstatus_to_exitcode(status))
+                if pid in self._lifelines:
+                    self._doomed.add(pid)
+                    self._statuses[pid] = os.waitstatus_to_exitcode(status)
+        # A warden ends before the confined process has let go of the device, so its group counts.
+        for pid in [pid for pid in self._statuses if not _kill_group(pid)]:
+            self._doomed.discard(pid)
+            if folder := self._folders.pop(pid, None):
+                folder.cleanup()
+            with self._lifelines.pop(pid) as line, contextlib.suppress(OSError):
+                line.send(b"%d" % self._statuses.pop(pid))
         for orphan in psutil.Process().children():
             if orphan.pid not in self._lifelines:
                 _kill(orphan.pid)
@@ -235,6 +239,15 @@ def _temporary_folder() -> "TemporaryDirectory[str]":
 def _kill(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)
+
+
+def _kill_group(leader: int) -> bool:
+    """Returns whether it had a member."""
+    try:
+        os.killpg(leader, signal.SIGKILL)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def _preload(package: str) -> None:
