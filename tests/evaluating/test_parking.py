@@ -14,7 +14,7 @@ from making import dataset, definition, evaluate, solution, wait_for, workload
 from kernelgauge.building import cache
 from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.evaluating import parking
-from kernelgauge.evaluating.parking import Attendant
+from kernelgauge.evaluating.parking import BarrierControl
 
 # Its `use` stands for a call to CUDA. The solution's part is compiled as one of the sources.
 CANDIDATE = """
@@ -46,28 +46,28 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setattr(parking, "_QUIET_S", 0.2)
 
     def started(source):
-        attendant, command = Attendant(), [sys.executable, "-c", CANDIDATE]
-        stack.callback(os.close, attendant.descriptor)
+        control, command = BarrierControl(), [sys.executable, "-c", CANDIDATE]
+        stack.callback(os.close, control.descriptor)
         (own := tmp_path / "own").mkdir()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": own}
-        command += [str(attendant.descriptor), source.format(shared=tmp_path / "shared")]
-        child = subprocess.Popen(command, pass_fds=[attendant.descriptor], **pipes)
+        command += [str(control.descriptor), source.format(shared=tmp_path / "shared")]
+        child = subprocess.Popen(command, pass_fds=[control.descriptor], **pipes)
         stack.enter_context(child)
         stack.callback(child.kill)
         assert child.stdout.readline() == "armed\n"
-        return attendant, child
+        return control, child
 
     with ExitStack() as stack:
         yield started
 
 
-def park(attendant, child):
-    wait_for(lambda: attendant.try_to_park(child.pid, lambda: True))
+def park(control, child):
+    wait_for(lambda: control.try_to_park(child.pid, lambda: True))
 
 
-def has_stopped_compiling(attendant, child, seconds=1000):
+def has_stopped_compiling(control, child, seconds=1000):
     limit = TimeLimit(seconds)
-    return wait_for(lambda: not attendant.is_compiling(child.pid, limit))
+    return wait_for(lambda: not control.is_compiling(child.pid, limit))
 
 
 @pytest.mark.parametrize(
@@ -75,42 +75,42 @@ def has_stopped_compiling(attendant, child, seconds=1000):
 )  # fmt: skip
 def test_a_parked_process_waits_before_the_gpu_or_a_shared_file(start, tmp_path, then):
     own = "open('kernel.cu', 'w'); subprocess.run(['c++', '--version', f'-o{{os.getcwd()}}/a'], stdout=-3)"
-    attendant, child = start(f"{own}\nwith cache.extensions_folder('parked'): work(); {then}")
-    park(attendant, child)
+    control, child = start(f"{own}\nwith cache.extensions_folder('parked'): work(); {then}")
+    park(control, child)
     child.stdin.close()
-    assert has_stopped_compiling(attendant, child)
+    assert has_stopped_compiling(control, child)
     with cache.extensions_folder("parked"):  # a twin can take its turn
         time.sleep(0.2)
         assert not (tmp_path / "shared").exists()
-    attendant.open()
+    control.open()
     assert child.wait(60) == 0 and (tmp_path / "shared").exists()
 
 
 def test_a_parked_process_that_has_finished_waits_too(start):
-    attendant, child = start("work()")
-    park(attendant, child)
+    control, child = start("work()")
+    park(control, child)
     child.stdin.close()
-    assert has_stopped_compiling(attendant, child)
+    assert has_stopped_compiling(control, child)
     with pytest.raises(subprocess.TimeoutExpired):
         child.wait(0.5)
 
 
 def test_its_limit_runs_down_while_it_is_parked(start):
-    attendant, child = start("work()")
-    park(attendant, child)
-    assert has_stopped_compiling(attendant, child, seconds=0.3)
+    control, child = start("work()")
+    park(control, child)
+    assert has_stopped_compiling(control, child, seconds=0.3)
 
 
 def test_its_wait_at_the_barrier_costs_it_nothing(start, monkeypatch):
-    attendant, child = start("work()")
-    park(attendant, child)
+    control, child = start("work()")
+    park(control, child)
     parked_s, limit = time.monotonic(), TimeLimit(100)
     child.stdin.close()
-    wait_for(lambda: attendant._words[parking._WAITING])
+    wait_for(lambda: control._words[parking._WAITING])
     # As if many cores had worked for it, and the judge had then been busy with another.
     monkeypatch.setattr(parking, "cpu_seconds", lambda pid: 1e6)
     monkeypatch.setattr(parking, "time", SimpleNamespace(monotonic=lambda: parked_s + 1000))
-    assert not attendant.is_compiling(child.pid, limit) and not limit.is_used_up
+    assert not control.is_compiling(child.pid, limit) and not limit.is_used_up
 
 
 @pytest.mark.parametrize(
@@ -137,10 +137,10 @@ def test_its_wait_at_the_barrier_costs_it_nothing(start, monkeypatch):
     ],
 )
 def test_none_is_parked_that_uses_the_gpu_idles_or_shares_files(start, source, is_device_quiet):
-    attendant, child = start(source)
+    control, child = start(source)
     deadline = time.monotonic() + 0.6
     while time.monotonic() < deadline:
-        assert not attendant.try_to_park(child.pid, lambda: is_device_quiet)
+        assert not control.try_to_park(child.pid, lambda: is_device_quiet)
         time.sleep(0.05)
     assert child.poll() is None
 

@@ -180,7 +180,7 @@ class Executor:
                 given_up = Report(skipped=_GIVEN_UP) if run.gives_up_on(undone[0].job) else None
                 report = given_up or handle.evaluate(undone[0])
                 if report.is_parked:
-                    if len(report.seconds) > 1:  # otherwise the judge has only looked after it
+                    if "waiting for the device" in report.seconds:  # otherwise it was only polled
                         _log_stages(f"{undone[0].job.solution.name}, parked", undone[0].job, report)
                     break
                 run.results.put(_result(undone.pop(0).job, report))

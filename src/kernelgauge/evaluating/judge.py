@@ -49,8 +49,8 @@ _REFERENCES_SHARE = 4  # of the device's free memory, as a divisor
 _ARENA_SHARE = 32
 _BYTES_PER_SPARE = 8 << 30  # a context takes about half a gigabyte
 _MOST_SPARES = 16
-_CONTINUING_S = 1
-_PARKED_LOOKS, _PARKED_LOOK_S = 20, 0.005
+_NEXT_JOB_WAIT_S = 1
+_PARKED_POLLS, _PARKED_POLL_S = 20, 0.005
 # A workload usually needs four sets, the arena, the candidate's buffer at two addresses, and room
 # to compute. In low-memory mode it needs only the arena and the candidate's buffer.
 _USUAL_BUFFERS, _LOW_MEMORY_BUFFERS = 10, 2
@@ -77,7 +77,10 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         report.replaced, judge.pool.leftover = judge.pool.leftover, None
         channel.send(report)
         # The worker may skip the jobs that were to follow.
-        if judge.has_confined and not select.select([channel.connection], [], [], _CONTINUING_S)[0]:
+        if (
+            judge.has_confined
+            and not select.select([channel.connection], [], [], _NEXT_JOB_WAIT_S)[0]
+        ):
             judge.release_device()
         if assignment.expect_more and not assignment.job.sandbox:
             judge.pool.stand_by(keeps_current=bool(assignment.job.session))
@@ -125,7 +128,7 @@ class _Judge:
 
     def report_on(self, assignment: Assignment) -> Report:
         job, compiled = assignment.job, assignment.compiled
-        if self._built != _key_of(job):
+        if self._built != _load_key(job):
             self.release_device()
         if self._stays_parked(job):
             return Report(is_parked=True)
@@ -179,10 +182,10 @@ class _Judge:
     def _stays_parked(self, job: Job) -> bool:
         """Waits a moment, since such a job is sent only when there is no other."""
         parking = self.pool.parked.get(job.key)
-        for _ in range(_PARKED_LOOKS):
+        for _ in range(_PARKED_POLLS):
             if not (parking and parking.candidate.is_compiling()):
                 return False
-            time.sleep(_PARKED_LOOK_S)
+            time.sleep(_PARKED_POLL_S)
         return True
 
     def _end_confined(self) -> None:
@@ -272,7 +275,7 @@ class _Judge:
             self._make_low_memory(job, layout)
             may_park = False
         self._fit_arena(buffer_bytes)
-        self.pool.end_parked_against(job, self._references.find(job))
+        self.pool.kill_conflicting_parked(job, self._references.find(job))
         # Otherwise two jobs could end each other's processes for ever.
         may_park &= not assignment.was_parked or job.key in self.pool.parked
         if job.sandbox and self._references.find(job) is None:
@@ -355,7 +358,7 @@ class _Judge:
 
     def _process_for(self, assignment: Assignment) -> tuple[CandidateHandle, Build | None]:
         """With what it must load, unless it has the solution from earlier and that can go on."""
-        job, candidate, key = assignment.job, self.pool.current, _key_of(assignment.job)
+        job, candidate, key = assignment.job, self.pool.current, _load_key(assignment.job)
         # A kept copy of a constant belongs to one workload.
         may_go_on = not (job.isolated or job.settings.constants)
         is_same_code = may_go_on and self._built is not None and self._built[0] == key[0]
@@ -402,6 +405,6 @@ class _Judge:
             torch.equal(values, values - values)
 
 
-def _key_of(job: Job) -> tuple[object, str, str]:
+def _load_key(job: Job) -> tuple[object, str, str]:
     """The same for the jobs that one loaded solution can serve. Its first part is the code's."""
     return (job.run, job.solution_hash, job.settings), job.definition_hash, job.solution.name

@@ -126,7 +126,7 @@ class LoadedSolution:
         if self._gradients:
             function, takes_destinations = self._step(self._gradients, inputs, model), False
         elif order.is_first and self._barrier:
-            # The arena may be another's by then, and a solution's profiler can silence CUPTI.
+            # If CUPTI misses the copy of its outputs, that would overwrite another job's buffers.
             function = functools.partial(_call_then, self._barrier.wait, function)
         room = _GUARDED_ALLOCATION_BYTES + (0 if order.low_memory else 2 * size)
         guards = GuardedAllocations(self._device, room)

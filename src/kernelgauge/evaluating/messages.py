@@ -185,6 +185,7 @@ class Assignment(Message):
     is_continued: bool = False
     """The solution's next workload follows at once."""
     was_parked: bool = False
+    """If its parked process is gone, it starts again and is not parked a second time."""
     unsound_variants: list[str] = []
     """Hard inputs on which the reference has ended or hung a judge."""
 

@@ -8,7 +8,6 @@ it. Its next such call then waits at the barrier until its job has the GPU again
 import contextlib
 import mmap
 import os
-import re
 import sys
 import threading
 import time
@@ -21,13 +20,14 @@ from kernelgauge.backends.signals import memory_file
 from kernelgauge.building import cache
 from kernelgauge.building.time_limit import TimeLimit, cpu_seconds
 from kernelgauge.evaluating.precompiling.confinement import Confinement
+from kernelgauge.evaluating.sandbox.entering import SHARED_CACHES
 
-# The page's words. _WAITING says since when. The judge writes only the last.
+# Indices into the shared page. _INSIDE counts calls under way, and _WAITING holds the time at which
+# the candidate reached a closed barrier. The judge writes only _CLOSED.
 _ARMED, _SHARES_FILES, _CALLS, _INSIDE, _WAITING, _CLOSED = range(6)
 _ARMING_S, _QUIET_S, _POLL_S = 0.5, 1.0, 0.002
 _LEAST_WORK = 0.1  # of one core
 _NICENESS = 19
-_NAMES_A_CACHE = re.compile(r".*CACHE.*(DIR|PATH|HOME)")
 _CACHES_AT_HOME = (".triton", ".cupy", ".tilelang")
 
 WatchCalls = Callable[[Callable[[bool], None]], bool]
@@ -43,11 +43,11 @@ class Barrier:
 
     def __init__(self, descriptor: int, folder: Path) -> None:
         self._words = _words_of(descriptor)
-        caches = [Path(at) for name, at in os.environ.items() if _NAMES_A_CACHE.fullmatch(name)]
+        caches = [Path(at) for name, at in os.environ.items() if SHARED_CACHES.fullmatch(name)]
         caches += [Path("~", name).expanduser() for name in _CACHES_AT_HOME]
         private = [folder, cache.cache_root(), *caches]
         system = ["/usr", "/bin", "/opt", sys.prefix, os.environ.get("CUDA_HOME") or "/usr"]
-        Confinement(cache.sources_root(), private, self._keep_its_turn, [*map(Path, system)])
+        Confinement(cache.sources_root(), private, self._forbid_parking, [*map(Path, system)])
 
     @contextlib.contextmanager
     def arming(self, watch_calls: WatchCalls) -> Iterator[None]:
@@ -64,17 +64,18 @@ class Barrier:
         finally:
             timer.cancel()
             timer.join()
-            self._in_its_turn(_ARMED, 0)
+            self._set_when_unparked(_ARMED, 0)
 
     def wait(self) -> None:
-        """Until it is not parked. It then stays in its turn, if it goes on to use the GPU."""
-        self._in_its_turn(_WAITING, 0)
+        """Block for as long as this process is parked."""
+        self._set_when_unparked(_WAITING, 0)
 
-    def _keep_its_turn(self, reason: str) -> None:
-        """Solutions that take turns may all build in one fixed folder."""
-        self._in_its_turn(_SHARES_FILES, 1)
+    def _forbid_parking(self, reason: str) -> None:
+        """Two solutions that build in one fixed folder at once could get each other's library."""
+        self._set_when_unparked(_SHARES_FILES, 1)
 
-    def _in_its_turn(self, word: int, value: int) -> None:
+    def _set_when_unparked(self, word: int, value: int) -> None:
+        """Counts as a CUDA call, so that the judge can't park the process halfway through."""
         self._on_call(False)
         self._words[word] = value
         self._on_call(True)
@@ -91,14 +92,14 @@ class Barrier:
                 words[_WAITING] = 0
 
 
-class Attendant:
+class BarrierControl:
     """The judge's side. `descriptor` is for the candidate, and for the caller to close."""
 
     def __init__(self) -> None:
         self.descriptor = memory_file(mmap.PAGESIZE)
         self._words = _words_of(self.descriptor)
         self._calls: int | None = None
-        self._looked_s = self._cpu_s = 0.0
+        self._sampled_s = self._cpu_s = 0.0
         self._is_working = False
 
     def try_to_park(self, pid: int, is_device_quiet: Callable[[], bool]) -> bool:
@@ -109,31 +110,35 @@ class Attendant:
             self._calls = None
         elif calls != self._calls:
             self._calls = calls
-            self._look(pid)
-        elif time.monotonic() - self._looked_s >= _QUIET_S and self._look(pid) and self._is_working:
+            self._sample_cpu(pid)
+        elif (
+            time.monotonic() - self._sampled_s >= _QUIET_S
+            and self._sample_cpu(pid)
+            and self._is_working
+        ):
             words[_CLOSED] = 1
             # A call may have slipped through, and a kernel from an earlier one may still run.
             if is_device_quiet() and words[_CALLS] == calls:
-                _give_way(pid)
+                _renice_children(pid)
                 return True
             self.open()
         return False
 
     def is_compiling(self, pid: int, limit: TimeLimit) -> bool:
         """Whether a parked candidate has no use for the GPU yet. Its work runs down its limit."""
-        if time.monotonic() - self._looked_s >= _QUIET_S:
-            limit.spend(self._look(pid))
+        if time.monotonic() - self._sampled_s >= _QUIET_S:
+            limit.spend(self._sample_cpu(pid))
         return self._is_working and not (self._words[_WAITING] or limit.is_used_up)
 
     def open(self) -> None:
         self._words[_CLOSED], self._calls = 0, None
 
-    def _look(self, pid: int) -> float:
-        """The seconds that it has worked since the last look."""
+    def _sample_cpu(self, pid: int) -> float:
+        """The seconds that it has worked since the last sample."""
         now_s, cpu_s = time.monotonic(), cpu_seconds(pid)
         until_s = self._words[_WAITING] / 1e9 or now_s
-        passed_s, worked_s = until_s - self._looked_s, cpu_s - self._cpu_s
-        self._looked_s, self._cpu_s = now_s, cpu_s
+        passed_s, worked_s = until_s - self._sampled_s, cpu_s - self._cpu_s
+        self._sampled_s, self._cpu_s = now_s, cpu_s
         self._is_working = worked_s > _LEAST_WORK * passed_s
         return max(0, min(passed_s, worked_s))
 
@@ -142,8 +147,8 @@ def _words_of(descriptor: int) -> memoryview:
     return memoryview(mmap.mmap(descriptor, mmap.PAGESIZE)).cast("Q")
 
 
-def _give_way(pid: int) -> None:
-    """Its compilers, to those who are timed. Its own priority could never be raised again."""
+def _renice_children(pid: int) -> None:
+    """So that its compilers slow no timed call. Not itself: a priority can't be raised again."""
     with contextlib.suppress(psutil.Error):
         for compiler in psutil.Process(pid).children(recursive=True):
             compiler.nice(_NICENESS)

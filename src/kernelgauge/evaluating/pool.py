@@ -21,7 +21,7 @@ from kernelgauge.backends.base import Arena
 from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating.messages import Job, Order, Ready, Reply, Sandbox, Share
-from kernelgauge.evaluating.parking import Attendant, Parked
+from kernelgauge.evaluating.parking import BarrierControl, Parked
 from kernelgauge.evaluating.processes.children import Child, Ended
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.evaluating.sandbox.warden import breach_of
@@ -47,10 +47,10 @@ class CandidateHandle:
         may_be_reused: bool,
         sandbox: Sandbox | None = None,
     ) -> None:
-        self._attendant, shared = Attendant(), [arena.descriptor, arena.signals.descriptor]
-        shared += [] if sandbox else [self._attendant.descriptor]
+        self._barrier, shared = BarrierControl(), [arena.descriptor, arena.signals.descriptor]
+        shared += [] if sandbox else [self._barrier.descriptor]
         self.process = Child(requests, "candidate", selection(), shared, sandbox)
-        os.close(self._attendant.descriptor)
+        os.close(self._barrier.descriptor)
         self.is_device_quiet: Callable[[], bool] | None = None
         """Set while it may be parked."""
         self.parked_order: Order | None = None
@@ -107,7 +107,7 @@ class CandidateHandle:
         if self.parked_order:
             assert self.parked_order.runs == order.runs, "a job begins as it did before"
             self.parked_order = None
-            self._attendant.open()
+            self._barrier.open()
         else:
             self._order, self.ordered_ns = order, time.perf_counter_ns()
             self.process.send(order)
@@ -115,7 +115,7 @@ class CandidateHandle:
     def is_compiling(self) -> bool:
         """Of one that is parked."""
         pid = self.wait_until_ready().pid
-        return not self.process.has_ended() and self._attendant.is_compiling(pid, self._limit)
+        return not self.process.has_ended() and self._barrier.is_compiling(pid, self._limit)
 
     def unload(self) -> str | None:
         """Have it forget its solution. Returns why it can't serve another, if it can't."""
@@ -137,7 +137,7 @@ class CandidateHandle:
             try:
                 return self.process.receive(Reply, seconds)
             except TimeoutError:
-                if self.is_device_quiet and self._attendant.try_to_park(pid, self.is_device_quiet):
+                if self.is_device_quiet and self._barrier.try_to_park(pid, self.is_device_quiet):
                     self.parked_order = self._order
                     raise Parked from None
                 raise
@@ -233,15 +233,15 @@ class Pool:
         self.parked[job.key] = _Parking(self.current, job, self._run, inputs, time.monotonic())
         self.current = None
 
-    def end_parked_against(self, job: Job, data: object) -> None:
-        """A twin could hold the lock on the job's extensions. The job's own process can't go on if
-        its first call has the inputs of other reference data.
+    def kill_conflicting_parked(self, job: Job, data: object) -> None:
+        """Another with the same sources may hold the lock on the job's extensions. The job's own
+        would be rejected if its first call began on reference data that has since been made again.
         """
         for key, parking in [*self.parked.items()]:
-            is_twin = key != job.key and parking.job.solution_hash == job.solution_hash
+            has_same_sources = key != job.key and parking.job.solution_hash == job.solution_hash
             order, inputs = parking.candidate.parked_order, parking.inputs
             has_begun = key == job.key and order is not None and bool(order.runs)
-            if is_twin or (has_begun and not (data and inputs and inputs() is data)):
+            if has_same_sources or (has_begun and not (data and inputs and inputs() is data)):
                 self.parked.pop(key).candidate.process.close()
 
     @stopwatch.stage("processes")

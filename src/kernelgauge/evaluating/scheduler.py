@@ -29,7 +29,7 @@ class ReadyWorker:
     hello: Hello
     is_busy: bool = False
     compiling: Collection[str] = ()
-    """As of its last report."""
+    """Its last report's `compiling`: the keys of the parked jobs that are not ready to resume."""
 
     @property
     def build_target(self) -> BuildTarget:
@@ -45,7 +45,7 @@ class Run:
         self.losses: Counter[str] = Counter()
         """By solution hash, the workers that were lost while they worked on it."""
         self.once_parked: set[str] = set()
-        """The keys of its jobs that have been."""
+        """The keys of the jobs that have been parked at least once."""
         self.builds: dict[str, dict[BuildTarget, Compiled | None]] = {}
         """By solution hash. None while the build is under way."""
         self.jobs: dict[str, list[Job]] = {}
@@ -138,9 +138,10 @@ class Scheduler:
 
     def judged(self, batch: JobBatch, undone: Sequence[Job], is_parked: bool = False) -> None:
         batch.worker.is_busy = False
-        batch.run.once_parked |= {job.key for job in undone[:1] if is_parked}
-        is_parked &= batch.worker in self.workers
-        batch.run.queue.give_back(undone, batch.worker if is_parked else None)
+        if is_parked and undone:
+            batch.run.once_parked.add(undone[0].key)
+        can_resume = is_parked and batch.worker in self.workers
+        batch.run.queue.give_back(undone, batch.worker if can_resume else None)
 
     def remove(self, worker: ReadyWorker) -> None:
         self.workers = [other for other in self.workers if other is not worker]
@@ -175,9 +176,11 @@ class Scheduler:
             ):
                 continue
             for run in self.runs:
-                if assignments := self._informed(worker, run, choose(worker, run)):
+                if assignments := self._with_run_state(worker, run, choose(worker, run)):
                     worker.is_busy = True
-                    yield JobBatch(worker, run, assignments, _before_confining(run, assignments))
+                    yield JobBatch(
+                        worker, run, assignments, _sandbox_preparations(run, assignments)
+                    )
                     break
 
     def _preparations(self) -> Iterator[JobBatch]:
@@ -216,7 +219,9 @@ class Scheduler:
             worker, lambda job: job.solution_hash not in parked and run.is_ready(worker, job)
         )
 
-    def _informed(self, worker: ReadyWorker, run: Run, batch: list[Assignment]) -> list[Assignment]:
+    def _with_run_state(
+        self, worker: ReadyWorker, run: Run, batch: list[Assignment]
+    ) -> list[Assignment]:
         if batch:
             left = sum(other.queue.count_waiting() for other in self.runs)
             for assignment in batch:
@@ -247,7 +252,7 @@ class Scheduler:
 
 
 def _next_compiling(worker: ReadyWorker, run: Run) -> list[Assignment]:
-    """A judge with nothing else to do looks after a parked job, and soon reports on all of them."""
+    """An idle judge gets a parked job anyway, since only its reports say when one is ready."""
     return run.queue.next_parked(worker, lambda job: True)
 
 
@@ -255,7 +260,7 @@ def _preparation(job: Job) -> Assignment:
     return Assignment(job=job, only_prepares=True, keep_reference=True)
 
 
-def _before_confining(run: Run, batch: Sequence[Assignment]) -> list[Assignment]:
+def _sandbox_preparations(run: Run, batch: Sequence[Assignment]) -> list[Assignment]:
     """No reference is timed while a confined process lives, so a batch's come before it starts.
 
     The smallest goes first, so that one that hangs spares the others.

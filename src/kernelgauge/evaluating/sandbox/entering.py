@@ -27,7 +27,7 @@ from kernelgauge.evaluating.sandbox import landlock, places, syscalls, warden
 
 _PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS = 1, 38
 _NO_CAPABILITIES = struct.pack("Ii", 0x20080522, 0), bytes(24)
-_SHARED_CACHES = re.compile(r"(?!PYTHON).*CACHE.*(DIR|PATH|HOME)")
+SHARED_CACHES = re.compile(r"(?!PYTHON).*CACHE.*(DIR|PATH|HOME)")
 _libc = ctypes.CDLL(None, use_errno=True)
 _last_steps: list[Callable[[], None]] = []
 is_inside = False
@@ -95,7 +95,7 @@ def seal() -> None:
 
 def _move_caches(home: Path) -> None:
     """A cache that solutions share is a way to put code into one another."""
-    for name in filter(_SHARED_CACHES.fullmatch, [*os.environ]):
+    for name in filter(SHARED_CACHES.fullmatch, [*os.environ]):
         del os.environ[name]
     os.environ |= {
         "HOME": str(home),
