@@ -2,9 +2,9 @@
 
     python benchmarks/first_verdict.py [DATASET SOLUTION]
 
-The default is tuned_attention.py. Both start with empty caches, and run at the same time. The
-compiles on one core are for the first workload, and their time leaves out Python's start-up. Exits
-1 if the target is missed.
+The default is tuned_attention.py. Both start with empty caches, and run in turn. The compiles on
+one core are for the first workload, and their time leaves out Python's start-up. Exits 1 if the
+target is missed.
 """
 
 import multiprocessing
@@ -94,12 +94,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, pool:
         folder, name = sys.argv[1:] or write_attention(Path(scratch, "dataset"))
         one, ours = tempfile.mkdtemp(dir=scratch), tempfile.mkdtemp(dir=scratch)
-        compiling = pool.submit(compile_on_one_core, folder, name, one)
         verdict_s, status = first_verdict(folder, name, ours)
         print(
             f"{status} after {verdict_s:.1f} s, on {len(os.sched_getaffinity(0))} cores", flush=True
         )
-        compile_s, kernels = compiling.result()
+        compile_s, kernels = pool.submit(compile_on_one_core, folder, name, one).result()
     print(f"{kernels} configurations compile in {compile_s:.1f} s on one core")
     ratio = compile_s / verdict_s
     return report({f"a first verdict 4 times as fast ({ratio:.1f})": ratio >= 4})

@@ -196,14 +196,19 @@ BODIES = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("case", BODIES)
-def test_others_are_judged_meanwhile_and_its_own_verdict_is_the_same(parks, tmp_path, case):
+@pytest.mark.parametrize(
+    ("case", "isolated"), [*((case, False) for case in BODIES), ("loading", True), ("first call", True)]
+)  # fmt: skip
+def test_others_are_judged_meanwhile_and_its_own_verdict_is_the_same(
+    parks, tmp_path, case, isolated
+):
     if (parks, case) == ("cpu", "torch.compile"):
         pytest.skip("takes long, and shows only that CUPTI still tells of each call")
     (body, cause), sign = BODIES[case], str(tmp_path / "sign")
     slow = solution(WAITING.format(sign=sign, body=body, device=parks), "a")
     records = slow, solution(SIGNING.format(sign=sign), "b"), workload(rows=3), workload(rows=5)
-    found = evaluate(dataset(tmp_path / "set", *records), parks, timeout_seconds=45)
+    settings = {"timeout_seconds": 45, "use_isolated_runner": isolated}
+    found = evaluate(dataset(tmp_path / "set", *records), parks, **settings)
     assert [result.kernelgauge.cause for result in found["b"]] == [None, None]
     assert found["a"][0].kernelgauge.cause == cause, found["a"][0].log
     (launched,), (loaded,) = (re.findall(r"ed at ([\d.]+)", found[name][0].log) for name in "ab")

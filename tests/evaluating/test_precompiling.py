@@ -90,6 +90,41 @@ def test_a_dry_run_caches_every_kernel_and_no_timing(worker, triton_cache, tmp_p
     assert not [*triton_cache.glob("*/*autotune*")]
 
 
+ON_A_STREAM = """
+import triton, triton.language as tl
+side, done = torch.cuda.Stream(priority=-1), torch.cuda.Event(enable_timing=True)
+
+@triton.jit
+def NAME(x):
+    tl.store(x, 1.0)
+
+@torch.compile
+def run(x):
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        x.record_stream(side)
+        done.record()
+        WAITING
+        NAME[(1,)](x + 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "waiting", "is_compiled"),
+    [
+        ("ordered", "torch.cuda.default_stream().wait_event(side.record_event())", True),
+        ("joined", "side.synchronize()", False),
+        ("clocked", "done.elapsed_time(done)", False),
+    ],
+)
+def test_a_dry_run_gets_past_streams_but_can_time_nothing(
+    worker, triton_cache, tmp_path, name, waiting, is_compiled
+):
+    entry = solution(ON_A_STREAM.replace("NAME", name).replace("WAITING", waiting))
+    worker.compile(order_for(jobs_of(tmp_path, entry), HOPPER))
+    assert any(triton_cache.glob(f"*/{name}.cubin")) == is_compiled
+
+
 READING = """
 import triton, triton.language as tl
 

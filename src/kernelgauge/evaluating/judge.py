@@ -349,8 +349,7 @@ class _Judge:
     def _load(self, assignment: Assignment, may_park: bool) -> None:
         job = assignment.job
         candidate, build = self._process_for(assignment)
-        may_park &= self._backend.can_park and not (job.isolated or job.sandbox)
-        may_park &= self.pool.has_room_to_park
+        may_park &= self._backend.can_park and not job.sandbox and self.pool.has_room_to_park
         candidate.is_device_quiet = self._backend.is_quiet if may_park else None
         if build:
             with stopwatch.stage("loading"):

@@ -62,22 +62,40 @@ class FakeGpuTensors(TorchFunctionMode):
         return call(_CPU, lambda t: torch.ones_like(t, device=_CPU) if t.is_meta else t)
 
 
+class _IdleStream(contextlib.nullcontext[None]):
+    """A stream or an event that orders nothing. The host can't wait for it, or read its time."""
+
+    cuda_stream, device = 0, GPU
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def record(self, *args: Any, **kwargs: Any) -> "_IdleStream":
+        return self
+
+    record_event = wait = wait_event = wait_stream = record
+
+
 def answer_for(properties: Mapping[str, int | str]) -> None:
     """From now on `torch.cuda` describes such a GPU.
 
-    Synchronising and events still raise, so no code can time itself here and store the outcome.
+    Synchronising still raises, so no code can time itself here and store the outcome.
     """
     answers = {
         "is_available": True,
         "device_count": 1,
         "current_device": 0,
         "set_device": None,
+        "set_stream": None,
         "_exchange_device": 0,  # these two are behind `with torch.cuda.device(...)`
         "_maybe_exchange_device": 0,
         "get_device_properties": SimpleNamespace(**properties),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
+    for name in ("Stream", "Event", "stream", "current_stream", "default_stream"):
+        setattr(torch.cuda, name, _IdleStream)
+    _Tensor.record_stream = lambda tensor, stream: None
 
 
 def _keeps_values(value: Any) -> bool:
