@@ -125,6 +125,25 @@ def test_a_dry_run_gets_past_streams_but_can_time_nothing(
     assert any(triton_cache.glob(f"*/{name}.cubin")) == is_compiled
 
 
+def test_a_dry_run_allocates_outputs_as_torch_does_but_without_sympy(
+    worker, triton_cache, tmp_path
+):
+    mark = triton_cache / tmp_path.name
+    source = f"""
+        import sys  # triton
+        def run(x):
+            made = [torch.empty_like(x), torch.zeros_like(x, dtype=torch.half, device=x.device)]
+            has_sympy = "sympy" in sys.modules
+            made += [torch.ones_like(x[:, ::2]), torch.empty_like(input=x.T)]
+            made.append(torch.empty_like(x[None, None], memory_format=torch.channels_last))
+            forms = [(t.is_cuda, t.element_size(), t.stride()[-2:]) for t in made]
+            open({str(mark)!r}, "a").write(f"{{has_sympy}} {{forms}}\\n")
+    """
+    worker.compile(order_for(jobs_of(tmp_path, solution(source)), HOPPER))
+    forms = [(4, (64, 1)), (2, (64, 1)), (4, (32, 1)), (4, (1, 64)), (4, (64, 1))]
+    assert mark.read_text().splitlines()[0] == f"False {[(True, *form) for form in forms]}"
+
+
 READING = """
 import triton, triton.language as tl
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 GPU, _META, _CPU = torch.device("cuda", 0), torch.device("meta"), torch.device("cpu")
 _Tensor: Any = torch.Tensor
 _ANSWERS = {_Tensor.device.__get__: GPU, _Tensor.is_cuda.__get__: True, _Tensor.get_device: 0}
+_MADE_ALIKE = (torch.empty_like, torch.zeros_like, torch.ones_like)
 _MOST_VALUES = 1 << 22
 _MOST_GUESSES = 256  # or a loop that waits for a kernel's result would never end
 
@@ -30,13 +31,17 @@ class FakeGpuTensors(TorchFunctionMode):
     ) -> Any:
         if func in _ANSWERS and (args[0].is_meta or _keeps_values(args[0])):
             return _ANSWERS[func]
+        kwargs = kwargs or {}
         if func is torch.device:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         if func is torch.Tensor.cuda:
             func, args, kwargs = torch.Tensor.to, (args[0], GPU), {}
         elif func is torch.Tensor.to:  # a number names a GPU
             args = tuple(GPU if type(value) is int else value for value in args)
-        if kwargs and type(kwargs.get("device")) is int:
+        elif func in _MADE_ALIKE and _is_plain_meta(*args, **kwargs):
+            # The same tensor, without the import of sympy that these begin with.
+            func, args = _Tensor.new_empty_strided, (args[0], args[0].shape, args[0].stride())
+        if type(kwargs.get("device")) is int:
             kwargs = kwargs | {"device": GPU}
 
         def call(device: torch.device, convert: Callable[[Any], Any] = lambda same: same) -> Any:
@@ -44,7 +49,7 @@ class FakeGpuTensors(TorchFunctionMode):
             positional, named = tree_map_only(torch.Tensor, convert, placed)
             return func(*positional, **named)
 
-        given = args, kwargs or {}
+        given = args, kwargs
         leaves = tree_leaves(given)
         unknown = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_meta]
         if not unknown:
@@ -96,6 +101,11 @@ def answer_for(properties: Mapping[str, int | str]) -> None:
     for name in ("Stream", "Event", "stream", "current_stream", "default_stream"):
         setattr(torch.cuda, name, _IdleStream)
     _Tensor.record_stream = lambda tensor, stream: None
+
+
+def _is_plain_meta(like: Any = None, /, **options: Any) -> bool:
+    is_meta = like is not None and like.is_meta
+    return is_meta and like.is_contiguous() and "memory_format" not in options
 
 
 def _keeps_values(value: Any) -> bool:
