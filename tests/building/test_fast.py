@@ -40,6 +40,7 @@ KERNELS = r"""
 #include <algorithm>
 #include "shapes.cuh"
 namespace cg = cooperative_groups;
+using namespace std;
 #define DEVICE __device__ __forceinline__
 #define CASE(N) case N: scaled<float, N><<<1, 32>>>(x); break;
 __constant__ float weights[4];
@@ -68,6 +69,7 @@ extern "C" void launch(float* x, int n) {
   cudaMemcpyToSymbol(table, &x, sizeof x);
   plain<<<blocks(n), dim3(1), n * 4>>>(x, n);
   switch (n) { CASE(1) CASE(2) }
+  if (kTile == 0) scaled<float, 4><<<1, 1>>>(x);
   cudaFuncSetAttribute(scaled<float, 3>, cudaFuncAttributeMaxDynamicSharedMemorySize, 65536);
   apply<Add, Mode::twice><<<1, 1>>>(x, Add{0.5f});
 }
@@ -75,7 +77,7 @@ extern "C" void on_host(double* out, float x, int n) {
   const double all[] = {
       abs(-x), exp(x), pow(x, n), sqrt(n), double(min(-n, 1u)), double(max(-1L, 1UL)), min(x, 0.1),
       max(x, NAN), double(sizeof(min(x, x))), double(sizeof(max(short(1), 'a'))), double(blocks(n)),
-      double(sizeof(Add)), __LINE__, double(sizeof __FILE__), SCALE};
+      double(sizeof(Add)), double(__LINE__), double(sizeof __FILE__), SCALE};
   std::copy(all, all + 15, out);
 }
 """
@@ -138,22 +140,22 @@ def kernels_in(ptx):
 @pytest.mark.nvcc
 def test_both_paths_give_the_same_code_and_an_edit_rebuilds_only_its_half(tmp_path, compiles):
     (ordinary, _), (fast, built) = library(kernels(), "ordinary"), library(kernels())
-    assert (built.path, built.reason, compiles()) == ("fast", None, ["c++", "nvcc", "nvcc"])
+    assert (built.path, built.reason, compiles()) == ("fast", None, ["c++", "c++", "nvcc", "nvcc"])
     expected = kernels_in(tmp_path / "k.ptx")
-    assert kernels_in(tmp_path / "half.ptx") == expected and len(expected) == 5
+    assert kernels_in(tmp_path / "half.ptx") == expected and len(expected) == 6
     assert on_host(fast) == on_host(ordinary)
 
     longer, _ = library(kernels(KERNELS.replace("// EDIT", "\n  x[2] = 1;\n")))
     assert compiles() == ["nvcc"]
     assert on_host(longer)[12] == on_host(fast)[12] + 2  # __LINE__
     library(kernels(KERNELS.replace("{0, 8}", "{0, 9}")))
-    assert compiles() == ["c++"]
+    assert compiles() == ["c++", "c++"]  # one of them finds the instances of templates
 
     for file in cache.cache_root().glob("*/*/half.o"):
         if b"kernelgauge_address_0_weights" in file.read_bytes():
             file.write_bytes(file.read_bytes()[:-100])
     assert on_host(library(kernels(KERNELS + "\nint more;"))[0]) == on_host(ordinary)
-    assert compiles() == ["c++", "nvcc"]
+    assert compiles() == ["c++", "c++", "nvcc"]
 
 
 @pytest.mark.gpu
@@ -189,6 +191,10 @@ def test_a_macro_that_a_half_would_see_otherwise_leads_to_the_ordinary_build(sou
         ("__global__ void k() {}\nvoid f() {\n  k(); }", "k.cu:4: a __global__ function call must be configured"),
         ("struct S { __device__ int g() { return 1; } };\nint f() { return S().g(); }", "k.cu:3: calling a __device__ function"),
         ("__global__ void k() {\n  nope(); }", 'k.cu:3: identifier "nope" is undefined'),
+        ("template <class T> __global__ void k(T* x) {\n  float* y = x; }\nvoid f(double* x) { if (sizeof *x == 4) k<<<1, 1>>>(x); }", 'k.cu:3: a value of type "double *"'),
+        ("#include <vector>\nvoid f(double n) { std::vector<long> sizes = {1, n}; }", "k.cu:3: invalid narrowing"),
+        ("void f() {\n  int sizes[] = {1e3}; }", "k.cu:3: narrowing"),
+        ("#include <vector>\nusing namespace std;\nconstexpr int vector = 3;\n__global__ void k(int* x) { *x = vector; }", 'k.cu:5: "vector" is ambiguous'),
     ],
 )  # fmt: skip
 def test_an_error_is_the_ordinary_builds(source, message):
@@ -262,7 +268,7 @@ def test_a_module_of_declarations_is_compiled_with_the_host_half(compiles):
     links = ["-lc10", "-ltorch_cpu", "-ltorch_python", str(toolchain.library_file("cudart_static"))]
     file = fast_library(Plan(commands, texts.get, "", ["c++", "-shared", "-o", LIBRARY], links, "library"), 120)  # fmt: skip
     assert cpp_extension._import_module_from_library("library", file.parent, True).count(X) == 4
-    assert compiles() == ["c++", "nvcc"] and b"kIN3c104HalfE" in file.read_bytes()
+    assert compiles() == ["c++", "c++", "nvcc"] and b"kIN3c104HalfE" in file.read_bytes()
 
 
 def test_torchs_steps_take_the_arguments_that_we_pass():

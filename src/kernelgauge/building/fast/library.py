@@ -14,7 +14,7 @@ from kernelgauge.building.fast.flags import Flags, read_command
 from kernelgauge.building.fast.splitting import LIBRARY_NAMESPACES
 from kernelgauge.building.fast.steps import CompileFailed, Steps, made, our_headers
 from kernelgauge.building.fast.tokens import Declined, Token, names_in, render, with_headers
-from kernelgauge.building.fast.units import MODULE, Unit, undefined_symbols
+from kernelgauge.building.fast.units import MODULE, Unit, symbols_of
 from kernelgauge.building.recipe import LIBRARY
 from kernelgauge.errors import BuildTimeout, UnavailableError
 from kernelgauge.formats.base import digest
@@ -174,7 +174,7 @@ def _empty_libraries(names: list[str], compiler: str, steps: Steps) -> Path:
 def _require_definitions(units: list[Unit], library: Path, steps: Steps) -> None:
     """A missing function shows only on loading, and the ordinary build may have had it."""
     names = {name for unit in units for name in names_in(unit.tokens)}
-    for symbol in undefined_symbols([library], steps):
+    for symbol in symbols_of(library, "--undefined-only", steps):
         parts = re.match(r"(?:\w+ )?((?:\w+::)*\w+)[<(]", symbol)
         path = parts[1].split("::") if parts else [""]
         if path[0] not in LIBRARY_NAMESPACES and names.issuperset(path):

@@ -7,6 +7,8 @@ Leaving something out of a half mostly ends in a compile error, and so in the or
 checks here are for the cases in which a name would mean something else instead.
 """
 
+import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from kernelgauge.building.fast.declarations import (
@@ -43,6 +45,13 @@ _INLINE = {"static", "inline", "constexpr", "template", "__forceinline__", "__in
 # nvcc gives host code overloads of these that the C++ library lacks.
 _CUDA_MATH = {"exp10", "sincos", "j0", "j1", "jn", "y0", "y1", "yn", "copysign"}
 _CUDA_MATH |= {"rsqrt", "sinpi", "cospi"}
+# GCC works these out at compile time, and nvcc may refuse to.
+_FOLDED = re.compile(
+    r"(a?(sin|cos|tan)h?|atan2|exp(2|m1)?|log(2|10|1p)?|pow|sqrt|cbrt|hypot|erfc?|[lt]gamma"
+    r"|f(abs|min|max|mod|ma)|floor|ceil|l*round|trunc)[fl]?|strlen"
+)
+TEMPLATE_ATTRIBUTE, TEMPLATE_BODY = "KERNELGAUGE_TEMPLATE_ATTRIBUTE", "KERNELGAUGE_TEMPLATE_BODY"
+"""Macros on each kernel template of the host half, which its command must define."""
 _HIDDEN = '__attribute__((visibility("hidden")))'  # so that a missing definition fails the link
 
 
@@ -61,10 +70,11 @@ class Split:
         self._host_only = [each for each in others if each not in self._device_only]
         self._check_macros(tokens)
         self._check_kernels()
+        self._check_namespaces()
 
         roots = [each for each in self._shared if self._belongs_on_device(each)]
         self._on_device = self._closure([*self._kernels, *self._device_only, *roots], ())
-        self.host = list(self._host_half())
+        self.host = [*self._host_half(), *self._clashes_with_std(tokens)]
         self.device([])  # so that it declines before anything is compiled
 
     @property
@@ -160,6 +170,17 @@ class Split:
             else:
                 yield from _lasting_directives(each.tokens)
 
+    def _clashes_with_std(self, tokens: Sequence[Token]) -> list[Token]:
+        """Host code that fails if device code declares a name that `using namespace std` brings
+        too. The device half lacks most of the headers that would make it ambiguous.
+        """
+        if "using namespace std ;" not in " ".join(self.macros.expanded(tokens)):
+            return []
+        declaring = (each for each in self._on_device if not _is_using_directive(each))
+        names = {name for each in declaring for name in each.names[-1:]} - {"operator"}
+        inside = " ".join(f"namespace {name} {{}}" for name in sorted(names))
+        return tokenize(f"namespace std {{ {inside} }}", "using namespace std")
+
     def _is_host_root(self, each: Declaration) -> bool:
         """No name leads to an operator or a using-directive. And no code may go uncompiled."""
         if _is_using_directive(each):
@@ -235,6 +256,11 @@ class Split:
                 if is_whole or self.macros.reach([name]) & {"{", ";", "__global__"}:
                     raise Declined(f"the macro {name} makes declarations")
         names = names_in(tokens)
+        changed = (t.words[1:2] for t in tokens if t.directive in ("define", "undef"))
+        if switches := [
+            word.text for words in changed for word in words if "CUDA_NO_" in word.text
+        ]:
+            raise Declined(f"it changes {switches[0]}, which torch's headers have read by then")
         if "__managed__" in names:
             raise Declined("it has a __managed__ variable")
         pastes = any(token.text == "##" for body in self.macros.bodies.values() for token in body)
@@ -248,6 +274,11 @@ class Split:
         defined = {each.names[-1] for each in self._kernels if each.body is not None}
         if undefined := self.templates - defined:
             raise Declined(f"the kernel template {min(undefined)} is defined elsewhere")
+
+    def _check_namespaces(self) -> None:
+        for words in ([token.text for token in each.tokens] for each in self._all):
+            if words[0] == "namespace" and words[-1] == "{" and words[1] in TORCH_NAMESPACES:
+                raise Declined(f"it has code in the namespace {words[1]}, which adds overloads")
 
     def _check_device(self, words: list[str]) -> None:
         # A function of tensors is no candidate for a kernel's call, but it can hide others.
@@ -289,6 +320,14 @@ class Split:
                 raise Declined(f"the host function {word} is launched")
             if word in _CUDA_MATH and after == "(":
                 raise Declined(f"host code calls {word}, which nvcc overloads")
+        self._check_constants(self.macros.expanded(t for form in forms.values() for t in form))
+
+    def _check_constants(self, words: list[str]) -> None:
+        for at, word in enumerate(words):
+            if word in ("constexpr", "static_assert") and words[at - 1] != "if":
+                statement = itertools.takewhile(";".__ne__, words[at:])
+                if folded := sorted(filter(_FOLDED.fullmatch, self.macros.reach(statement))):
+                    raise Declined(f"a constant on the host comes from {folded[0]}")
 
 
 def _windows(words: list[str]) -> Iterator[tuple[str, str, str, str]]:
@@ -356,13 +395,18 @@ def _kernel_declaration(kernel: Declaration) -> Iterator[Token]:
     if kernel.head[0] == "template" and kernel.tokens[1].text != "<":  # an explicit instantiation
         return
     tokens, at = _as_declaration(kernel), 0
+    is_template = kernel.head[0] == "template" and kernel.tokens[2].text != ">"
+    attributes = _HIDDEN
+    if is_template and kernel.body is not None:
+        attributes += f" {TEMPLATE_ATTRIBUTE}"
+        tokens[kernel.body] = tokens[kernel.body].replaced(TEMPLATE_BODY)
     while at < len(tokens):
         token = tokens[at]
         if token.text in KERNEL_ATTRIBUTES and tokens[at + 1].text == "(":
             at = closing(tokens, at + 1)
         if token.text in {*KERNEL_ATTRIBUTES, "static", "inline", "__grid_constant__"}:
             token = token.replaced("")
-        yield token.replaced(_HIDDEN) if token.text == "__global__" else token
+        yield token.replaced(attributes) if token.text == "__global__" else token
         at += 1
 
 

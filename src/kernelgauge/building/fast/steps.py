@@ -56,7 +56,7 @@ class Steps:
     def object_of(self, source: str, command: Sequence[str], versions: object) -> Path:
         def make(folder: Path) -> None:
             (folder / "half").write_text(source, encoding="utf-8", errors="surrogateescape")
-            self.run([*command, "-w", "-c", "half", "-o", "half.o"], folder)
+            self.run([*command, "-c", "half", "-o", "half.o"], folder)
 
         return made("objects", [source, command, versions, our_headers()], make) / "half.o"
 

@@ -10,7 +10,7 @@ from kernelgauge.building.fast import headers
 from kernelgauge.building.fast.declarations import Macros, declarations
 from kernelgauge.building.fast.flags import Flags
 from kernelgauge.building.fast.preparing import BINDER, SLIM, TENSORS, Prepared
-from kernelgauge.building.fast.splitting import Split
+from kernelgauge.building.fast.splitting import TEMPLATE_ATTRIBUTE, TEMPLATE_BODY, Split
 from kernelgauge.building.fast.steps import FEWER_COLLECTIONS, INCLUDE, Steps
 from kernelgauge.building.fast.tokens import (
     Declined,
@@ -24,6 +24,10 @@ from kernelgauge.building.fast.tokens import (
 
 MODULE = "kernelgauge_extension"
 """Every module is compiled under this name. It gets its own when it is linked."""
+
+_DECLARING = [f"-D{TEMPLATE_ATTRIBUTE}=", f"-D{TEMPLATE_BODY}=;"]
+# GCC then emits every instance that the code names, as nvcc does, also in a branch never taken.
+_DEFINING = [f"-D{TEMPLATE_ATTRIBUTE}=__attribute__((used))", f"-D{TEMPLATE_BODY}={{}}"]
 
 # torch/extension.h declares these, and a stand-in would lack them or find ATen's instead.
 _WHOLE_FRONTEND = re.compile(
@@ -111,23 +115,23 @@ class Unit:
         prepared = [functools.partial(each.file, steps) for each in self.preparation()]
         real = functools.cache(lambda: self._real(self.binding, steps))
 
-        def host() -> list[Path]:
+        def host(templates: list[str] = _DECLARING) -> Path:
             header = ["-include", str(prepared[0]())] if prepared else []
             command = [*self.flags.for_host(), f"-I{INCLUDE}", FEWER_COLLECTIONS, *header]
-            made = compile_(self._host_source(real), command)
-            if self.split and self.split.templates:
-                return [made, device(self._instances(made, steps))]
-            return [made]
+            # In a list of values, nvcc rejects a narrowing that GCC only warns of.
+            command += ["-Werror=narrowing", *templates] if self.split else []
+            return compile_(self._host_source(real), command)
 
-        def device(instances: Sequence[str]) -> Path:
-            return compile_(self._device_source(instances, real(), steps), self.flags.for_device())
-
-        def checks() -> list[Path]:
+        def device() -> list[Path]:
             self._check_host_macros(real, steps)
-            return [device([])] if self.split and not self.split.templates else []
+            if not self.split:
+                return []
+            instances = self._instances(host(_DEFINING), steps) if self.split.templates else []
+            source = self._device_source(instances, real(), steps)
+            return [compile_(source, self.flags.for_device())]
 
-        others, own, *binders = steps.together(checks, host, *prepared[1:])
-        return [*own, *others, *binders]
+        others, own, *binders = steps.together(device, host, *prepared[1:])
+        return [own, *others, *binders]
 
     def line_function(self) -> str:
         """For the link: from the host half's line numbers to the user's."""
@@ -231,18 +235,18 @@ class Unit:
     def _instances(self, host: Path, steps: Steps) -> list[str]:
         assert self.split, "only a split file has kernels"
         found = []
-        for symbol in undefined_symbols([host], steps):
+        for symbol in symbols_of(host, "--defined-only", steps):
             parts = re.fullmatch(r"void ((?:\w+::)*(\w+)<.*>)(\(.*\))", symbol)
             if parts and parts[2] in self.split.templates:
                 found.append(f"static_cast<void (*){parts[3]}>(&::{parts[1]})")
         return found
 
 
-def undefined_symbols(files: Sequence[Path], steps: Steps) -> list[str]:
-    """Demangled, and as code outside any unnamed namespace would spell them."""
+def symbols_of(file: Path, which: str, steps: Steps) -> list[str]:
+    """Demangled, and as code outside any unnamed namespace would spell them. `which` is for nm."""
     with tempfile.TemporaryDirectory() as scratch:
-        listed = steps.run(["nm", "--undefined-only", "-C", *map(str, files)], Path(scratch))
-    return re.findall(r"^\s+[Uw] (.+)", listed.replace("(anonymous namespace)::", ""), re.MULTILINE)
+        listed = steps.run(["nm", which, "-C", str(file)], Path(scratch))
+    return re.findall(r"(?m)^\w* +\w (.+)", listed.replace("(anonymous namespace)::", ""))
 
 
 def _with_module_renamed(tokens: list[Token], module: str) -> tuple[list[Token], str | None]:
