@@ -20,6 +20,7 @@ from kernelgauge.building.fast.declarations import (
     declarations,
     place,
 )
+from kernelgauge.building.fast.launches import with_plain_launches
 from kernelgauge.building.fast.tokens import (
     CONTINUES_CONDITION,
     OPENS_CONDITION,
@@ -160,13 +161,13 @@ class Split:
         self._check_host(forms)
         for each in self._all:
             if each.is_structure:
-                yield from _with_plain_launches(self._structure(each))
+                yield from with_plain_launches(self._structure(each))
             elif each in self._kernels:
                 yield from _kernel_declaration(each)
             elif each in self._variables:
                 yield from self._variable_reference(each)
             elif each in forms:
-                yield from _with_plain_launches(forms[each])
+                yield from with_plain_launches(forms[each])
             else:
                 yield from _lasting_directives(each.tokens)
 
@@ -256,11 +257,9 @@ class Split:
                 if is_whole or self.macros.reach([name]) & {"{", ";", "__global__"}:
                     raise Declined(f"the macro {name} makes declarations")
         names = names_in(tokens)
-        changed = (t.words[1:2] for t in tokens if t.directive in ("define", "undef"))
-        if switches := [
-            word.text for words in changed for word in words if "CUDA_NO_" in word.text
-        ]:
-            raise Declined(f"it changes {switches[0]}, which torch's headers have read by then")
+        for token in tokens:
+            if switch := re.match(r"(?:define|undef) (\w*CUDA_NO_\w+)", spelled(token.words)):
+                raise Declined(f"it changes {switch[1]}, which torch's headers have read by then")
         if "__managed__" in names:
             raise Declined("it has a __managed__ variable")
         pastes = any(token.text == "##" for body in self.macros.bodies.values() for token in body)
@@ -408,48 +407,3 @@ def _kernel_declaration(kernel: Declaration) -> Iterator[Token]:
             token = token.replaced("")
         yield token.replaced(attributes) if token.text == "__global__" else token
         at += 1
-
-
-def _with_plain_launches(tokens: Iterable[Token]) -> list[Token]:
-    """`k<<<c>>>(a)` becomes `Launch{c} ? (void)0 : k(a)`, which is what nvcc makes of it.
-
-    Unlike parentheses, braces leave the commas in sight of any macro around the launch.
-    """
-    done: list[Token] = []
-    pending = list(tokens)
-    at = 0
-    while at < len(pending):
-        token = pending[at]
-        if token.directive == "define":
-            token = token._replace(words=tuple(_with_plain_launches(token.words)))
-        if token.text != "<<<":
-            done.append(token)
-            at += 1
-            continue
-        start, end = _callee_start(done), at
-        while [t.text for t in pending[end : end + 4]] != [">", ">", ">", "("]:
-            if end == len(pending) or start is None:
-                raise Declined(f"the launch at {place(token)} is of an unusual form")
-            end = (closing(pending, end) if pending[end].text in BRACKETS else end) + 1
-        callee = spelled(done[start:])
-        done[start:] = [token.replaced("kernelgauge::Launch{"), *pending[at + 1 : end]]
-        done.append(pending[end].replaced(f"}} ? (void)0 : {callee}"))
-        at = end + 3
-    return done
-
-
-def _callee_start(tokens: list[Token]) -> int | None:
-    """Where the name at the end of the tokens starts, with its namespace and template arguments."""
-    at, angles, brackets = len(tokens) - 1, 0, 0
-    while at >= 0 and (angles or tokens[at].text == ">"):
-        word = tokens[at].text
-        brackets += (word == ")") - (word == "(")
-        if not brackets:
-            angles += (word == ">") - (word == "<")
-        at -= 1
-    if at < 0 or not tokens[at].text.isidentifier():
-        return None
-    while at and tokens[at - 1].text in ("::", "##"):
-        is_name = at > 1 and tokens[at - 2].text.isidentifier()
-        at -= 2 if is_name and tokens[at - 2].text not in ("else", "return", "do") else 1
-    return None if at and tokens[at - 1].text in (".", "->") else at
