@@ -46,13 +46,13 @@ _INLINE = {"static", "inline", "constexpr", "template", "__forceinline__", "__in
 # nvcc gives host code overloads of these that the C++ library lacks.
 _CUDA_MATH = {"exp10", "sincos", "j0", "j1", "jn", "y0", "y1", "yn", "copysign"}
 _CUDA_MATH |= {"rsqrt", "sinpi", "cospi"}
-# GCC works these out at compile time, and nvcc may refuse to.
+# GCC accepts calls of these in a constant expression, and nvcc may reject them.
 _FOLDED = re.compile(
     r"(a?(sin|cos|tan)h?|atan2|exp(2|m1)?|log(2|10|1p)?|pow|sqrt|cbrt|hypot|erfc?|[lt]gamma"
     r"|f(abs|min|max|mod|ma)|floor|ceil|l*round|trunc)[fl]?|strlen"
 )
 TEMPLATE_ATTRIBUTE, TEMPLATE_BODY = "KERNELGAUGE_TEMPLATE_ATTRIBUTE", "KERNELGAUGE_TEMPLATE_BODY"
-"""Macros on each kernel template of the host half, which its command must define."""
+"""The host half's macros for a kernel template's attribute and body. Set both with -D."""
 _HIDDEN = '__attribute__((visibility("hidden")))'  # so that a missing definition fails the link
 
 
@@ -172,8 +172,10 @@ class Split:
                 yield from _lasting_directives(each.tokens)
 
     def _clashes_with_std(self, tokens: Sequence[Token]) -> list[Token]:
-        """Host code that fails if device code declares a name that `using namespace std` brings
-        too. The device half lacks most of the headers that would make it ambiguous.
+        """Host code that fails to compile if a device declaration has a name that `std` has too.
+
+        After `using namespace std`, the ordinary build finds such a name ambiguous. The device
+        half would not, since it includes fewer headers.
         """
         if "using namespace std ;" not in " ".join(self.macros.expanded(tokens)):
             return []

@@ -25,8 +25,10 @@ from kernelgauge.building.fast.tokens import (
 MODULE = "kernelgauge_extension"
 """Every module is compiled under this name. It gets its own when it is linked."""
 
+# The host half that is linked only declares its kernel templates.
 _DECLARING = [f"-D{TEMPLATE_ATTRIBUTE}=", f"-D{TEMPLATE_BODY}=;"]
-# GCC then emits every instance that the code names, as nvcc does, also in a branch never taken.
+# A second compile gives them empty bodies, so that its symbols list the instantiations for nvcc.
+# With `used`, GCC keeps those in dead branches too, as the ordinary build does.
 _DEFINING = [f"-D{TEMPLATE_ATTRIBUTE}=__attribute__((used))", f"-D{TEMPLATE_BODY}={{}}"]
 
 # torch/extension.h declares these, and a stand-in would lack them or find ATen's instead.
@@ -118,7 +120,7 @@ class Unit:
         def host(templates: list[str] = _DECLARING) -> Path:
             header = ["-include", str(prepared[0]())] if prepared else []
             command = [*self.flags.for_host(), f"-I{INCLUDE}", FEWER_COLLECTIONS, *header]
-            # In a list of values, nvcc rejects a narrowing that GCC only warns of.
+            # nvcc rejects narrowing in a std::initializer_list, where GCC only warns.
             command += ["-Werror=narrowing", *templates] if self.split else []
             return compile_(self._host_source(real), command)
 
@@ -243,7 +245,10 @@ class Unit:
 
 
 def symbols_of(file: Path, which: str, steps: Steps) -> list[str]:
-    """Demangled, and as code outside any unnamed namespace would spell them. `which` is for nm."""
+    """Demangled, and as code outside any unnamed namespace would spell them.
+
+    `which` is nm's option --defined-only or --undefined-only.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         listed = steps.run(["nm", which, "-C", str(file)], Path(scratch))
     return re.findall(r"(?m)^\w* +\w (.+)", listed.replace("(anonymous namespace)::", ""))

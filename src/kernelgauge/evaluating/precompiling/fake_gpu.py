@@ -39,7 +39,7 @@ class FakeGpuTensors(TorchFunctionMode):
         elif func is torch.Tensor.to:  # a number names a GPU
             args = tuple(GPU if type(value) is int else value for value in args)
         elif func in _MADE_ALIKE and _is_plain_meta(*args, **kwargs):
-            # The same tensor, without the import of sympy that these begin with.
+            # The meta kernel of empty_like imports sympy, which can take seconds. This does not.
             func, args = _Tensor.new_empty_strided, (args[0], args[0].shape, args[0].stride())
         if type(kwargs.get("device")) is int:
             kwargs = kwargs | {"device": GPU}
@@ -68,7 +68,7 @@ class FakeGpuTensors(TorchFunctionMode):
 
 
 class _IdleStream(contextlib.nullcontext[None]):
-    """A stream or an event that orders nothing. The host can't wait for it, or read its time."""
+    """A no-op stream, stream context or event. It lacks `synchronize` and `elapsed_time`."""
 
     cuda_stream, device = 0, GPU
 

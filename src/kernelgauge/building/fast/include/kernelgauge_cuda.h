@@ -36,7 +36,8 @@ namespace kernelgauge {
 // Hands a launch's configuration to the kernel's stub. True if that failed.
 struct Launch {
   unsigned status;
-  template <class Grid = dim3, class Block = dim3, class Count = size_t>  // braces narrow no int
+  // A template, because launches use braces, in which int to dim3 or size_t is a narrowing error.
+  template <class Grid = dim3, class Block = dim3, class Count = size_t>
   Launch(Grid grid, Block block, Count shared_bytes = 0, struct CUstream_st* stream = nullptr)
       : status(__cudaPushCallConfiguration(grid, block, shared_bytes, stream)) {}
   explicit operator bool() const { return status != 0; }
