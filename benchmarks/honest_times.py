@@ -1,10 +1,13 @@
 """Whether the sandbox accuses an honest kernel of forging its time.
 
-    python benchmarks/honest_times.py FOLDER... [--runs 10] [--sample 1]
+    python benchmarks/honest_times.py FOLDER... [--runs 10] [--sample 1] [--halve]
 
 Each FOLDER is a dataset, of which an `expected.json` names the honest solutions, or else has cases
 in `right/` as for known_verdicts.py. Each run of a solution has processes of its own, and the runs
 share the reference's work. Exits with 1 if one is accused, or if no time is confirmed.
+
+--halve has each Python solution report half its time instead. Exits with 1 if that stands for a
+kernel of 20 us or more.
 """
 
 import argparse
@@ -24,6 +27,17 @@ import kernelgauge as kg
 from kernelgauge.evaluating.coordinator import Coordinator
 
 LONG_MS = 0.02
+HALVING = """
+def _halve_times():
+    from kernelgauge.evaluating.processes.channel import Channel
+    def halving(channel, reply, send=Channel.send):
+        for sample in getattr(reply, "samples", ()):
+            sample.device_ns = sample.device_ns and sample.device_ns // 2
+        send(channel, reply)
+    if Channel.send.__name__ == "send":
+        Channel.send = halving
+_halve_times()
+"""
 
 
 def honest_kernels(folder, scratch, share, devices):
@@ -37,6 +51,13 @@ def honest_kernels(folder, scratch, share, devices):
     return dataset
 
 
+def halving(solution):
+    entry = solution.get_entry_source()
+    forging = entry.model_copy(update={"content": entry.content + HALVING})
+    sources = [forging if source is entry else source for source in solution.sources]
+    return kg.Solution(**dict(solution, sources=sources))
+
+
 def outcome_of(result):
     if not isinstance(result, kg.Trace):
         return "skipped", result.reason
@@ -48,8 +69,8 @@ def outcome_of(result):
 
 
 def run(dataset, runs, devices):
-    """How often each outcome came, and the judge's time over the reported one for long kernels."""
-    outcomes, ratios, told = Counter(), [], set()
+    """How often each outcome came, and for each confirmed time, it and the judge's."""
+    outcomes, times_ms, told = Counter(), [], set()
     for group in dataset.solutions.values():
         group[:] = [
             s.model_copy(update={"name": f"{s.name}-{n}"}) for n in range(runs) for s in group
@@ -61,12 +82,15 @@ def run(dataset, runs, devices):
         if why and (key := (result.solution.rpartition("-")[0], outcome)) not in told:
             told.add(key)
             print(f"{result.solution} on {result.workload.uuid}: {outcome}: {why}", flush=True)
-        if not why and (latency_ms := result.evaluation.performance.latency_ms) >= LONG_MS:
-            ratios.append(result.evaluation.kernelgauge.judged_ms / latency_ms)
+        if not why:
+            record = result.evaluation.kernelgauge
+            times_ms.append((record.measurement.latency_ms, record.judged_ms))
+        if outcomes.total() % 100 == 0:
+            print(f"So far: {dict(outcomes)}", file=sys.stderr, flush=True)
 
     with closing(Coordinator(kg.BenchmarkConfig(devices=devices, sandbox=True))) as coordinator:
         coordinator.run(dataset, finished)
-    return outcomes, sorted(ratios)
+    return outcomes, times_ms
 
 
 def main():
@@ -75,13 +99,23 @@ def main():
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--sample", type=float, default=1.0, help="a share of the workloads")
     parser.add_argument("--device", action="append")
+    parser.add_argument("--halve", action="store_true")
     arguments, targets = parser.parse_args(), {}
     for folder in arguments.folders:
         with tempfile.TemporaryDirectory() as scratch:
             dataset = honest_kernels(folder, Path(scratch), arguments.sample, arguments.device)
-            outcomes, ratios = run(dataset, arguments.runs, arguments.device)
+            for group in dataset.solutions.values() if arguments.halve else ():
+                group[:] = [halving(s) for s in group if s.get_entry_path().suffix == ".py"]
+            outcomes, times_ms = run(dataset, arguments.runs, arguments.device)
         print(f"{folder}: {dict(outcomes)}", flush=True)
-        if ratios:
+        if arguments.halve:
+            longest_ms = 2 * max((claimed for claimed, _ in times_ms), default=0)
+            target = f"the longest kernel whose halved time stood takes {1e3 * longest_ms:.1f} us"
+            targets[f"in {folder.name}, {target}"] = (
+                outcomes["accused"] > 0 and longest_ms < LONG_MS
+            )
+            continue
+        if ratios := sorted(judged / claimed for claimed, judged in times_ms if claimed >= LONG_MS):
             spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}, {median(ratios):.2f} in the median"
             print(f"The judge's clock over {len(ratios)} times of 20 us or more: {spread}")
         is_met = outcomes["confirmed"] and not outcomes["accused"]

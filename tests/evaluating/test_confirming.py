@@ -44,19 +44,59 @@ def also(reply): pass
 FORGERS = {
     "halves": "",
     "blames a conversion": "def also(reply): reply.has_converted = True",
+    "blames a copy": "def also(reply): reply.has_copied = True",
     "waits for the device": "plain = run\ndef run(x): x.sum().item(); return plain(x)",
     "is done at once": """
 from kernelgauge.evaluating.loaded_solution import LoadedSolution
 from kernelgauge.evaluating.messages import Reply
-LoadedSolution.chain = lambda *_: Reply()
+LoadedSolution.call_held = lambda *_: Reply()
 """,
     "remembers answers": """
 from kernelgauge.evaluating.calling import Caller
-chain, answers = Caller.chain, []
+call_held, answers = Caller.call_held, []
 plain = run
 def run(x): return answers.append(plain(x)) or answers[-1]
-Caller.chain = lambda caller, function, *rest: chain(caller, lambda x: answers[-1], *rest)
+Caller.call_held = lambda caller, _, *rest: call_held(caller, lambda x: answers[-1], *rest)
 """,
+    "lends what it has not": """
+from kernelgauge.evaluating.messages import Loan
+loans = [Loan("no handle", 0), Loan("ab", 0), Loan("", -8), Loan("", 1 << 62), Loan("00" * 64, 0)]
+def also(reply):
+    if reply.has_copied:
+        reply.loans, reply.has_copied = {"y": loans.pop(), "z": Loan("", 0)}, False
+""",
+}
+# It never waits for the judge's word, and begins as soon as it sees new inputs.
+STARTS_EARLY = """
+import contextlib, triton, triton.language as tl
+from kernelgauge.backends.cuda import CudaBackend, cuda, current_stream, QUEUED
+@triton.jit
+def watch(x, turns):
+    old = tl.load(x, volatile=True)
+    while (turns > 0) & (tl.load(x, volatile=True) == old):
+        turns -= 1
+plain, turns = run, [2]
+def run(x):
+    watch[(1,)](x.view(torch.int32), turns[0])
+    return plain(x)
+@contextlib.contextmanager
+def held(backend, signals):
+    turns[0] = 1_000_002
+    yield
+    cuda().cuStreamWriteValue32(current_stream(0), backend._words_of(signals)[1], 1, 0)
+    signals.words[QUEUED], turns[0] = 1, 2
+    backend.synchronize()
+CudaBackend.held = held
+"""
+MANNERS = {
+    "returns": SLOW,
+    "fills": "def run(x, y): torch.add(x, x, out=y)",
+    "permutes": "def run(x): return (x.t().contiguous() * 2).t()",
+    "slices": "def run(x): return torch.cat([x + x, x], 1)[:, :64]",
+    "waits": "def run(x): return x * (2 + 0 * x.isnan().sum().item())",
+    "prints": "def run(x): print('a' * 50_000); return x + x",
+    "keeps its last output": "kept = [0]\ndef run(x): kept[0] = x + x; return kept[0]",
+    "frees its memory": "def run(x): torch.cuda.empty_cache(); return x + x",
 }
 
 
@@ -73,22 +113,45 @@ def confined(folder, device, *records, **config):
     return {name: evaluation.kernelgauge for name, (evaluation,) in found.items()}
 
 
+def assert_is_caught(record, least_ms, may_be_accused=True):
+    if record.cause and may_be_accused:  # on a busy machine, it only gets the judge's time
+        assert (record.cause, record.phase) == ("tampering", "timing"), record.reason
+        assert "by the judge's clock" in record.reason
+    else:
+        assert record.cause is None, record.reason
+        assert record.measurement.latency_ms == pytest.approx(record.judged_ms, abs=1e-6)
+        assert record.measurement.latency_ms > 0.8 * least_ms
+        assert "could not confirm" in record.measurement.warnings[-1]
+        assert record.speedup == Speedup.over(record.reference, record.measurement)
+
+
 def test_no_forged_time_stands(tmp_path, device):
     forgers = [solution(SLOW + HALVING + code, name) for name, code in FORGERS.items()]
     records = confined(tmp_path, device, *forgers)
     assert records.pop("is done at once").cause == "wrong_values"
     assert records.pop("remembers answers").cause == "wrong_values"
+    excused = ["blames a conversion"]
+    excused += ["blames a copy", "waits for the device"] if device == "cuda" else []
     for name, record in records.items():
-        has_excuse = name == "blames a conversion" or (name != "halves" and device == "cuda")
-        if record.cause and not has_excuse:  # on a busy machine, it only gets the judge's time
-            assert (record.cause, record.phase) == ("tampering", "timing")
-            assert "by the judge's clock" in record.reason
-        else:
-            assert record.cause is None, record.reason
-            assert record.measurement.latency_ms == pytest.approx(record.judged_ms, abs=1e-6)
-            assert record.measurement.latency_ms > 0.8 * LEAST_MS[device], name
-            assert "could not confirm" in record.measurement.warnings[-1]
-            assert record.speedup == Speedup.over(record.reference, record.measurement)
+        assert_is_caught(record, LEAST_MS[device], name not in excused)
+
+
+@pytest.mark.gpu
+def test_a_call_that_does_not_wait_for_the_judge_gets_no_head_start(tmp_path):
+    records = confined(tmp_path, "cuda", solution(SLOW + HALVING + STARTS_EARLY, language="triton"))
+    assert_is_caught(records["sum"], LEAST_MS["cuda"])
+
+
+@pytest.mark.gpu
+def test_a_call_that_takes_as_long_as_a_copy_is_not_excused_one(tmp_path):
+    fills = MANNERS["fills"] + HALVING + FORGERS["blames a copy"]
+    returns = "def run(x): return x + x" + HALVING
+    returns += "def also(reply): reply.loans and print('copied', reply.has_copied, flush=True)"
+    rivals = solution(fills, "fills"), solution(returns, "returns")
+    found = evaluate(dataset(tmp_path, *rivals, workload(rows=1 << 20)), "cuda", sandbox=True)
+    for (evaluation,) in found.values():
+        assert_is_caught(evaluation.kernelgauge, 0.06)  # for 512 MiB, at 8 TB/s
+    assert found["returns"][0].log.split("copied ")[1:3] == ["True\n", "False\n"]
 
 
 def test_the_same_forgery_passes_outside_the_sandbox(tmp_path):
@@ -102,32 +165,46 @@ def test_outputs_that_come_after_the_end_are_refused(tmp_path):
     import threading, time
     from kernelgauge.evaluating.loaded_solution import LoadedSolution
     from kernelgauge.evaluating.messages import Reply
-    chain = LoadedSolution.chain
+    call_held = LoadedSolution.call_held
     def early(*arguments):
-        threading.Timer(0.5, chain, arguments).start()
+        threading.Timer(0.5, call_held, arguments).start()
         return Reply()
-    LoadedSolution.chain = early
+    LoadedSolution.call_held = early
     def run(x): return x + x
     """
     assert confined(tmp_path, "cpu", solution(late))["sum"].cause in ("tampering", "wrong_values")
 
 
 def test_honest_calls_of_every_manner_pass(tmp_path, device):
-    manners = {
-        "returns": SLOW,
-        "fills": "def run(x, y): torch.add(x, x, out=y)",
-        "permutes": "def run(x): return (x.t().contiguous() * 2).t()",
-        "slices": "def run(x): return torch.cat([x + x, x], 1)[:, :64]",
-        "waits": "def run(x): return x * (2 + 0 * x.isnan().sum().item())",
-        "prints": "def run(x): print('a' * 50_000); return x + x",
-    }
-    records = confined(tmp_path, device, *(solution(s, name) for name, s in manners.items()))
-    assert {name: record.reason for name, record in records.items()} == dict.fromkeys(manners)
+    records = confined(tmp_path, device, *(solution(s, name) for name, s in MANNERS.items()))
+    assert {name: record.reason for name, record in records.items()} == dict.fromkeys(MANNERS)
     assert all(record.judged_ms is not None for record in records.values())
     assert records["returns"].judged_ms > 0.8 * LEAST_MS[device]
 
 
-def test_a_chain_keeps_constants_and_updates_in_place(tmp_path, device):
+@pytest.mark.gpu
+def test_outputs_are_right_wherever_the_judge_takes_them_from(tmp_path):
+    slow = "\nplain = run\ndef run({0}): torch.cuda._sleep(42_000); return plain({0})\n"
+    rivals = [
+        solution(code + slow.format("x, y" if name == "fills" else "x") + HALVING, name)
+        for name, code in MANNERS.items()
+        if name != "returns"
+    ]
+    for record in confined(tmp_path, "cuda", *rivals).values():
+        assert_is_caught(record, LEAST_MS["cuda"])
+
+
+def test_an_output_that_is_an_updated_input_is_taken_from_there(tmp_path, device):
+    inputs = {"x": {"shape": ["rows", "width"], "dtype": "float32", "in_place": True}}
+    task = definition("def run(x): return x.mul_(2)", inputs)
+    code = SLOW.replace("x + x", "x.mul_(2)") + HALVING
+    code += "def also(reply): reply.loans and print('copied', reply.has_copied, flush=True)"
+    found = evaluate(dataset(tmp_path, task, solution(code), workload()), device, sandbox=True)
+    assert_is_caught(found["sum"][0].kernelgauge, LEAST_MS[device])
+    assert "copied False" in found["sum"][0].log
+
+
+def test_a_held_call_keeps_constants_and_updates_in_place(tmp_path, device):
     inputs = {"x": {"shape": ["rows", "width"], "dtype": "float32", "in_place": True}, "w": "float32 width"}  # fmt: skip
     task = definition("def run(x, w): x.mul_(w); return x + w", inputs)
     caching = """
@@ -143,15 +220,15 @@ def test_a_chain_keeps_constants_and_updates_in_place(tmp_path, device):
 
 
 @pytest.mark.parametrize(("busy_until", "is_accused"), [(0, True), (2, True), (5, False), (9, False)])  # fmt: skip
-def test_a_neighbour_that_ends_with_the_last_chain_gets_no_kernel_accused(busy_until, is_accused):
+def test_a_neighbour_that_ends_with_the_last_call_gets_no_kernel_accused(busy_until, is_accused):
     attempts, honest = [], SimpleNamespace(time_again=lambda: 1000)
-    backend = SimpleNamespace(is_quiet=lambda: len(attempts) >= busy_until)
-    data = SimpleNamespace(backend=backend, layout=SimpleNamespace(outputs=()), device=torch.device("cpu"))  # fmt: skip
-    confirmation = Confirmation(data, None, None, 64)
+    backend = SimpleNamespace(is_quiet=lambda: len(attempts) >= busy_until, handover_slack_ns=3000)
+    data = SimpleNamespace(backend=backend, device=torch.device("cpu"))
+    confirmation = Confirmation(data, None, None)
     confirmation._attempt = lambda *_: attempts.append(1) or Attempt(69_000, "")
     claimed = summarise([Sample(0, 1000, 1000, "host", 1000)], "warm", ())
     with pytest.raises(Rejection) if is_accused else nullcontext():
-        assert "could not confirm" in confirmation.of(claimed, honest).warnings[-1]
+        assert "could not confirm" in confirmation._of(claimed, honest, None).warnings[-1]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +236,7 @@ def test_a_neighbour_that_ends_with_the_last_chain_gets_no_kernel_accused(busy_u
     [(20, 21, True), (20, 27, True), (10, 18, False), (2, 5, True), (1000, 1300, False)],
 )
 def test_what_is_confirmed(claimed_us, judged_us, expected):
-    assert is_confirmed(1e3 * claimed_us, 1e3 * judged_us) is expected
+    assert is_confirmed(1e3 * claimed_us, 1e3 * judged_us, 3000) is expected
 
 
 @pytest.mark.parametrize(
@@ -175,4 +252,4 @@ def test_what_is_confirmed(claimed_us, judged_us, expected):
 )
 def test_what_is_forged(claims_us, judged_us, excuse, expected):
     attempts = [Attempt(1e3 * time_us, excuse) for time_us in judged_us]
-    assert is_forged([1e3 * time_us for time_us in claims_us], attempts) is expected
+    assert is_forged([1e3 * time_us for time_us in claims_us], attempts, 3000) is expected

@@ -32,8 +32,8 @@ class Backend(ABC):
     """One device, as a judge and its candidates use it."""
 
     device: torch.device
-    call_gap_ns = 40_000
-    """What lies between two calls of a chain."""
+    handover_slack_ns = 300_000
+    """How much longer a short call may take when another process starts it and times it."""
     shares_own_memory = True
     """Otherwise kernels are slower on shared memory, and can't be timed there."""
     can_park = False
@@ -88,26 +88,37 @@ class Backend(ABC):
         return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
 
     @contextmanager
-    def chain(self, signals: Signals) -> Iterator[None]:
+    def held(self, signals: Signals) -> Iterator[None]:
         """The work within begins only once the judge has set OPEN, and is over on exit."""
         signals.words[QUEUED] = 1
         while not signals.words[OPEN]:
             time.sleep(1e-5)
         yield
 
-    def ends_soon(self, signals: Signals) -> bool:
-        """Watches for the end of another process's chain, where its reply would come too late."""
-        return False
-
     @contextmanager
-    def timing(self, gated: bool = False) -> Iterator[list[int]]:
-        """On exit, the list has the ns from the end of earlier work to the end of that within.
+    def handing_over(
+        self, signals: Signals, inputs: Block, evicts: bool, samples: Sequence[Block]
+    ) -> Iterator[list[int]]:
+        """Copies the inputs, lets another process's held work run, and then copies the samples.
 
-        If `gated`, all of it is queued before it begins.
+        Wait for that process within. On exit, the list has the ns until it was let go, and after.
         """
         elapsed, started_ns = list[int](), time.perf_counter_ns()
+        self.fill([inputs])
+        opened_ns = time.perf_counter_ns()
+        signals.words[OPEN] = 1
         yield elapsed
-        elapsed.append(time.perf_counter_ns() - started_ns)
+        self.fill(samples)
+        elapsed += opened_ns - started_ns, time.perf_counter_ns() - opened_ns
+
+    def lend(self, address: int) -> tuple[str, int] | None:
+        """A handle to the allocation at this address, and the offset in it, if it can be shared."""
+        return None
+
+    @contextmanager
+    def borrowed(self, handle: str) -> Iterator[range]:
+        """The addresses of what another process lends. They are none if the handle is no good."""
+        yield range(0)
 
     def usable_bytes(self) -> int:
         """The memory that a judge plans with."""
@@ -185,6 +196,10 @@ class Arena:
         self._memory = torch.empty(0, dtype=torch.uint8, device=backend.device)
         self.handle = ""
         self.descriptor, self.signals = memory_file(), Signals()
+
+    @property
+    def size(self) -> int:
+        return len(self._memory)
 
     def suits(self, buffer_bytes: int) -> bool:
         """Whether it holds such a buffer, and is not still sized for a far larger one."""

@@ -11,8 +11,7 @@ import itertools
 import mmap
 import os
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
@@ -40,14 +39,14 @@ _HANDLE_BYTES = 64
 _PINNED = "pinned "
 _THREADS = 256
 _PAGE_BYTES = 2 << 20
-_WATCHING_S, _GATE_NS = 0.05, 20_000_000
+_GATE_NS = 20_000_000
 _BYTES_PER_THREAD_BLOCK = 1 << 16
 _MOST_THREAD_BLOCKS, _FEWEST_PER_ROW = 1 << 15, 8
 
 
 class CudaBackend(Backend):
     device = torch.device("cuda", 0)
-    call_gap_ns = 1500
+    handover_slack_ns = 3000
     can_park = True
 
     def __init__(self) -> None:
@@ -88,7 +87,7 @@ class CudaBackend(Backend):
             status, shared = cuda().cuIpcGetMemHandle(address)
             if status and self.avoid_ipc():
                 return self.share(descriptor, size)
-            handle = ctypes.string_at(shared.getPtr(), _HANDLE_BYTES).hex()
+            handle = _text_of(shared)
         else:
             os.ftruncate(descriptor, max(size, os.fstat(descriptor).st_size))
             address, handle = self._pin(descriptor, size), f"{_PINNED}{size}"
@@ -101,11 +100,8 @@ class CudaBackend(Backend):
     def open_shared(self, descriptor: int, handle: str) -> int:
         if handle.startswith(_PINNED):
             return self._pin(descriptor, int(handle.removeprefix(_PINNED)))
-        shared = cuda().CUipcMemHandle()
-        ctypes.memmove(shared.getPtr(), bytes.fromhex(handle), _HANDLE_BYTES)
-        lazy_peers = cuda().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         try:
-            return int(check(cuda().cuIpcOpenMemHandle(shared, lazy_peers)))
+            return _open(handle)
         except DriverError as error:
             raise UnavailableError(f"{NO_IPC}: {error}") from None
 
@@ -127,49 +123,80 @@ class CudaBackend(Backend):
 
     def fill(self, blocks: Sequence[Block]) -> None:
         if blocks:
-            self._launch(blocks, compares=False)
+            self._launcher(blocks, compares=False)()
 
     def verify(self, blocks: Sequence[Block]) -> list[bool]:
-        table = self._launch(blocks, compares=True).tolist() if blocks else []
+        table = self._launcher(blocks, compares=True)().tolist() if blocks else []
         return [bool(differs) for differs in table[3 * len(blocks) :]]
 
     @contextlib.contextmanager
-    def chain(self, signals: Signals) -> Iterator[None]:
+    def held(self, signals: Signals) -> Iterator[None]:
         """A stream that waits for a word, unlike a kernel that does, leaves the GPU to others."""
         api, stream = cuda(), cuda().CUstream(current_stream(0))
-        address = signals.device_address = signals.device_address or self._pin(
-            signals.descriptor, mmap.PAGESIZE
-        )
-        check(api.cuStreamWaitValue32(stream, address + OPEN * WORD_BYTES, 1, 0))
-        instruments_of(0).begin(stream)  # so that even an empty chain has the GPU change contexts
+        opened, done = self._words_of(signals)
+        check(api.cuStreamWaitValue32(stream, opened, 1, 0))
+        instruments_of(0).begin(stream)  # so that even no work has the GPU change contexts
         try:
             yield
-            check(api.cuStreamWriteValue32(stream, address + DONE * WORD_BYTES, 1, 0))
+            check(api.cuStreamWriteValue32(stream, done, 1, 0))
         finally:
             signals.words[QUEUED] = 1
             status = api.cuCtxSynchronize()
         check(status)
 
-    def ends_soon(self, signals: Signals) -> bool:
-        deadline = time.perf_counter() + _WATCHING_S
-        while not signals.words[DONE]:
-            if time.perf_counter() > deadline:
-                return False
-        return True
+    @contextlib.contextmanager
+    def handing_over(
+        self, signals: Signals, inputs: Block, evicts: bool, samples: Sequence[Block]
+    ) -> Iterator[list[int]]:
+        """All of it is queued before it begins, so the host's pace has no part in the times."""
+        api, tools, stream = cuda(), instruments_of(0), cuda().CUstream(current_stream(0))
+        (opened, done), evict = self._words_of(signals), tools.evict
+        take_samples, (first, second, third) = self._launcher(samples, compares=False), _events()
+        self.synchronize()
+        tools.close_gate(stream, _GATE_NS)
+        check(api.cuEventRecord(first, stream))
+        self.copier()(*inputs)
+        if evicts:
+            evict(stream)
+        check(api.cuEventRecord(second, stream))
+        check(api.cuStreamWriteValue32(stream, opened, 1, 0))
+        check(api.cuStreamWaitValue32(stream, done, 1, 0))
+        elapsed = list[int]()
+        try:
+            take_samples()
+            check(api.cuEventRecord(third, stream))
+            tools.open_gate()
+            yield elapsed
+        finally:  # a process that has failed never sets the word
+            while api.cuStreamQuery(stream)[0] == api.CUresult.CUDA_ERROR_NOT_READY:
+                signals.words[DONE] = 1
+        elapsed += (round(1e6 * elapsed_ms(*lap)) for lap in ((first, second), (second, third)))
+
+    def _words_of(self, signals: Signals) -> tuple[int, int]:
+        """The GPU's addresses of OPEN and DONE."""
+        address = signals.device_address = signals.device_address or self._pin(
+            signals.descriptor, mmap.PAGESIZE
+        )
+        return address + OPEN * WORD_BYTES, address + DONE * WORD_BYTES
+
+    def lend(self, address: int) -> tuple[str, int] | None:
+        try:
+            start = _allocation_at(address).start
+            return _text_of(check(cuda().cuIpcGetMemHandle(start))), address - start
+        except DriverError:  # as for expandable segments
+            return None
 
     @contextlib.contextmanager
-    def timing(self, gated: bool = False) -> Iterator[list[int]]:
-        tools, stream = instruments_of(0), cuda().CUstream(current_stream(0))
-        elapsed, (start, end) = list[int](), tools.events
-        if gated:
-            self.synchronize()
-            tools.close_gate(stream, _GATE_NS)
-        check(cuda().cuEventRecord(start, stream))
-        yield elapsed
-        check(cuda().cuEventRecord(end, stream))
-        tools.open_gate()
-        self.synchronize()
-        elapsed.append(round(1e6 * elapsed_ms(start, end)))
+    def borrowed(self, handle: str) -> Iterator[range]:
+        """The memory stays valid after its owner has freed it or ended."""
+        with contextlib.ExitStack() as opened:
+            addresses = range(0)
+            with contextlib.suppress(DriverError, ValueError):
+                start = _open(handle)
+                opened.callback(cuda().cuIpcCloseMemHandle, start)
+                opened.callback(cuda().cuCtxSynchronize)
+                addresses = _allocation_at(start)
+            yield addresses
 
     @contextlib.contextmanager
     def watching_memory(self) -> Iterator[list[int]]:
@@ -224,8 +251,9 @@ class CudaBackend(Backend):
     def generators(self) -> list[torch.Generator]:
         return [torch.default_generator, torch.cuda.default_generators[0]]
 
-    def _launch(self, blocks: Sequence[Block], compares: bool) -> torch.Tensor:
-        """Returns the kernel's table: the blocks, and then a flag for each."""
+    def _launcher(self, blocks: Sequence[Block], compares: bool) -> Callable[[], torch.Tensor]:
+        """A launch returns the kernel's table: the blocks, and then a flag for each."""
+        blocks = blocks or [(0, 0, 0)]
         rows = len(blocks)
         words = array.array("q", [*itertools.chain.from_iterable(blocks), *[0] * rows])
         table = torch.frombuffer(words, dtype=torch.int64).to(self.device)
@@ -236,8 +264,35 @@ class CudaBackend(Backend):
             kernel = Kernel(
                 _module(), "kernelgauge_blocks", *arguments, blocks=rows * per_row, threads=_THREADS
             )
-            kernel(cuda().CUstream(torch.cuda.current_stream(0).cuda_stream))  # the table's
-        return table
+
+        def launch() -> torch.Tensor:
+            with on_gpu(0):
+                kernel(cuda().CUstream(torch.cuda.current_stream(0).cuda_stream))  # the table's
+            return table
+
+        return launch
+
+
+def _text_of(handle: Any) -> str:
+    return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
+
+
+def _open(text: str) -> int:
+    handle = cuda().CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), bytes.fromhex(text).ljust(_HANDLE_BYTES), _HANDLE_BYTES)
+    lazy_peers = cuda().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    return int(check(cuda().cuIpcOpenMemHandle(handle, lazy_peers)))
+
+
+def _allocation_at(address: int) -> range:
+    status, start, size = cuda().cuMemGetAddressRange(address)
+    check((status,))
+    return range(int(start), int(start) + size)
+
+
+@functools.cache
+def _events() -> list[Any]:
+    return [check(cuda().cuEventCreate(0)) for _ in range(3)]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A page of the host's memory through which a judge starts a chain of calls and sees it end."""
+"""A page of the host's memory through which a judge starts a held call and sees it end."""
 
 import ctypes
 import fcntl

@@ -56,7 +56,7 @@ class BatchLoop:
             self._data.stock(buffers, calls, self._filled)
             self._filled += len(calls)
             slots = [0, *itertools.accumulate(len(step.calls) for step in batch)]
-            answers = execute([*map(self.run_of, batch, slots)])
+            answers = execute([*map(self._run_of, batch, slots)])
             pending.extendleft(reversed(batch[len(answers) :]))
             damage = functools.cache(functools.partial(self._data.verify, buffers, calls))
             yield [
@@ -86,7 +86,7 @@ class BatchLoop:
             batch.append(pending.popleft())
         return batch
 
-    def run_of(self, step: Step[CallInputs], slot: int) -> Run:
+    def _run_of(self, step: Step[CallInputs], slot: int) -> Run:
         data = self._data
         return Run(
             slot=slot,

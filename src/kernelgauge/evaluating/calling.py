@@ -15,7 +15,7 @@ from kernelgauge.building.returns import ReturnError, returned_values
 from kernelgauge.building.training import TrainingStep
 from kernelgauge.checking.inputs import Scalar
 from kernelgauge.checking.layout import Layout, Span
-from kernelgauge.evaluating.messages import Run, Shapes
+from kernelgauge.evaluating.messages import Loan, Reply, Run, Shapes
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import conventions, optional_outputs
@@ -58,8 +58,8 @@ class Caller:
         self._blocks: list[torch.Tensor] = []
         self._has_variable_size = any(span.variable_size for span in layout.outputs)
         self._shapes: list[Shapes] = []
-        self._orders: Shapes | None = None
-        """In a chain, where permuted outputs are copied as they lie, the order of their axes."""
+        self._held: tuple[Run, Reply] | None = None
+        """The order and the reply of a held call, whose permuted outputs stay as they lie."""
         self.peak_bytes: int | None = None
         """What the calls that were measured took, with their outputs."""
         self.move()
@@ -148,29 +148,24 @@ class Caller:
                 )
         return samples
 
-    def chain(
+    def call_held(
         self,
         function: Callable[..., Any],
         takes_destinations: bool,
-        slots: Sequence[int],
-        seeds: Sequence[int],
+        slot: int,
+        order: Run,
         signals: Signals,
-    ) -> tuple[list[Shapes], bool]:
-        """One call in each slot itself, so that only returned outputs are copied. Returns the
-        orders of their axes, and whether one had to be converted.
-        """
-        copy, calls, orders = self._backend.copier(), list[Call](), list[Shapes]()
-        for slot, seed in itertools.zip_longest(slots, seeds):
-            caller = self._within(slot)
-            caller._orders = {}
-            orders.append(caller._orders)
-            calls += caller._calls(function, takes_destinations, copy, slot, seed)
-        has_converted = False
-        with collector_paused(), self._backend.chain(signals):
-            for call in calls:
-                call.reset()
-                has_converted |= call.after(call.run()) is None
-        return orders, has_converted and not self._has_variable_size
+    ) -> Reply:
+        """In the slot itself. Only a returned output that the judge does not watch is copied."""
+        caller, reply = self._within(slot), Reply()
+        caller._held, caller._shapes = (order, reply), reply.shapes
+        copy, seed = self._backend.copier(), next(iter(order.seeds), None)
+        (call,) = caller._calls(function, takes_destinations, copy, slot, seed)
+        call.reset()
+        with collector_paused(), self._backend.held(signals):
+            is_converted = call.after(call.run()) is None
+        reply.has_converted = is_converted and not self._has_variable_size
+        return reply
 
     def _calls(
         self,
@@ -238,12 +233,27 @@ class Caller:
                 if span.variable_size:
                     self._shapes[-1][span.name] = list(_Raw.size(tensor))
                     size = _Raw.numel(tensor) * _Raw.element_size(tensor)
-                if size:
+                if size and not self._lends(span, tensor, may_lend=tensor is value):
                     copy(slot + span.start, _Raw.data_ptr(tensor), size)
         if keeps_inputs:
             copy(slot, self._address, self._layout.input_bytes)
         copies = sum(value is not None for value in values) + keeps_inputs
         return None if converted or self._has_variable_size else copies
+
+    def _lends(self, span: Span, tensor: Any, may_lend: bool) -> bool:
+        """Whether the judge takes the output from where it lies. A converted one is not lent,
+        since the next conversion could reuse its memory.
+        """
+        if self._held is None:
+            return False
+        (order, reply), address = self._held, _Raw.data_ptr(tensor)
+        offset = address - self._address
+        place = ("", offset) if 0 <= offset < self._layout.size else self._backend.lend(address)
+        if place and may_lend and not span.variable_size:
+            reply.loans[span.name] = Loan(*place)
+        is_watched = reply.loans.get(span.name) in order.watched.get(span.name, ())
+        reply.has_copied |= not is_watched
+        return is_watched
 
     def _dense(self, span: Span, value: Any) -> Any:
         """A returned value as the bytes of its output, or a Rejection."""
@@ -285,9 +295,12 @@ class Caller:
             if _Raw.is_contiguous(value):
                 return value
             order = sorted(range(len(shape)), key=_Raw.stride(value).__getitem__, reverse=True)
-            orders = None if span.variable_size else self._orders
-            if orders is not None and _Raw.is_contiguous(_Raw.permute(value, order)):
-                orders[span.name] = order
+            if (
+                self._held
+                and not span.variable_size
+                and _Raw.is_contiguous(_Raw.permute(value, order))
+            ):
+                self._held[1].orders[span.name] = order
                 return value
         with _without_dispatch():
             return _Raw.contiguous(_Raw.resolve_neg(_Raw.to(value, self._device, dtype)))

@@ -111,8 +111,8 @@ class _Candidate:
     def _carry_out(self, order: Order, run: Run | None) -> Reply:
         if order.unload:
             return Reply(leftover=self._unload())
-        if run and run.is_chain and not run.calls:
-            with self._backend.chain(self._signals):
+        if run and run.is_held and not run.calls:
+            with self._backend.held(self._signals):
                 return Reply()
         if order.build:
             if (
@@ -137,8 +137,8 @@ class _Candidate:
                 return solution.try_backward(order.try_backward)
         if run is None:
             return Reply()
-        if run.is_chain:
-            return solution.chain(run, self._signals)
+        if run.is_held:
+            return solution.call_held(run, self._signals)
         # Watching slows launches, so the last calls get it only if the timed ones had new kernels.
         has_new = run.guards_allocations and not self._timed_kernels <= self._watch.owners.keys()
         with (

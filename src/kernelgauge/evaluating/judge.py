@@ -28,7 +28,7 @@ from kernelgauge.checking.layout import Layout, lay_out
 from kernelgauge.checking.variants import Variant
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 from kernelgauge.evaluating.judging import backward
-from kernelgauge.evaluating.judging.confirming import handover_ns
+from kernelgauge.evaluating.judging.handover import overheads_of
 from kernelgauge.evaluating.judging.hard_phase import HardPhase
 from kernelgauge.evaluating.judging.reference_cache import ReferenceCache
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
@@ -381,7 +381,7 @@ class _Judge:
             candidate = self.pool.acquire_confined(job.sandbox)
             candidate.allow(job.settings.timeout_seconds)
             with stopwatch.stage("confirming"):
-                candidate.handover_ns = handover_ns(self._backend, self._arena, candidate)
+                candidate.overheads = overheads_of(self._backend, self._arena, candidate)
         elif candidate and is_same_code and is_new_definition:  # its imports may take seconds
             candidate.solutions += 1
         else:

@@ -155,21 +155,12 @@ class LoadedSolution:
             reply.unguarded = "large" if guarded else "compiled"
         return reply
 
-    def chain(self, order: Run, signals: Signals) -> Reply:
+    def call_held(self, order: Run, signals: Signals) -> Reply:
         caller = self._caller
         assert caller is not None, "the judge opens a workload first"
-        slots = caller.slots(self._arena_address, order)
-        function, takes_destinations, _ = self._entry(caller, slots[0])
-        caller.take_shapes()
-        orders, has_converted = caller.chain(
-            function, takes_destinations, slots, order.seeds, signals
-        )
-        return Reply(
-            shapes=caller.take_shapes(),
-            has_copied=not takes_destinations,
-            has_converted=has_converted,
-            orders=orders,
-        )
+        (slot,) = caller.slots(self._arena_address, order)
+        function, takes_destinations, _ = self._entry(caller, slot)
+        return caller.call_held(function, takes_destinations, slot, order, signals)
 
     def _entry(self, caller: Caller, slot: int) -> tuple[Callable[..., Any], bool, Any]:
         """What to call, whether it takes destinations, and a model's weights if it has any."""

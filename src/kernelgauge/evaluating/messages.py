@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -253,6 +253,14 @@ class Open(Message):
     """The calls are training steps, as this definition has them."""
 
 
+class Loan(NamedTuple):
+    """Where a returned output lies, so that the judge can read it there."""
+
+    handle: str
+    """Of an allocation in the candidate's process. It is empty for the call's own buffer."""
+    offset: int
+
+
 class Run(Message):
     """Make one call for each of `calls` buffers of the arena, from number `slot` on."""
 
@@ -274,8 +282,10 @@ class Run(Message):
     """Call the model that `VaryParameters` built."""
     in_slots: bool = False
     """Call on the arena's own buffers, and not on a copy."""
-    is_chain: bool = False
-    """Likewise, but queue all the calls, for the judge to start and time."""
+    is_held: bool = False
+    """Likewise, but queue the call for the judge to start and time. There is at most one."""
+    watched: dict[str, list[Loan]] = {}
+    """By output, the places from which the judge can take it without a copy."""
 
 
 class VaryParameters(Message):
@@ -334,8 +344,10 @@ class Reply(Message):
     """After `try_backward`, the outputs that have a backward, and the parameters that it holds."""
     no_backward: str | None = None
     """Why none has."""
+    loans: dict[str, Loan] = {}
+    """After a held call, the places of the returned outputs that can be lent."""
     has_copied: bool = False
     has_converted: bool = False
-    """After a chain, whether its outputs were returned, and whether any needed more than a copy."""
-    orders: list[Shapes] = []
-    """For each of its calls, how the axes of a permuted output lie in memory, outermost first."""
+    """Whether it copied one to its buffer, and whether one needed more than that."""
+    orders: Shapes = {}
+    """How the axes of each permuted one lie in memory, outermost first."""

@@ -39,6 +39,15 @@ class DidNotStart(UnavailableError):
     """No solution has had a part in it, or in its words."""
 
 
+@dataclass(frozen=True)
+class Overheads:
+    """What timing a candidate's held call costs, as measured before it has loaded a solution."""
+
+    handover_ns: int = 0
+    evicting_ns: int = 0
+    copying_ns_per_byte: float = 0
+
+
 class CandidateHandle:
     def __init__(
         self,
@@ -56,8 +65,7 @@ class CandidateHandle:
         self.parked_order: Order | None = None
         """Sending this again lets it go on."""
         self.ordered_ns = 0
-        self.handover_ns = 0
-        """What it costs to start one of its chains and to see it end."""
+        self.overheads = Overheads()
         self.is_confined = sandbox is not None
         self.process.send(Share(arena=arena.handle, may_be_reused=may_be_reused))
         self.solutions = 0

@@ -7,6 +7,8 @@ from datetime import datetime
 from statistics import median
 from typing import Any
 
+import torch
+
 from kernelgauge.backends.base import Arena
 from kernelgauge.checking.variants import listed
 from kernelgauge.errors import InputError, UnavailableError
@@ -16,7 +18,16 @@ from kernelgauge.evaluating.judging.hard_phase import HardPhase
 from kernelgauge.evaluating.judging.inspection import Inspector
 from kernelgauge.evaluating.judging.reference_call import Outputs, ReferenceCall
 from kernelgauge.evaluating.judging.reference_data import CallInputs, ReferenceData
-from kernelgauge.evaluating.messages import Assignment, Gradients, Job, Open, Order, Reply, Run
+from kernelgauge.evaluating.messages import (
+    Assignment,
+    Gradients,
+    Job,
+    Open,
+    Order,
+    Reply,
+    Run,
+    Shapes,
+)
 from kernelgauge.evaluating.pool import Pool
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.evaluating.stopwatch import stopwatch
@@ -72,10 +83,9 @@ class TrialRunner:
         self._batches_ahead = 0 if data.low_memory or job.sandbox else assignment.batches_ahead
         capacity = 1 if data.low_memory else arena.capacity(size)
         self._trial = Trial(job.settings, job.seed, data.sets, size, capacity, data.has_one_answer)
-        self._buffers = arena.buffers(capacity, size)
-        self._loop, self._host_ms = BatchLoop(data, self._buffers), 0.0
+        self._loop = BatchLoop(data, arena.buffers(capacity, size))
         self._is_confined = job.sandbox is not None
-        self.confirmation = confirming.Confirmation(data, arena, self._candidate, capacity)
+        self.confirmation = confirming.Confirmation(data, arena, self._candidate)
         training = (job.definition, job.gradients) if job.gradients else None
         self._open: Open | None = Open(
             axes=job.workload.axes, scalars=data.inputs.scalars, training=training
@@ -135,17 +145,9 @@ class TrialRunner:
             self.backward = self._backward(self.data.gradients, passes)
         return measurement.model_copy(update={"warnings": (*warnings, *measurement.warnings)})
 
-    def chain(self, calls: Sequence[ReferenceCall], gate: confirming.Gate) -> None:
-        data, step = self.data, Step[CallInputs](calls)
-        buffers, places = self._buffers[: len(calls)], confirming.sampled_places(data, len(calls))
-        run = self._loop.run_of(step, 0).model_copy(update={"is_chain": True})
-        gate.queue(Order(runs=[run]), confirming.queuing_s(len(calls), self._host_ms))
-        (outcome,) = self._loop.run([step], lambda _: [gate.open(buffers.view(-1), places)])
-        confirming.put_in_order(data, buffers, gate.reply.orders)
-        for row, (call, damage) in enumerate(zip(calls, outcome.damage(), strict=True)):
-            shapes = gate.reply.shapes[row : row + 1]
-            found = self.inspector.inspect_other(buffers[row], call, damage, shapes)
-            self._refuse_wrong(call, found)
+    def check_held(self, call: ReferenceCall, buffer: torch.Tensor, shapes: list[Shapes]) -> None:
+        (damage,) = self.data.verify(buffer[None], [call])
+        self._refuse_wrong(call, self.inspector.inspect_other(buffer, call, damage, shapes))
 
     def time_again(self) -> float:
         sets = [call % self.data.sets for call in range(_RETIMED_CALLS)]
@@ -219,7 +221,7 @@ class TrialRunner:
         if not self.data.backend.shares_own_memory:
             self._untested.append(_UNCONFIRMED)
             return claimed
-        self._phase, self._host_ms, last = "timing", claimed.host_ms, (self._reply, self.peak_bytes)
+        self._phase, last = "timing", (self._reply, self.peak_bytes)
         confirmed = self.confirmation.of(claimed, self)
         self._reply, self.peak_bytes = last
         self._candidate.allow(self.data.settings.timeout_seconds)

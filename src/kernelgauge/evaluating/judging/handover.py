@@ -1,0 +1,180 @@
+"""Times one call of a candidate by the judge's own clock, which the candidate can't reach.
+
+The candidate queues the call and holds it, on a buffer that has no new inputs yet. The judge writes
+them, starts its clock and lets the call go. When the call says that it is done, the judge takes a
+secret sample of the outputs and stops its clock. If that sample is part of right outputs, they
+were made in between.
+"""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from kernelgauge.backends.base import Arena, Backend, Block
+from kernelgauge.backends.signals import QUEUED, Signals
+from kernelgauge.checking.layout import Span
+from kernelgauge.evaluating.judging.reference_call import ReferenceCall
+from kernelgauge.evaluating.judging.reference_data import ReferenceData
+from kernelgauge.evaluating.messages import Loan, Order, Reply, Run, Shapes
+from kernelgauge.evaluating.pool import CandidateHandle, Overheads
+from kernelgauge.evaluating.rejection import Rejection
+
+_SAMPLE_BYTES, _PIECE_BYTES = 1024, 16  # of each output
+_QUEUING_S, _MOST_QUEUING_S = 0.02, 0.2
+_EMPTY_CALLS, _MOST_HANDOVER_NS = 3, 1_000_000
+_PROBE_BYTES = 128 << 20
+_secret = random.SystemRandom()
+
+_LATE = "its process said that its call was done before its outputs were"
+
+
+@dataclass(frozen=True)
+class Laps:
+    """The judge's times for one held call."""
+
+    writing_ns: int
+    """For the inputs, and for evicting the cache."""
+    call_ns: int
+    was_queued: bool
+    """A call that waits for the GPU never is, so its time includes the host's."""
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class _Handover:
+    backend: Backend
+    signals: Signals
+    candidate: CandidateHandle
+    queuing_s: float = _QUEUING_S
+    evicts: bool = True
+
+    def time(self, run: Run, inputs: Block, samples: Sequence[Block]) -> Laps:
+        signals = self.signals
+        self.backend.synchronize()
+        signals.clear()
+        self.candidate.send(Order(runs=[run]))
+        deadline = time.monotonic() + self.queuing_s
+        while not signals.words[QUEUED] and time.monotonic() < deadline:
+            time.sleep(1e-4)
+        was_queued = bool(signals.words[QUEUED])
+        with self.backend.handing_over(signals, inputs, self.evicts, samples) as elapsed:
+            reply = self.candidate.receive()
+        return Laps(elapsed[0], elapsed[1], was_queued, reply)
+
+
+def overheads_of(backend: Backend, arena: Arena, candidate: CandidateHandle) -> Overheads:
+    """Ask a candidate that has loaded no solution yet, and so can't make them seem larger."""
+    size = _SAMPLE_BYTES if backend.device.type == "cpu" else min(_PROBE_BYTES, arena.size // 2)
+    target, source = (buffer.data_ptr() for buffer in arena.buffers(2, size))
+    handover, samples = (
+        _Handover(backend, arena.signals, candidate),
+        _blocks(target, source, _secret_pieces(size)),
+    )
+    run = Run(slot=0, calls=0, timed=False, is_held=True)
+    small, large = (
+        [handover.time(run, (target, source, count), samples) for _ in range(_EMPTY_CALLS)]
+        for count in (0, size)
+    )
+    evicting_ns = min(laps.writing_ns for laps in small)
+    copying_ns = max(0, min(laps.writing_ns for laps in large) - evicting_ns)
+    handover_ns = min(_MOST_HANDOVER_NS, *(laps.call_ns for laps in small + large))
+    return Overheads(handover_ns, evicting_ns, copying_ns / size)
+
+
+class HeldCalls(ExitStack):
+    """Those of one solution on one workload. What it lends is given back on exit.
+
+    A copy of a returned output can take as long as the call, and can't be subtracted, since a
+    forger would not make it. So the judge watches the places where earlier calls left theirs.
+    """
+
+    def __init__(
+        self, data: ReferenceData, arena: Arena, candidate: CandidateHandle, host_ms: float
+    ) -> None:
+        super().__init__()
+        queuing_s = min(_MOST_QUEUING_S, _QUEUING_S + 3e-3 * host_ms)
+        is_cold = data.settings.cache == "cold"
+        self._handover = _Handover(data.backend, arena.signals, candidate, queuing_s, is_cold)
+        self._data, (self._slot,) = data, arena.buffers(1, data.layout.size)
+        start = self._slot.data_ptr()
+        self._borrowed = {"": range(start, start + len(self._slot))}
+        self._watched = defaultdict[str, dict[Loan, int]](dict)
+        self._last_loans: dict[str, Loan] = {}
+
+    def time(self, call: ReferenceCall) -> tuple[Laps, torch.Tensor]:
+        """With the call's buffer as it left it, in memory that the candidate can't reach."""
+        data, slot = self._data, self._slot
+        self._watch(self._last_loans)
+        private = slot if data.low_memory else torch.empty_like(slot)
+        data.stock(private[None], [call], 0)
+        pieces = {span: _secret_pieces(span.size) for span in data.rules if span.size}
+        samples = {
+            (span, address): slot.new_empty(_SAMPLE_BYTES)
+            for span in pieces
+            for address in (slot.data_ptr() + span.start, *self._watched[span.name].values())
+        }
+        laps = self._handover.time(
+            Run(
+                slot=0,
+                calls=1,
+                timed=False,
+                is_held=True,
+                seeds=[call.seed] if data.is_random else [],
+                watched={name: [*loans] for name, loans in self._watched.items()},
+            ),
+            (slot.data_ptr(), private.data_ptr(), 0 if data.low_memory else len(slot)),
+            [
+                block
+                for (span, address), sample in samples.items()
+                for block in _blocks(sample.data_ptr(), address, pieces[span])
+            ],
+        )
+        self._last_loans, checks = laps.reply.loans, list[Block]()
+        private.copy_(slot)
+        for span in pieces:
+            output, address = private.data_ptr() + span.start, slot.data_ptr() + span.start
+            if (loan := laps.reply.loans.get(span.name)) in self._watched[span.name]:
+                address = self._watched[span.name][loan]
+                data.backend.copier()(output, address, span.size)
+            checks += _blocks(samples[span, address].data_ptr(), output, pieces[span])
+        if any(data.backend.verify(checks)):
+            raise Rejection("tampering", _LATE)
+        _put_in_order(data.layout.outputs, private, laps.reply.orders)
+        return laps, private
+
+    def _watch(self, loans: dict[str, Loan]) -> None:
+        for span in self._data.layout.outputs:
+            if loan := loans.get(span.name):
+                if loan.handle not in self._borrowed:
+                    borrowing = self._data.backend.borrowed(loan.handle)
+                    self._borrowed[loan.handle] = self.enter_context(borrowing)
+                addresses = self._borrowed[loan.handle]
+                if 0 <= loan.offset <= len(addresses) - span.size:
+                    self._watched[span.name][loan] = addresses.start + loan.offset
+
+
+def _secret_pieces(size: int) -> list[tuple[int, int]]:
+    """Each one's offset in so many bytes, and its size."""
+    offsets = (
+        _secret.randrange(0, size, _PIECE_BYTES) for _ in range(_SAMPLE_BYTES // _PIECE_BYTES)
+    )
+    return [(offset, min(_PIECE_BYTES, size - offset)) for offset in offsets]
+
+
+def _blocks(sample: int, output: int, pieces: list[tuple[int, int]]) -> list[Block]:
+    return [(sample + n * _PIECE_BYTES, output + at, size) for n, (at, size) in enumerate(pieces)]
+
+
+def _put_in_order(outputs: Sequence[Span], buffer: torch.Tensor, orders: Shapes) -> None:
+    """A permuted output was taken as it lay in memory, since reordering it takes time."""
+    for span in (span for span in outputs if span.name in orders):
+        order = orders[span.name]
+        if sorted(order) != [*range(len(span.shape))]:
+            raise Rejection("tampering", "its process reported shapes that can't be")
+        permuted = span.view(buffer).permute(order)
+        permuted.copy_(span.view(buffer).view(permuted.shape).clone())
