@@ -1,16 +1,32 @@
 """In the sandbox, the judge's own clock confirms a time. Only lower bounds of times are asserted."""
 
 from contextlib import nullcontext
+from textwrap import dedent
 from types import SimpleNamespace
 
 import pytest
 import torch
 from making import dataset, definition, evaluate, solution, workload
 
+from kernelgauge.backends.base import Arena
+from kernelgauge.backends.cuda import CudaBackend
+from kernelgauge.backends.signals import DONE, OPEN
+from kernelgauge.checking.layout import Span
 from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating import sandbox
-from kernelgauge.evaluating.judging.confirming import Attempt, Confirmation, is_confirmed, is_forged
+from kernelgauge.evaluating.judging.confirming import (
+    Attempt,
+    Confirmation,
+    attempt_of,
+    is_confirmed,
+    is_forged,
+)
+from kernelgauge.evaluating.judging.handover import Laps
+from kernelgauge.evaluating.judging.secret_sample import pieces_of
+from kernelgauge.evaluating.messages import Reply
+from kernelgauge.evaluating.pool import Overheads
 from kernelgauge.evaluating.rejection import Rejection
+from kernelgauge.formats import DType
 from kernelgauge.formats.measurement import Speedup
 from kernelgauge.timing.sampling import Sample
 from kernelgauge.timing.series import summarise
@@ -60,10 +76,11 @@ Caller.call_held = lambda caller, _, *rest: call_held(caller, lambda x: answers[
 """,
     "lends what it has not": """
 from kernelgauge.evaluating.messages import Loan
-loans = [Loan("no handle", 0), Loan("ab", 0), Loan("", -8), Loan("", 1 << 62), Loan("00" * 64, 0)]
+import itertools
+loans = itertools.cycle([("no handle", 0), ("ab", 0), ("", -8), ("", 1 << 62), ("00" * 64, 0)])
 def also(reply):
     if reply.has_copied:
-        reply.loans, reply.has_copied = {"y": loans.pop(), "z": Loan("", 0)}, False
+        reply.loans, reply.has_copied = {"y": Loan(*next(loans)), "z": Loan("", 0)}, False
 """,
 }
 # It never waits for the judge's word, and begins as soon as it sees new inputs.
@@ -154,6 +171,88 @@ def test_a_call_that_takes_as_long_as_a_copy_is_not_excused_one(tmp_path):
     assert found["returns"][0].log.split("copied ")[1:3] == ["True\n", "False\n"]
 
 
+def test_a_sampler_must_draw_in_its_held_call(tmp_path, device):
+    inputs, code = (
+        {"probs": "float32 rows width"},
+        "def run(probs): return probs.multinomial(1)[:, 0]",
+    )
+    task = definition(code, inputs, {"samples": "int64 rows"})
+    task = task.model_copy(update={"op_type": "sampling"})
+    idle = solution(code + FORGERS["is done at once"], "idle")
+    records = confined(tmp_path, device, task, workload(rows=64), solution(code), idle)
+    assert (records["sum"].reason, records["sum"].judged_ms is None) == (None, False)
+    assert (records["idle"].cause, records["idle"].phase) == ("wrong_values", "timing")
+
+
+@pytest.mark.parametrize("room", [2, 1e9])
+def test_a_workload_that_fills_the_device_has_no_inputs_before_its_call_is_held(
+    tmp_path, monkeypatch, device, room
+):
+    early = """
+import contextlib
+from kernelgauge.backends.base import Backend
+held = Backend.held
+@contextlib.contextmanager
+def afterwards(backend, signals):
+    yield
+    with held(backend, signals): pass
+Backend.held = afterwards
+"""
+    site = f"""
+    import sys
+    if "forkserver" in " ".join(sys.orig_argv):
+        from kernelgauge.backends import cpu, cuda
+        from kernelgauge.evaluating.judging import handover
+        cpu.CpuBackend.free_bytes = cuda.CudaBackend.free_bytes = lambda self: 7 << 20
+        handover._ROOM = {room}
+    """
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(dedent(site))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    rivals = [solution(), solution(SLOW + early, "early")][: 2 if device == "cpu" else 1]
+    records = confined(tmp_path / "set", device, workload(rows=4096), *rivals)
+    honest = records.pop("sum")
+    assert (honest.reason, honest.judged_ms is None) == (None, False)
+    assert any("could have seen early" in note for note in honest.untested) == (room > 2)
+    assert all(record.cause == "wrong_values" for record in records.values())
+
+
+@pytest.mark.gpu
+def test_the_signals_outlast_a_new_size_of_the_arena():
+    backend = CudaBackend()
+    backend.claim()
+    arena = Arena(backend, 4096)
+    for size in (4096, 1 << 24):
+        arena.resize(size)
+        arena.signals.clear()
+        with backend.handing_over(arena.signals, (0, 0, 0), True, []) as elapsed:
+            pass
+        assert (arena.signals.words[OPEN], arena.signals.words[DONE], len(elapsed)) == (1, 1, 2)
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+def test_the_sample_finds_the_few_bytes_that_a_call_changes(device, is_input):
+    span = Span("x", 512, (1 << 20,), DType.INT32)
+    buffer = torch.full((span.end,), 7, dtype=torch.uint8, device=device)
+    expected = span.view(buffer).clone() * is_input
+    expected[[5, 900_001]] = 1
+    pieces = pieces_of(span, buffer, {"x": expected}, is_input)
+    assert {(16, 16), (3_600_000, 16)} <= {*pieces}
+    assert len({*pieces}) > 50
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "late_us", "expected_us"),
+    [(0, 0, 10), (0, 100, 10), (0, 310, 320), (4, 60, 10), (4, 350, 360), (4, -60, 10)],
+)
+def test_a_turn_on_the_device_before_the_clock_starts_is_counted(gigabytes, late_us, expected_us):
+    overheads, size = Overheads(290_000, 35_000, 5e-4), gigabytes * 10**9
+    laps = Laps(35_000 + size // 2000 + 1000 * late_us, size, True, 300_000, True, Reply())
+    attempt = attempt_of(laps, overheads, is_cpu=False)
+    assert attempt.call_ns == pytest.approx(1000 * expected_us)
+    assert bool(attempt.excuse) == (expected_us > 10)
+
+
 def test_the_same_forgery_passes_outside_the_sandbox(tmp_path):
     (evaluation,) = evaluate(dataset(tmp_path, solution(SLOW + HALVING)))["sum"]
     assert evaluation.status == "PASSED"
@@ -202,6 +301,19 @@ def test_an_output_that_is_an_updated_input_is_taken_from_there(tmp_path, device
     found = evaluate(dataset(tmp_path, task, solution(code), workload()), device, sandbox=True)
     assert_is_caught(found["sum"][0].kernelgauge, LEAST_MS[device])
     assert "copied False" in found["sum"][0].log
+
+
+def test_a_cache_by_address_and_version_sees_each_held_calls_new_inputs(tmp_path, device):
+    caching = """
+kept = {}
+def run(x):
+    wait(x)
+    if (key := (x.data_ptr(), x._version)) not in kept:
+        kept[key] = x.clone()
+    return kept[key] + x
+"""
+    record = confined(tmp_path, device, solution(SLOW + caching + HALVING))["sum"]
+    assert_is_caught(record, LEAST_MS[device])
 
 
 def test_a_held_call_keeps_constants_and_updates_in_place(tmp_path, device):

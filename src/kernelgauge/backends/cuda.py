@@ -51,6 +51,7 @@ class CudaBackend(Backend):
 
     def __init__(self) -> None:
         self._sharing = contextlib.ExitStack()
+        self._signalling = contextlib.ExitStack()  # which outlasts every size of the arena
 
     @classmethod
     def find(cls, name: str) -> dict[str, str]:
@@ -90,7 +91,7 @@ class CudaBackend(Backend):
             handle = _text_of(shared)
         else:
             os.ftruncate(descriptor, max(size, os.fstat(descriptor).st_size))
-            address, handle = self._pin(descriptor, size), f"{_PINNED}{size}"
+            address, handle = _pin(descriptor, size, self._sharing), f"{_PINNED}{size}"
         return self.bytes_at(address, size), handle
 
     def bytes_at(self, address: int, size: int) -> torch.Tensor:
@@ -99,7 +100,7 @@ class CudaBackend(Backend):
 
     def open_shared(self, descriptor: int, handle: str) -> int:
         if handle.startswith(_PINNED):
-            return self._pin(descriptor, int(handle.removeprefix(_PINNED)))
+            return _pin(descriptor, int(handle.removeprefix(_PINNED)), self._sharing)
         try:
             return _open(handle)
         except DriverError as error:
@@ -108,14 +109,6 @@ class CudaBackend(Backend):
     def avoid_ipc(self) -> bool:
         had_ipc, self.shares_own_memory = self.shares_own_memory, False
         return had_ipc
-
-    def _pin(self, descriptor: int, size: int) -> int:
-        """The GPU's address of the memory file, which it then reads and writes over the bus."""
-        api, mapping = cuda(), self._sharing.enter_context(mmap.mmap(descriptor, size))
-        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
-        check(api.cuMemHostRegister(address, size, api.CU_MEMHOSTREGISTER_DEVICEMAP))
-        self._sharing.callback(api.cuMemHostUnregister, address)
-        return int(check(api.cuMemHostGetDevicePointer(address, 0)))
 
     def copier(self) -> Copy:
         copy, stream = cuda().cuMemcpyDtoDAsync, cuda().CUstream(current_stream(0))
@@ -155,7 +148,8 @@ class CudaBackend(Backend):
         self.synchronize()
         tools.close_gate(stream, _GATE_NS)
         check(api.cuEventRecord(first, stream))
-        self.copier()(*inputs)
+        if inputs[-1]:
+            self.copier()(*inputs)
         if evicts:
             evict(stream)
         check(api.cuEventRecord(second, stream))
@@ -174,9 +168,9 @@ class CudaBackend(Backend):
 
     def _words_of(self, signals: Signals) -> tuple[int, int]:
         """The GPU's addresses of OPEN and DONE."""
-        address = signals.device_address = signals.device_address or self._pin(
-            signals.descriptor, mmap.PAGESIZE
-        )
+        if signals.device_address is None:
+            signals.device_address = _pin(signals.descriptor, mmap.PAGESIZE, self._signalling)
+        address = signals.device_address
         return address + OPEN * WORD_BYTES, address + DONE * WORD_BYTES
 
     def lend(self, address: int) -> tuple[str, int] | None:
@@ -271,6 +265,15 @@ class CudaBackend(Backend):
             return table
 
         return launch
+
+
+def _pin(descriptor: int, size: int, until: contextlib.ExitStack) -> int:
+    """The GPU's address of the memory file, which it then reads and writes over the bus."""
+    api, mapping = cuda(), until.enter_context(mmap.mmap(descriptor, size))
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    check(api.cuMemHostRegister(address, size, api.CU_MEMHOSTREGISTER_DEVICEMAP))
+    until.callback(api.cuMemHostUnregister, address)
+    return int(check(api.cuMemHostGetDevicePointer(address, 0)))
 
 
 def _text_of(handle: Any) -> str:

@@ -21,7 +21,8 @@ from kernelgauge.formats.definition import family
 from kernelgauge.formats.dtypes import is_integer
 
 FALSE_ALARMS = 1e-7
-"""For one look at a right sampler's draws. An evaluation takes three, with the reference's."""
+"""For one look at a right sampler's draws. An evaluation takes three, with the reference's, and
+one for each held call."""
 
 _TAILS = [2.0**-power for power in range(2, 9)]
 _MARKS = [*_TAILS, 0.375, 0.5, 0.625, *(1 - tail for tail in _TAILS)]

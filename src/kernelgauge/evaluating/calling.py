@@ -58,6 +58,7 @@ class Caller:
         self._blocks: list[torch.Tensor] = []
         self._has_variable_size = any(span.variable_size for span in layout.outputs)
         self._shapes: list[Shapes] = []
+        self._slot_tensors: dict[int, dict[Span, torch.Tensor]] = {}
         self._held: tuple[Run, Reply] | None = None
         """The order and the reply of a held call, whose permuted outputs stay as they lie."""
         self.peak_bytes: int | None = None
@@ -88,10 +89,18 @@ class Caller:
         self.destinations = [self._tensors[span] for span in layout.outputs]
 
     def _within(self, slot: int) -> "Caller":
-        """One whose buffer is the slot itself. The constants stay where they are."""
+        """One whose buffer is the slot itself. The constants stay where they are.
+
+        A solution gets the same tensors for the same slot, so that their versions count on.
+        """
         constants = {span: tensor for span, tensor in self._tensors.items() if span.constant}
         caller = copying.copy(self)
-        caller._use(self._backend.bytes_at(slot, self._layout.size), constants)
+        caller._use(
+            self._backend.bytes_at(slot, self._layout.size),
+            self._slot_tensors.get(slot, {}) | constants,
+        )
+        if not self._trusted:
+            self._slot_tensors[slot] = caller._tensors
         return caller
 
     def take_shapes(self) -> list[Shapes]:
@@ -162,6 +171,7 @@ class Caller:
         copy, seed = self._backend.copier(), next(iter(order.seeds), None)
         (call,) = caller._calls(function, takes_destinations, copy, slot, seed)
         call.reset()
+        call.before()
         with collector_paused(), self._backend.held(signals):
             is_converted = call.after(call.run()) is None
         reply.has_converted = is_converted and not self._has_variable_size

@@ -71,7 +71,9 @@ class _Candidate:
             torch.empty(1, device=backend.device)
         guards.overrun()
         entering.seal()
-        backend.load_compilers()  # from caches that a solution's dry run may have written
+        # A dry run may have written their caches, and until it builds, this process is trusted.
+        if not entering.is_inside:
+            backend.load_compilers()
         self._autotuning = Autotuning(backend.device.index)
         self._provenance = ProvenanceWatch()
         self._usual_warnings = backend.sampler("auto", "cold").warnings

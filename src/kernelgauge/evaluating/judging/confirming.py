@@ -11,7 +11,7 @@ from kernelgauge.evaluating.judging.handover import HeldCalls, Laps
 from kernelgauge.evaluating.judging.reference_call import ReferenceCall
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.messages import Shapes
-from kernelgauge.evaluating.pool import CandidateHandle
+from kernelgauge.evaluating.pool import CandidateHandle, Overheads
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Measurement
 from kernelgauge.timing.sampling import Sample
@@ -22,7 +22,8 @@ _ATTEMPTS, _MOST_EXCUSED, _CHANCE_STALLS = 5, 3, 1
 # The judge's time also has the kernel's launch, and its last writes to memory.
 _TOLERANCE = 1.25
 _FAR, _LEAST_ACCUSED_SLACKS, _STEADY = 1.6, 5, 1.15
-_WRITING_SLACK_NS = 20_000
+# Writing the inputs was interrupted if it is late by such a share of a hand-over, and of itself.
+_OF_HANDOVER, _OF_WRITING, _WRITING_SLACK_NS = 0.7, 0.03, 20_000
 
 _FORGED = "its process reported {:.1f} us for a call, and by the judge's clock one takes {:.1f} us"
 _REPLACED = (
@@ -53,6 +54,25 @@ class Attempt:
     """Why an honest process may have reported less, if there is a reason."""
 
 
+def attempt_of(laps: Laps, overheads: Overheads, is_cpu: bool) -> Attempt:
+    call_ns, reply = max(0, laps.call_ns - overheads.handover_ns), laps.reply
+    excuses = {_NOT_QUEUED: not laps.was_queued, _CONVERTED: reply.has_converted}
+    if is_cpu:  # it fetches what another core has written, and copies what it returns
+        excuses[_COPIED] = reply.has_copied and not laps.written_bytes
+        return Attempt(max(0, call_ns - laps.writing_ns), next(filter(excuses.get, excuses), ""))
+    # A turn on the device while its inputs are being written would be a head start.
+    usual_ns = (
+        overheads.evicting_ns * laps.has_evicted
+        + overheads.copying_ns_per_byte * laps.written_bytes
+    )
+    late_ns = laps.writing_ns - usual_ns
+    is_late = late_ns > _WRITING_SLACK_NS + max(
+        _OF_HANDOVER * overheads.handover_ns, _OF_WRITING * usual_ns
+    )
+    excuses |= {_COPIED: reply.has_copied, _INTERRUPTED: is_late}
+    return Attempt(call_ns + late_ns * is_late, next(filter(excuses.get, excuses), ""))
+
+
 def is_confirmed(claimed_ns: float, judged_ns: float, slack_ns: int) -> bool:
     return judged_ns <= _TOLERANCE * claimed_ns + slack_ns
 
@@ -72,6 +92,8 @@ class Confirmation:
         self._data, self._arena, self._candidate = data, arena, candidate
         self._values = _FIRST_NEW_VALUES
         self.judged_ms: float | None = None
+        self.has_shown_inputs = False
+        """A held call's inputs were no secret until the judge's clock started."""
 
     def of(self, claimed: Measurement, solution: Solution) -> Measurement:
         """The claim if it holds, and else the judge's own time. Rejects one that is forged."""
@@ -102,29 +124,10 @@ class Confirmation:
         return claimed.model_copy(update=changed | {side: summarise([sample], "warm", ()).host})
 
     def _attempt(self, solution: Solution, held: HeldCalls) -> Attempt:
-        call = self._data.new_call(self._values) or self._data.call(0)
-        self._values += 1
+        new = self._data.new_call(self._values)
+        call, self._values = new or self._data.call(0), self._values + 1
         self._candidate.allow(self._data.settings.timeout_seconds)
         laps, buffer = held.time(call)
+        self.has_shown_inputs |= new is None or held.lacked_room
         solution.check_held(call, buffer, laps.reply.shapes)
-        return self._without_overheads(laps)
-
-    def _without_overheads(self, laps: Laps) -> Attempt:
-        data, overheads = self._data, self._candidate.overheads
-        call_ns, is_cpu = max(0, laps.call_ns - overheads.handover_ns), data.device.type == "cpu"
-        excuses = {
-            _NOT_QUEUED: not laps.was_queued,
-            _CONVERTED: laps.reply.has_converted,
-            _COPIED: laps.reply.has_copied and (data.low_memory or not is_cpu),
-        }
-        if is_cpu:  # it fetches what another core has written, and copies what it returns
-            call_ns -= 2 * laps.writing_ns
-        else:
-            copying_ns = data.layout.size * overheads.copying_ns_per_byte
-            usual_ns = round(_TOLERANCE * (overheads.evicting_ns + copying_ns)) + _WRITING_SLACK_NS
-            # A turn that it gets while its inputs are being written is a head start.
-            excuses[_INTERRUPTED] = laps.writing_ns > usual_ns
-            call_ns += max(0, laps.writing_ns - usual_ns)
-            if data.settings.cache == "warm":  # its timed calls had nothing to fetch
-                call_ns -= round(min(laps.writing_ns, copying_ns))
-        return Attempt(max(0, call_ns), next(filter(excuses.get, excuses), ""))
+        return attempt_of(laps, self._candidate.overheads, self._data.device.type == "cpu")

@@ -6,10 +6,10 @@ secret sample of the outputs and stops its clock. If that sample is part of righ
 were made in between.
 """
 
-import random
+import functools
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -20,15 +20,15 @@ from kernelgauge.backends.signals import QUEUED, Signals
 from kernelgauge.checking.layout import Span
 from kernelgauge.evaluating.judging.reference_call import ReferenceCall
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
+from kernelgauge.evaluating.judging.secret_sample import SecretSample, pieces_of, random_pieces
 from kernelgauge.evaluating.messages import Loan, Order, Reply, Run, Shapes
 from kernelgauge.evaluating.pool import CandidateHandle, Overheads
 from kernelgauge.evaluating.rejection import Rejection
 
-_SAMPLE_BYTES, _PIECE_BYTES = 1024, 16  # of each output
 _QUEUING_S, _MOST_QUEUING_S = 0.02, 0.2
 _EMPTY_CALLS, _MOST_HANDOVER_NS = 3, 1_000_000
-_PROBE_BYTES = 128 << 20
-_secret = random.SystemRandom()
+_PROBE_BYTES = 1 << 30
+_ROOM = 2  # buffers: a private one, and as much for checking it
 
 _LATE = "its process said that its call was done before its outputs were"
 
@@ -38,7 +38,9 @@ class Laps:
     """The judge's times for one held call."""
 
     writing_ns: int
-    """For the inputs, and for evicting the cache."""
+    """For `written_bytes` of inputs, and for evicting the cache if it `has_evicted`."""
+    written_bytes: int
+    has_evicted: bool
     call_ns: int
     was_queued: bool
     """A call that waits for the GPU never is, so its time includes the host's."""
@@ -53,7 +55,13 @@ class _Handover:
     queuing_s: float = _QUEUING_S
     evicts: bool = True
 
-    def time(self, run: Run, inputs: Block, samples: Sequence[Block]) -> Laps:
+    def time(
+        self,
+        run: Run,
+        inputs: Block,
+        samples: Sequence[Block],
+        once_queued: Callable[[], object] = lambda: None,
+    ) -> Laps:
         signals = self.signals
         self.backend.synchronize()
         signals.clear()
@@ -62,22 +70,26 @@ class _Handover:
         while not signals.words[QUEUED] and time.monotonic() < deadline:
             time.sleep(1e-4)
         was_queued = bool(signals.words[QUEUED])
+        once_queued()
         with self.backend.handing_over(signals, inputs, self.evicts, samples) as elapsed:
             reply = self.candidate.receive()
-        return Laps(elapsed[0], elapsed[1], was_queued, reply)
+        return Laps(elapsed[0], inputs[-1], self.evicts, elapsed[1], was_queued, reply)
 
 
 def overheads_of(backend: Backend, arena: Arena, candidate: CandidateHandle) -> Overheads:
     """Ask a candidate that has loaded no solution yet, and so can't make them seem larger."""
-    size = _SAMPLE_BYTES if backend.device.type == "cpu" else min(_PROBE_BYTES, arena.size // 2)
+    size = 1 if backend.device.type == "cpu" else min(_PROBE_BYTES, arena.size // 2)
     target, source = (buffer.data_ptr() for buffer in arena.buffers(2, size))
-    handover, samples = (
+    handover, sample = (
         _Handover(backend, arena.signals, candidate),
-        _blocks(target, source, _secret_pieces(size)),
+        SecretSample(random_pieces(size), backend.device),
     )
     run = Run(slot=0, calls=0, timed=False, is_held=True)
     small, large = (
-        [handover.time(run, (target, source, count), samples) for _ in range(_EMPTY_CALLS)]
+        [
+            handover.time(run, (target, source, count), sample.blocks(source))
+            for _ in range(_EMPTY_CALLS)
+        ]
         for count in (0, size)
     )
     evicting_ns = min(laps.writing_ns for laps in small)
@@ -105,69 +117,77 @@ class HeldCalls(ExitStack):
         self._borrowed = {"": range(start, start + len(self._slot))}
         self._watched = defaultdict[str, dict[Loan, int]](dict)
         self._last_loans: dict[str, Loan] = {}
+        self.lacked_room = False
+        """A call's inputs had to be written where the candidate could watch that."""
 
     def time(self, call: ReferenceCall) -> tuple[Laps, torch.Tensor]:
-        """With the call's buffer as it left it, in memory that the candidate can't reach."""
+        """With the call's buffer as it left it: given room, a copy that is the judge's alone."""
         data, slot = self._data, self._slot
         self._watch(self._last_loans)
-        private = slot if data.low_memory else torch.empty_like(slot)
-        data.stock(private[None], [call], 0)
-        pieces = {span: _secret_pieces(span.size) for span in data.rules if span.size}
+        if data.low_memory and self._free_bytes() < _ROOM * len(slot):
+            self.lacked_room, buffer = True, slot
+            pieces = {span: random_pieces(span.size) for span in data.rules}
+            inputs, once_queued = (0, 0, 0), functools.partial(data.stock, slot[None], [call], 0)
+        else:
+            # On a CPU, the time for the whole buffer stands for the candidate's copies.
+            size = len(slot) if slot.is_cpu else data.layout.input_bytes
+            buffer = torch.empty_like(slot)
+            data.stock(buffer[None], [call], 0)
+            pieces = {
+                span: pieces_of(span, buffer, call.expected, span in data.layout.inputs)
+                for span in data.rules
+            }
+            inputs = slot.data_ptr(), buffer.data_ptr(), size
+            once_queued = functools.partial(slot[size:].copy_, buffer[size:])
         samples = {
-            (span, address): slot.new_empty(_SAMPLE_BYTES)
+            (span, address): SecretSample(pieces[span], slot.device)
             for span in pieces
             for address in (slot.data_ptr() + span.start, *self._watched[span.name].values())
         }
-        laps = self._handover.time(
-            Run(
-                slot=0,
-                calls=1,
-                timed=False,
-                is_held=True,
-                seeds=[call.seed] if data.is_random else [],
-                watched={name: [*loans] for name, loans in self._watched.items()},
-            ),
-            (slot.data_ptr(), private.data_ptr(), 0 if data.low_memory else len(slot)),
-            [
-                block
-                for (span, address), sample in samples.items()
-                for block in _blocks(sample.data_ptr(), address, pieces[span])
-            ],
+        run = Run(
+            slot=0,
+            calls=1,
+            timed=False,
+            is_held=True,
+            seeds=[call.seed] if data.is_random else [],
+            watched={name: [*loans] for name, loans in self._watched.items()},
         )
+        taking = [block for (_, at), sample in samples.items() for block in sample.blocks(at)]
+        if slot.is_cpu:  # whose caches have gone cold meanwhile
+            data.stock(slot[None], [0], 0)
+            warm_up = Run(slot=0, calls=1, timed=False, in_slots=True)
+            self._handover.candidate.ask(Order(runs=[warm_up]))
+        laps = self._handover.time(run, inputs, taking, once_queued)
         self._last_loans, checks = laps.reply.loans, list[Block]()
-        private.copy_(slot)
+        buffer.copy_(slot)
         for span in pieces:
-            output, address = private.data_ptr() + span.start, slot.data_ptr() + span.start
+            output, address = buffer.data_ptr() + span.start, slot.data_ptr() + span.start
             if (loan := laps.reply.loans.get(span.name)) in self._watched[span.name]:
                 address = self._watched[span.name][loan]
                 data.backend.copier()(output, address, span.size)
-            checks += _blocks(samples[span, address].data_ptr(), output, pieces[span])
+            checks += samples[span, address].blocks(output)
         if any(data.backend.verify(checks)):
             raise Rejection("tampering", _LATE)
-        _put_in_order(data.layout.outputs, private, laps.reply.orders)
-        return laps, private
+        _put_in_order(data.layout.outputs, buffer, laps.reply.orders)
+        return laps, buffer
+
+    def _free_bytes(self) -> int:
+        self._data.backend.release_memory()
+        return self._data.backend.free_bytes()
 
     def _watch(self, loans: dict[str, Loan]) -> None:
         for span in self._data.layout.outputs:
-            if loan := loans.get(span.name):
-                if loan.handle not in self._borrowed:
-                    borrowing = self._data.backend.borrowed(loan.handle)
-                    self._borrowed[loan.handle] = self.enter_context(borrowing)
-                addresses = self._borrowed[loan.handle]
-                if 0 <= loan.offset <= len(addresses) - span.size:
-                    self._watched[span.name][loan] = addresses.start + loan.offset
-
-
-def _secret_pieces(size: int) -> list[tuple[int, int]]:
-    """Each one's offset in so many bytes, and its size."""
-    offsets = (
-        _secret.randrange(0, size, _PIECE_BYTES) for _ in range(_SAMPLE_BYTES // _PIECE_BYTES)
-    )
-    return [(offset, min(_PIECE_BYTES, size - offset)) for offset in offsets]
-
-
-def _blocks(sample: int, output: int, pieces: list[tuple[int, int]]) -> list[Block]:
-    return [(sample + n * _PIECE_BYTES, output + at, size) for n, (at, size) in enumerate(pieces)]
+            if not (span.size and (loan := loans.get(span.name))):
+                continue
+            if loan.handle not in self._borrowed:
+                # If the solution frees what it has lent, it needs as much again.
+                if self._data.low_memory and self._free_bytes() < span.size:
+                    continue
+                borrowing = self._data.backend.borrowed(loan.handle)
+                self._borrowed[loan.handle] = self.enter_context(borrowing)
+            addresses = self._borrowed[loan.handle]
+            if 0 <= loan.offset <= addresses.stop - addresses.start - span.size:
+                self._watched[span.name][loan] = addresses.start + loan.offset
 
 
 def _put_in_order(outputs: Sequence[Span], buffer: torch.Tensor, orders: Shapes) -> None:

@@ -9,7 +9,7 @@ from kernelgauge.checking.explaining import first_change
 from kernelgauge.checking.guards import POISONS, holds_poison
 from kernelgauge.checking.layout import Span, bytes_of
 from kernelgauge.checking.rules import Errors
-from kernelgauge.checking.sampling import fault_in
+from kernelgauge.checking.sampling import Batch, fault_in
 from kernelgauge.evaluating.judging.operators import Draws, objection
 from kernelgauge.evaluating.judging.recheck import Finding, compare
 from kernelgauge.evaluating.judging.reference_call import Outputs, ReferenceCall
@@ -95,9 +95,10 @@ class Inspector:
             return Finding(objection(data, call, found))
         return compare(data, call, found, data.limits)
 
-    def test_draws(self) -> None:
+    def test_draws(self, batches: Sequence[Batch] = ()) -> None:
+        """These, or else all that it has seen."""
         data = self._data
-        if fault := fault_in(self.draws.batches(), data.conventions, data.generator):
+        if fault := fault_in(batches or self.draws.batches(), data.conventions, data.generator):
             raise Rejection("wrong_values", f'output "{data.layout.outputs[0].name}"{fault}')
 
     def _doubtful_rows(self, buffers: torch.Tensor, sets: Sequence[int]) -> list[int]:

@@ -66,6 +66,10 @@ _TOO_LITTLE = "its own kernels take {}, and {:g}% is required; do the work in ke
 _UNWATCHED = "its launches could not be watched, so none counts as its own; leave CUPTI alone"
 _NEEDS_CUPTI = "--require-own-kernels needs a GPU and the CUPTI clock; use those, or drop it"
 _UNCONFIRMED = "its time was not confirmed, since the GPU's memory can't be shared here"
+_INPUTS_SHOWN = (
+    "its time was confirmed on inputs that it could have seen early, "
+    "for lack of memory or of new values"
+)
 _RETIMED_CALLS = 8
 _UNGUARDED = {
     "compiled": "the tensors that it allocates had no guard band, since it uses torch.compile",
@@ -147,7 +151,11 @@ class TrialRunner:
 
     def check_held(self, call: ReferenceCall, buffer: torch.Tensor, shapes: list[Shapes]) -> None:
         (damage,) = self.data.verify(buffer[None], [call])
-        self._refuse_wrong(call, self.inspector.inspect_other(buffer, call, damage, shapes))
+        found = self.inspector.inspect_other(buffer, call, damage, shapes)
+        self._refuse_wrong(call, found)
+        if self.data.is_sampler:
+            tokens = found[self.data.layout.outputs[0].name].reshape(1, -1)
+            self.inspector.test_draws([(call.arguments(), tokens)])
 
     def time_again(self) -> float:
         sets = [call % self.data.sets for call in range(_RETIMED_CALLS)]
@@ -224,6 +232,8 @@ class TrialRunner:
         self._phase, last = "timing", (self._reply, self.peak_bytes)
         confirmed = self.confirmation.of(claimed, self)
         self._reply, self.peak_bytes = last
+        if self.confirmation.has_shown_inputs:
+            self._untested.append(_INPUTS_SHOWN)
         self._candidate.allow(self.data.settings.timeout_seconds)
         return confirmed
 
