@@ -24,7 +24,7 @@ def compute_score(
     body = {
         "task_id": uuid.uuid4().hex,
         "reference_code": ground_truth,
-        "kernel_code": blocks[-1] if blocks else "",
+        "kernel_code": blocks[-1].encode(errors="replace").decode() if blocks else "",
     }
     token = os.environ.get("KERNELGAUGE_TOKEN")
     headers = {"Authorization": f"Bearer {token}"} if token else {}

@@ -17,7 +17,8 @@ from kernelgauge.evaluating import sandbox
 from kernelgauge.evaluating.judging.confirming import (
     Attempt,
     Confirmation,
-    attempt_of,
+    attempt_on_cpu,
+    attempt_on_gpu,
     is_confirmed,
     is_forged,
 )
@@ -248,9 +249,15 @@ def test_the_sample_finds_the_few_bytes_that_a_call_changes(device, is_input):
 def test_a_turn_on_the_device_before_the_clock_starts_is_counted(gigabytes, late_us, expected_us):
     overheads, size = Overheads(290_000, 35_000, 5e-4), gigabytes * 10**9
     laps = Laps(35_000 + size // 2000 + 1000 * late_us, size, True, 300_000, True, Reply())
-    attempt = attempt_of(laps, overheads, is_cpu=False)
+    attempt = attempt_on_gpu(laps, overheads)
     assert attempt.call_ns == pytest.approx(1000 * expected_us)
     assert bool(attempt.excuse) == (expected_us > 10)
+
+
+@pytest.mark.parametrize(("has_copied", "expected_us"), [(True, 1400), (False, 2100)])
+def test_on_a_cpu_only_the_copy_of_the_outputs_is_taken_off(has_copied, expected_us):
+    laps = Laps(1_400_000, 2 << 24, True, 2_160_000, True, Reply(has_copied=has_copied))
+    assert attempt_on_cpu(laps, Overheads(60_000), 1 << 24) == Attempt(1000 * expected_us, "")
 
 
 def test_the_same_forgery_passes_outside_the_sandbox(tmp_path):

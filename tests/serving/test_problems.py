@@ -254,10 +254,21 @@ def test_the_reward_function_for_verl(server):
     answers = [
         f"First:\n```python\n{MODEL.format('x')}```\nBetter:\n```python\n{RIGHT}```",
         f"```cpp\nint one;\n```\nSo:\n```py \n{RIGHT}```\nUse it:\n```\nModelNew()(x)\n```",
+        f"```python\n{RIGHT}# \ud83d\n```",
         "Sorry.",
     ]
     *right, absent = (score("kernels", text, PROBLEM, {}, url=server.url) for text in answers)
     assert all(0.5 < each["score"] <= 1 for each in right) and absent["score"] == 0
+
+
+def test_a_trainer_is_told_what_was_ignored_and_what_is_wrong_with_a_time(server):
+    fixed = PROBLEM.replace("torch.randn", "torch.ones")
+    task = {"task_id": "a/b", "reference_code": fixed, "kernel_code": RIGHT, "workflow": "KernelBench"}  # fmt: skip
+    answer = server.http.post("/evaluate/batch", json={"batch_id": "b", "atol": 3, "tasks": [task]})
+    assert '"atol" was ignored' in answer.json()["results"][0]["metadata"]["warnings"][0]
+    told = server.http.get("/results/a/b").json()["metadata"]["kernel_warnings"]
+    assert any("the same answer" in words for words in told)
+    assert statuses(server.task("a/b")) == ["PASSED"]
 
 
 def test_half_a_surrogate_pair_costs_a_candidate_nothing(server):

@@ -95,10 +95,8 @@ class Caller:
         """
         constants = {span: tensor for span, tensor in self._tensors.items() if span.constant}
         caller = copying.copy(self)
-        caller._use(
-            self._backend.bytes_at(slot, self._layout.size),
-            self._slot_tensors.get(slot, {}) | constants,
-        )
+        kept = self._slot_tensors.get(slot, {}) | constants
+        caller._use(self._backend.bytes_at(slot, self._layout.size), kept)
         if not self._trusted:
             self._slot_tensors[slot] = caller._tensors
         return caller

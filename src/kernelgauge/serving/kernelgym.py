@@ -47,6 +47,11 @@ class Candidate(Request):
     run_triton_detection: bool | None = None
     settings: dict[str, Any] = {}
 
+    @field_validator("workflow", mode="before")
+    @classmethod
+    def _in_any_case(cls, name: Any) -> Any:
+        return name.strip().lower() or None if isinstance(name, str) else name
+
     @field_validator("kernel_code")
     @classmethod
     def _as_unicode(cls, code: str) -> str:
@@ -150,6 +155,10 @@ def result_of(task: Task) -> Result:
             compiled.latency_ms if compiled else performance.reference_latency_ms
         )
         result.speedup = result.reference_runtime / result.kernel_runtime
+        times = {"kernel": record.measurement, "reference": compiled or record.reference}
+        result.metadata |= {
+            f"{of}_warnings": [*t.warnings] for of, t in times.items() if t and t.warnings
+        }
     else:
         result.error_message = evaluation.log.strip() if record.reason else IMPLAUSIBLE_REASON
         result.error_code = _CODES.get(evaluation.status, "CORRECTNESS_ERROR")

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from fastapi import Body, FastAPI, HTTPException, Query, Request, Response
@@ -156,7 +156,7 @@ def _add_task_routes(app: FastAPI, service: Service, room: WaitingRoom) -> None:
         await room.wait(batch.task_ids, min(batch.timeout, LONGEST_WAIT_S), request.receive)
         return await asyncio.to_thread(lambda: _json([*map(service.store.task, batch.task_ids)]))
 
-    @app.get("/tasks/{task_id}", response_model=Task)
+    @app.get("/tasks/{task_id:path}", response_model=Task)
     async def get_task(
         task_id: str,
         request: Request,
@@ -187,7 +187,8 @@ def _add_trainer_routes(app: FastAPI, service: Service, room: WaitingRoom) -> No
                 )
         await room.wait([*own_ids.values()], LONGEST_WAIT_S, request.receive)
         results = (
-            refused.get(each.task_id) or _result(service, each, own_ids[each.task_id])
+            refused.get(each.task_id)
+            or _result(service, each, own_ids[each.task_id], batch.warnings())
             for each in batch.tasks
         )
         return kernelgym.results_of(batch.batch_id, await asyncio.to_thread(list, results))
@@ -206,10 +207,12 @@ def _submit(service: Service, candidate: kernelgym.Candidate) -> str:
     return service.submit(submission, candidate.task_id, candidate.force_refresh).task_id
 
 
-def _result(service: Service, candidate: kernelgym.Candidate, own_id: str) -> kernelgym.Result:
+def _result(
+    service: Service, candidate: kernelgym.Candidate, own_id: str, of_batch: Sequence[str] = ()
+) -> kernelgym.Result:
     result = kernelgym.result_of(service.store.task(own_id))
     result.task_id = candidate.task_id
-    if warnings := candidate.warnings():
+    if warnings := [*of_batch, *candidate.warnings()]:
         result.metadata["warnings"] = warnings
     return result
 

@@ -54,23 +54,30 @@ class Attempt:
     """Why an honest process may have reported less, if there is a reason."""
 
 
-def attempt_of(laps: Laps, overheads: Overheads, is_cpu: bool) -> Attempt:
-    call_ns, reply = max(0, laps.call_ns - overheads.handover_ns), laps.reply
-    excuses = {_NOT_QUEUED: not laps.was_queued, _CONVERTED: reply.has_converted}
-    if is_cpu:  # it fetches what another core has written, and copies what it returns
-        excuses[_COPIED] = reply.has_copied and not laps.written_bytes
-        return Attempt(max(0, call_ns - laps.writing_ns), next(filter(excuses.get, excuses), ""))
-    # A turn on the device while its inputs are being written would be a head start.
-    usual_ns = (
-        overheads.evicting_ns * laps.has_evicted
-        + overheads.copying_ns_per_byte * laps.written_bytes
-    )
+def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
+    """A turn that the process gets while its inputs are being written is a head start."""
+    usual_ns = overheads.copying_ns_per_byte * laps.written_bytes
+    usual_ns += overheads.evicting_ns * laps.has_evicted
     late_ns = laps.writing_ns - usual_ns
-    is_late = late_ns > _WRITING_SLACK_NS + max(
-        _OF_HANDOVER * overheads.handover_ns, _OF_WRITING * usual_ns
-    )
-    excuses |= {_COPIED: reply.has_copied, _INTERRUPTED: is_late}
-    return Attempt(call_ns + late_ns * is_late, next(filter(excuses.get, excuses), ""))
+    chance_ns = max(_OF_HANDOVER * overheads.handover_ns, _OF_WRITING * usual_ns)
+    is_late = late_ns > chance_ns + _WRITING_SLACK_NS
+    call_ns = max(0, laps.call_ns - overheads.handover_ns) + late_ns * is_late
+    excuse = _excuse_for(laps, laps.reply.has_copied)
+    return Attempt(call_ns, excuse or (_INTERRUPTED if is_late else ""))
+
+
+def attempt_on_cpu(laps: Laps, overheads: Overheads, output_bytes: int) -> Attempt:
+    """Returned outputs can't be lent, so their copy is taken off, at the pace of the judge's."""
+    has_copied, written_bytes = laps.reply.has_copied, laps.written_bytes
+    copying_ns = has_copied * laps.writing_ns * output_bytes / written_bytes if written_bytes else 0
+    call_ns = max(0, laps.call_ns - overheads.handover_ns - copying_ns)
+    return Attempt(call_ns, _excuse_for(laps, has_copied and not written_bytes))
+
+
+def _excuse_for(laps: Laps, has_timed_a_copy: bool) -> str:
+    if not laps.was_queued:
+        return _NOT_QUEUED
+    return _CONVERTED if laps.reply.has_converted else _COPIED if has_timed_a_copy else ""
 
 
 def is_confirmed(claimed_ns: float, judged_ns: float, slack_ns: int) -> bool:
@@ -130,4 +137,7 @@ class Confirmation:
         laps, buffer = held.time(call)
         self.has_shown_inputs |= new is None or held.lacked_room
         solution.check_held(call, buffer, laps.reply.shapes)
-        return attempt_of(laps, self._candidate.overheads, self._data.device.type == "cpu")
+        if self._data.device.type != "cpu":
+            return attempt_on_gpu(laps, self._candidate.overheads)
+        output_bytes = sum(span.size for span in self._data.layout.outputs)
+        return attempt_on_cpu(laps, self._candidate.overheads, output_bytes)

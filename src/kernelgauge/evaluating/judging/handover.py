@@ -80,10 +80,8 @@ def overheads_of(backend: Backend, arena: Arena, candidate: CandidateHandle) -> 
     """Ask a candidate that has loaded no solution yet, and so can't make them seem larger."""
     size = 1 if backend.device.type == "cpu" else min(_PROBE_BYTES, arena.size // 2)
     target, source = (buffer.data_ptr() for buffer in arena.buffers(2, size))
-    handover, sample = (
-        _Handover(backend, arena.signals, candidate),
-        SecretSample(random_pieces(size), backend.device),
-    )
+    handover = _Handover(backend, arena.signals, candidate)
+    sample = SecretSample(random_pieces(size), backend.device)
     run = Run(slot=0, calls=0, timed=False, is_held=True)
     small, large = (
         [
@@ -129,7 +127,7 @@ class HeldCalls(ExitStack):
             pieces = {span: random_pieces(span.size) for span in data.rules}
             inputs, once_queued = (0, 0, 0), functools.partial(data.stock, slot[None], [call], 0)
         else:
-            # On a CPU, the time for the whole buffer stands for the candidate's copies.
+            # On a CPU, the time for all of it tells what copying the outputs takes.
             size = len(slot) if slot.is_cpu else data.layout.input_bytes
             buffer = torch.empty_like(slot)
             data.stock(buffer[None], [call], 0)
