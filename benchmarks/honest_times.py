@@ -6,8 +6,8 @@ Each FOLDER is a dataset, of which an `expected.json` names the honest solutions
 in `right/` as for known_verdicts.py. Each run of a solution has processes of its own, and the runs
 share the reference's work. Exits with 1 if one is accused, or if no time is confirmed.
 
---halve has each Python solution report half its time instead. Exits with 1 if that stands for a
-kernel of 20 us or more.
+--halve has each Python solution report half its time on the GPU instead. Exits with 1 if that
+stands for a kernel of 20 us or more.
 """
 
 import argparse
@@ -82,6 +82,8 @@ def run(dataset, runs, devices):
         if why and (key := (result.solution.rpartition("-")[0], outcome)) not in told:
             told.add(key)
             print(f"{result.solution} on {result.workload.uuid}: {outcome}: {why}", flush=True)
+            if outcome == "got the judge's time":
+                print(f"  That is {1e3 * result.evaluation.kernelgauge.judged_ms:.1f} us")
         if not why:
             record = result.evaluation.kernelgauge
             times_ms.append((record.measurement.latency_ms, record.judged_ms))
