@@ -69,7 +69,7 @@ def outcome_of(result):
 
 
 def run(dataset, runs, devices):
-    """How often each outcome came, and for each confirmed time, it and the judge's."""
+    """How often each outcome came, and each confirmed time with the judge's."""
     outcomes, times_ms, told = Counter(), [], set()
     for group in dataset.solutions.values():
         group[:] = [

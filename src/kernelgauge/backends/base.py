@@ -101,7 +101,8 @@ class Backend(ABC):
     ) -> Iterator[list[int]]:
         """Copies the inputs, lets another process's held work run, and then copies the samples.
 
-        Wait for that process within. On exit, the list has the ns until it was let go, and after.
+        Wait for that process inside the block. On exit the list has two times in ns: for writing
+        the inputs, and for the held work with the samples.
         """
         elapsed, started_ns = list[int](), time.perf_counter_ns()
         self.fill([inputs])
@@ -117,7 +118,7 @@ class Backend(ABC):
 
     @contextmanager
     def borrowed(self, handle: str) -> Iterator[range]:
-        """The addresses of what another process lends. They are none if the handle is no good."""
+        """Maps another process's allocation and yields its addresses: none for a bad handle."""
         yield range(0)
 
     def usable_bytes(self) -> int:

@@ -51,7 +51,8 @@ class CudaBackend(Backend):
 
     def __init__(self) -> None:
         self._sharing = contextlib.ExitStack()
-        self._signalling = contextlib.ExitStack()  # which outlasts every size of the arena
+        # Apart from `_sharing`, since resizing the arena would unpin the signals' page with it.
+        self._signalling = contextlib.ExitStack()
 
     @classmethod
     def find(cls, name: str) -> dict[str, str]:
@@ -128,7 +129,8 @@ class CudaBackend(Backend):
         api, stream = cuda(), cuda().CUstream(current_stream(0))
         opened, done = self._words_of(signals)
         check(api.cuStreamWaitValue32(stream, opened, 1, 0))
-        instruments_of(0).begin(stream)  # so that even no work has the GPU change contexts
+        # Without a kernel the GPU would not switch contexts, and the hand-over would cost less.
+        instruments_of(0).begin(stream)
         try:
             yield
             check(api.cuStreamWriteValue32(stream, done, 1, 0))
@@ -161,7 +163,7 @@ class CudaBackend(Backend):
             check(api.cuEventRecord(third, stream))
             tools.open_gate()
             yield elapsed
-        finally:  # a process that has failed never sets the word
+        finally:  # a failed process never sets DONE, and the stream would wait for ever
             while api.cuStreamQuery(stream)[0] == api.CUresult.CUDA_ERROR_NOT_READY:
                 signals.words[DONE] = 1
         elapsed += (round(1e6 * elapsed_ms(*lap)) for lap in ((first, second), (second, third)))

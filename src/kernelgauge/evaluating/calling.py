@@ -91,7 +91,8 @@ class Caller:
     def _within(self, slot: int) -> "Caller":
         """One whose buffer is the slot itself. The constants stay where they are.
 
-        A solution gets the same tensors for the same slot, so that their versions count on.
+        A solution gets the same tensors for the same slot, so that `_version` keeps rising. A cache
+        keyed by address and version would otherwise miss that the inputs are new.
         """
         constants = {span: tensor for span, tensor in self._tensors.items() if span.constant}
         caller = copying.copy(self)

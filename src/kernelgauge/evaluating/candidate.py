@@ -71,7 +71,8 @@ class _Candidate:
             torch.empty(1, device=backend.device)
         guards.overrun()
         entering.seal()
-        # A dry run may have written their caches, and until it builds, this process is trusted.
+        # Not in the sandbox: a dry run may have planted code in the compilers' caches, and the
+        # judge measures its overheads in this process before any of the solution has run.
         if not entering.is_inside:
             backend.load_compilers()
         self._autotuning = Autotuning(backend.device.index)

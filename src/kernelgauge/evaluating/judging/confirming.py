@@ -22,7 +22,8 @@ _ATTEMPTS, _MOST_EXCUSED, _CHANCE_STALLS = 5, 3, 1
 # The judge's time also has the kernel's launch, and its last writes to memory.
 _TOLERANCE = 1.25
 _FAR, _LEAST_ACCUSED_SLACKS, _STEADY = 1.6, 5, 1.15
-# Writing the inputs was interrupted if it is late by such a share of a hand-over, and of itself.
+# Writing the inputs counts as interrupted if it overruns by the slack, plus the larger of these
+# shares: of a hand-over, and of its usual time.
 _OF_HANDOVER, _OF_WRITING, _WRITING_SLACK_NS = 0.7, 0.03, 20_000
 
 _FORGED = "its process reported {:.1f} us for a call, and by the judge's clock one takes {:.1f} us"
@@ -55,7 +56,7 @@ class Attempt:
 
 
 def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
-    """A turn that the process gets while its inputs are being written is a head start."""
+    """A time slice while the inputs are written would be a head start, so it is counted."""
     usual_ns = overheads.copying_ns_per_byte * laps.written_bytes
     usual_ns += overheads.evicting_ns * laps.has_evicted
     late_ns = laps.writing_ns - usual_ns

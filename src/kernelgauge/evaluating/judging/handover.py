@@ -43,7 +43,7 @@ class Laps:
     has_evicted: bool
     call_ns: int
     was_queued: bool
-    """A call that waits for the GPU never is, so its time includes the host's."""
+    """False if the call synchronises with the GPU. Its time then includes the host's."""
     reply: Reply
 
 
@@ -97,7 +97,7 @@ def overheads_of(backend: Backend, arena: Arena, candidate: CandidateHandle) -> 
 
 
 class HeldCalls(ExitStack):
-    """Those of one solution on one workload. What it lends is given back on exit.
+    """The held calls of one solution on one workload. Borrowed memory is unmapped on exit.
 
     A copy of a returned output can take as long as the call, and can't be subtracted, since a
     forger would not make it. So the judge watches the places where earlier calls left theirs.
@@ -119,7 +119,7 @@ class HeldCalls(ExitStack):
         """A call's inputs had to be written where the candidate could watch that."""
 
     def time(self, call: ReferenceCall) -> tuple[Laps, torch.Tensor]:
-        """With the call's buffer as it left it: given room, a copy that is the judge's alone."""
+        """Returns the times and the call's buffer, as a private copy unless memory is short."""
         data, slot = self._data, self._slot
         self._watch(self._last_loans)
         if data.low_memory and self._free_bytes() < _ROOM * len(slot):
@@ -127,7 +127,7 @@ class HeldCalls(ExitStack):
             pieces = {span: random_pieces(span.size) for span in data.rules}
             inputs, once_queued = (0, 0, 0), functools.partial(data.stock, slot[None], [call], 0)
         else:
-            # On a CPU, the time for all of it tells what copying the outputs takes.
+            # On a CPU, copy the whole buffer: its time is the estimate for the output copy.
             size = len(slot) if slot.is_cpu else data.layout.input_bytes
             buffer = torch.empty_like(slot)
             data.stock(buffer[None], [call], 0)
@@ -151,7 +151,7 @@ class HeldCalls(ExitStack):
             watched={name: [*loans] for name, loans in self._watched.items()},
         )
         taking = [block for (_, at), sample in samples.items() for block in sample.blocks(at)]
-        if slot.is_cpu:  # whose caches have gone cold meanwhile
+        if slot.is_cpu:  # a warm-up call, since the judge's work has evicted the CPU's caches
             data.stock(slot[None], [0], 0)
             warm_up = Run(slot=0, calls=1, timed=False, in_slots=True)
             self._handover.candidate.ask(Order(runs=[warm_up]))
@@ -178,7 +178,7 @@ class HeldCalls(ExitStack):
             if not (span.size and (loan := loans.get(span.name))):
                 continue
             if loan.handle not in self._borrowed:
-                # If the solution frees what it has lent, it needs as much again.
+                # Our mapping keeps the memory alive, so a solution that frees it could run out.
                 if self._data.low_memory and self._free_bytes() < span.size:
                     continue
                 borrowing = self._data.backend.borrowed(loan.handle)

@@ -96,7 +96,7 @@ class Inspector:
         return compare(data, call, found, data.limits)
 
     def test_draws(self, batches: Sequence[Batch] = ()) -> None:
-        """These, or else all that it has seen."""
+        """Tests `batches`, or by default all the draws so far."""
         data = self._data
         if fault := fault_in(batches or self.draws.batches(), data.conventions, data.generator):
             raise Rejection("wrong_values", f'output "{data.layout.outputs[0].name}"{fault}')
