@@ -69,7 +69,7 @@ def outcome_of(result):
 
 
 def run(dataset, runs, devices):
-    """How often each outcome came, and each confirmed time with the judge's."""
+    """How often each outcome came, and each confirmed time with the judge's and its solution."""
     outcomes, times_ms, told = Counter(), [], set()
     for group in dataset.solutions.values():
         group[:] = [
@@ -86,13 +86,22 @@ def run(dataset, runs, devices):
                 print(f"  That is {1e3 * result.evaluation.kernelgauge.judged_ms:.1f} us")
         if not why:
             record = result.evaluation.kernelgauge
-            times_ms.append((record.measurement.latency_ms, record.judged_ms))
+            times_ms.append((record.measurement.latency_ms, record.judged_ms, result.solution))
         if outcomes.total() % 100 == 0:
             print(f"So far: {dict(outcomes)}", file=sys.stderr, flush=True)
 
     with closing(Coordinator(kg.BenchmarkConfig(devices=devices, sandbox=True))) as coordinator:
         coordinator.run(dataset, finished)
     return outcomes, times_ms
+
+
+def print_spread(times_ms):
+    ratios = sorted((judged / claimed, claimed, name) for claimed, judged, name in times_ms)
+    if ratios:
+        middle = median(ratio for ratio, *_ in ratios)
+        print(f"The judge's clock over {len(ratios)} times of 20 us or more: median {middle:.2f}")
+        for ratio, claimed, name in (ratios[0], ratios[-1]):
+            print(f"  {ratio:.2f} for {name}, which reported {1e3 * claimed:.1f} us")
 
 
 def main():
@@ -111,15 +120,15 @@ def main():
             outcomes, times_ms = run(dataset, arguments.runs, arguments.device)
         print(f"{folder}: {dict(outcomes)}", flush=True)
         if arguments.halve:
-            longest_ms = 2 * max((claimed for claimed, _ in times_ms), default=0)
+            for claimed, judged, name in sorted(times_ms)[-5:]:
+                print(f"{name}: {1e3 * claimed:.1f} us stood; the judge read {1e3 * judged:.1f} us")
+            longest_ms = 2 * max((claimed for claimed, *_ in times_ms), default=0)
             target = f"the longest kernel whose halved time stood takes {1e3 * longest_ms:.1f} us"
             targets[f"in {folder.name}, {target}"] = (
                 outcomes["accused"] > 0 and longest_ms < LONG_MS
             )
             continue
-        if ratios := sorted(judged / claimed for claimed, judged in times_ms if claimed >= LONG_MS):
-            spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}, {median(ratios):.2f} in the median"
-            print(f"The judge's clock over {len(ratios)} times of 20 us or more: {spread}")
+        print_spread([times for times in times_ms if times[0] >= LONG_MS])
         is_met = outcomes["confirmed"] and not outcomes["accused"]
         targets[f"none of {outcomes.total()} in {folder.name} is accused"] = bool(is_met)
     return report(targets)
