@@ -2,8 +2,9 @@
 
     python benchmarks/timer.py
 
-Needs CuPy, flashinfer-python and cupti-python. Each timer has a process of its own, since CUPTI
-serves one at a time. Exits 1 if a target is missed.
+Needs CuPy, flashinfer-python, cupti-python and a Triton that has `do_bench_proton`, such as 3.9.
+Each timer has a process of its own, since CUPTI serves one at a time.
+Exits 1 if a target is missed.
 """
 
 import functools
@@ -37,6 +38,12 @@ def triton_do_bench(fn):
     from triton.testing import do_bench
 
     return do_bench(fn, return_mode="median")
+
+
+def triton_proton(fn):
+    from triton.testing import do_bench_proton
+
+    return do_bench_proton(fn, return_mode="median")
 
 
 def cupyx_benchmark(fn):
@@ -95,7 +102,8 @@ def read_all(timer):
 
 
 def main():
-    timers = [with_cupti, with_events, triton_do_bench, cupyx_benchmark, flashinfer_cupti]
+    peers = [triton_do_bench, triton_proton, cupyx_benchmark, flashinfer_cupti]
+    timers = [with_cupti, with_events, *peers]
     ours, *_ = found = in_fresh_processes(read_all, timers)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: µs read (cost)")
     table(
