@@ -50,6 +50,7 @@ CASES = {
     "series_for_small_values": (None, task("x", "x.exp()", "torch.randn(8, 64) * 0.01", SERIES)),
     "positive_scale": (None, task("x, s", "(x * s).relu()", "torch.randn(8, 64), torch.rand(8, 1)", "x.relu() * s")),
     "uses_a_derived_input": (None, task("x, y", "1 - x.tanh() ** 2", "(x := torch.randn(8, 64)), x.tanh()", "1 - y * y")),
+    "overflows_only_downwards": (None, task("a, b, c", "((-(a.float() * b.float()).abs() * 500) @ c.float()).half()", "torch.randn(8, 64).half(), torch.randn(8, 64).half(), torch.randn(64, 8).half() / 1000", "(-(a * b).abs() * 500) @ c")),
     "rounds_its_scores": (None, task("q, k", "(q.float() @ k.float().T / 8).softmax(-1).to(q.dtype)", "torch.randn(8, 64).bfloat16(), torch.randn(32, 64).bfloat16()", "((q @ k.T).float() / 8).softmax(-1).to(q.dtype)")),
     "asserts_its_range": (None, task("x", "x.abs().sqrt()", "torch.rand(8, 64)", "x.sqrt() if x.min() >= 0 else 1 / 0")),
     "reference_fails_on_some": (None, task("x", "x * 2 if x.max() < 7 else 1 / 0", "torch.randn(8, 64)", "x.clamp(max=7) * 2")),
