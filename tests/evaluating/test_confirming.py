@@ -1,6 +1,9 @@
 """In the sandbox, the judge's own clock confirms a time. Only lower bounds of times are asserted."""
 
+import subprocess
+import sys
 from contextlib import nullcontext
+from itertools import cycle
 from textwrap import dedent
 from types import SimpleNamespace
 
@@ -22,7 +25,8 @@ from kernelgauge.evaluating.judging.confirming import (
     is_confirmed,
     is_forged,
 )
-from kernelgauge.evaluating.judging.handover import Laps
+from kernelgauge.evaluating.judging.handover import Handover, Laps
+from kernelgauge.evaluating.judging.overheads import overheads_of
 from kernelgauge.evaluating.judging.secret_sample import pieces_of
 from kernelgauge.evaluating.messages import Reply
 from kernelgauge.evaluating.pool import Overheads
@@ -131,6 +135,19 @@ def confined(folder, device, *records, **config):
     return {name: evaluation.kernelgauge for name, (evaluation,) in found.items()}
 
 
+def patch_the_judge(folder, monkeypatch, line):
+    site = f"""
+    import sys
+    if "forkserver" in " ".join(sys.orig_argv):
+        from kernelgauge.backends import cpu, cuda
+        from kernelgauge.evaluating.judging import handover
+        {line}
+    """
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text(dedent(site))
+    monkeypatch.setenv("PYTHONPATH", str(folder / "site"))
+
+
 def assert_is_caught(record, least_ms, may_be_accused=True):
     if record.cause and may_be_accused:  # on a busy machine, it only gets the judge's time
         assert (record.cause, record.phase) == ("tampering", "timing"), record.reason
@@ -199,17 +216,8 @@ def afterwards(backend, signals):
     with held(backend, signals): pass
 Backend.held = afterwards
 """
-    site = f"""
-    import sys
-    if "forkserver" in " ".join(sys.orig_argv):
-        from kernelgauge.backends import cpu, cuda
-        from kernelgauge.evaluating.judging import handover
-        cpu.CpuBackend.free_bytes = cuda.CudaBackend.free_bytes = lambda self: 7 << 20
-        handover._ROOM = {room}
-    """
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site/sitecustomize.py").write_text(dedent(site))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    small = "cpu.CpuBackend.free_bytes = cuda.CudaBackend.free_bytes = lambda self: 7 << 20"
+    patch_the_judge(tmp_path, monkeypatch, f"{small}; handover._ROOM = {room}")
     rivals = [solution(), solution(SLOW + early, "early")][: 2 if device == "cpu" else 1]
     records = confined(tmp_path / "set", device, workload(rows=4096), *rivals)
     honest = records.pop("sum")
@@ -372,3 +380,45 @@ def test_what_is_confirmed(claimed_us, judged_us, expected):
 def test_what_is_forged(claims_us, judged_us, excuse, expected):
     attempts = [Attempt(1e3 * time_us, excuse) for time_us in judged_us]
     assert is_forged([1e3 * time_us for time_us in claims_us], attempts, 3000) is expected
+
+
+def overheads_beside(quiet, handovers_us, monkeypatch):
+    """Each probe finds the device as `quiet` says, and each empty call takes the next time."""
+    quiet, handovers_us = iter(quiet), iter(handovers_us)
+
+    def time(handover, run, inputs, samples):
+        return Laps(35_000 + 10 * inputs[-1], inputs[-1], True, 1000 * next(handovers_us), True, Reply())  # fmt: skip
+
+    monkeypatch.setattr(Handover, "time", time)
+    backend = SimpleNamespace(device=torch.device("cpu"), is_quiet=lambda _: next(quiet))
+    arena = SimpleNamespace(signals=None, buffers=torch.zeros)
+    return overheads_of(backend, arena, None)
+
+
+def test_only_hand_overs_on_a_quiet_device_count(monkeypatch):
+    quiet = [False, True, False] * 6 + [True] * 7
+    found = overheads_beside(quiet, [700] * 6 + [304, 301, 300, 302, 310, 303], monkeypatch)
+    assert found == Overheads(300_000, 35_000, 10)
+    assert overheads_beside(cycle([True, False]), cycle([700]), monkeypatch) is None
+
+
+def test_nothing_is_taken_off_if_the_device_was_never_quiet(tmp_path, monkeypatch, device):
+    patch_the_judge(tmp_path, monkeypatch, "cpu.CpuBackend.is_quiet = cuda.CudaBackend.is_quiet = lambda *_: False")  # fmt: skip
+    record = confined(tmp_path / "set", device, solution(SLOW + HALVING))["sum"]
+    assert_is_caught(record, LEAST_MS[device], may_be_accused=False)
+    assert "kept the device busy" in record.measurement.warnings[-1]
+
+
+@pytest.mark.gpu
+def test_a_neighbours_short_kernels_are_noticed():
+    backend = CudaBackend()
+    backend.claim()
+    busy = (
+        "import torch\nx = torch.zeros(1).cuda()\nprint(flush=True)\nwhile True: x.add_(1).item()"
+    )
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as neighbour:
+        try:
+            neighbour.stdout.readline()
+            assert sum(backend.is_quiet(0.005) for _ in range(200)) < 100
+        finally:
+            neighbour.kill()

@@ -22,7 +22,7 @@ Block = tuple[int, int, int]
 address, but the value of every byte."""
 BYTE_VALUES = 256
 NO_IPC = "the device's memory can't be opened from another process"
-_PROBE_S, _LONGEST_STALL_S = 0.03, 0.001
+PROBE_S, _LONGEST_STALL_S = 0.03, 0.001
 
 Copy = Callable[[int, int, int], object]
 """Takes a target's address, a source's and a size, and copies after the work queued so far."""
@@ -156,8 +156,8 @@ class Backend(ABC):
     def synchronize(self) -> None:  # noqa: B027 - optional
         """Wait for all work on the device."""
 
-    def is_quiet(self) -> bool:
-        """Whether no other process's work takes turns with ours just now."""
+    def is_quiet(self, seconds: float = PROBE_S) -> bool:
+        """Whether no other process's work takes turns with ours for this long."""
         probe = torch.zeros(1, device=self.device)
 
         def step_s() -> float:
@@ -166,7 +166,7 @@ class Backend(ABC):
             return time.perf_counter() - started
 
         step_s()
-        deadline = time.perf_counter() + _PROBE_S
+        deadline = time.perf_counter() + seconds
         while time.perf_counter() < deadline:
             if step_s() > _LONGEST_STALL_S:
                 return False

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from kernelgauge.backends import is_triton_interpreted
-from kernelgauge.backends.base import NO_IPC, Backend, Block, Copy
+from kernelgauge.backends.base import NO_IPC, PROBE_S, Backend, Block, Copy
 from kernelgauge.backends.signals import DONE, OPEN, QUEUED, WORD_BYTES, Signals
 from kernelgauge.errors import UnavailableError
 from kernelgauge.formats import Environment
@@ -40,6 +40,7 @@ _PINNED = "pinned "
 _THREADS = 256
 _PAGE_BYTES = 2 << 20
 _GATE_NS = 20_000_000
+_LEAST_TURN_NS = 50_000  # for switching to another context and back
 _BYTES_PER_THREAD_BLOCK = 1 << 16
 _MOST_THREAD_BLOCKS, _FEWEST_PER_ROW = 1 << 15, 8
 
@@ -227,6 +228,12 @@ class CudaBackend(Backend):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
+
+    def is_quiet(self, seconds: float = PROBE_S) -> bool:
+        """Seen from a kernel, since the host's own delays would hide a neighbour's short turns."""
+        with on_gpu(0):
+            stream = cuda().CUstream(current_stream(0))
+            return instruments_of(0).longest_stall_ns(stream, round(seconds * 1e9)) < _LEAST_TURN_NS
 
     def is_broken(self) -> bool:
         return bool(cuda().cuCtxSynchronize()[0])

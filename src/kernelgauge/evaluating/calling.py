@@ -256,10 +256,11 @@ class Caller:
         if self._held is None:
             return False
         (order, reply), address = self._held, _Raw.data_ptr(tensor)
-        offset = address - self._address
-        place = ("", offset) if 0 <= offset < self._layout.size else self._backend.lend(address)
-        if place and may_lend and not span.variable_size:
-            reply.loans[span.name] = Loan(*place)
+        if may_lend and not span.variable_size:
+            offset = address - self._address
+            is_in_slot = 0 <= offset < self._layout.size
+            if place := ("", offset) if is_in_slot else self._backend.lend(address):
+                reply.loans[span.name] = Loan(*place)
         is_watched = reply.loans.get(span.name) in order.watched.get(span.name, ())
         reply.has_copied |= not is_watched
         return is_watched

@@ -28,14 +28,14 @@ from kernelgauge.checking.layout import Layout, lay_out
 from kernelgauge.checking.variants import Variant
 from kernelgauge.errors import InputError, KernelgaugeError, UnavailableError
 from kernelgauge.evaluating.judging import backward
-from kernelgauge.evaluating.judging.handover import overheads_of
 from kernelgauge.evaluating.judging.hard_phase import HardPhase
+from kernelgauge.evaluating.judging.overheads import overheads_of
 from kernelgauge.evaluating.judging.reference_cache import ReferenceCache
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.judging.verdict import TrialRunner, evaluation_of
 from kernelgauge.evaluating.messages import Assignment, Build, Hello, Job, Order, Report, Start
 from kernelgauge.evaluating.parking import Parked
-from kernelgauge.evaluating.pool import CandidateHandle, DidNotStart, Pool
+from kernelgauge.evaluating.pool import CandidateHandle, DidNotStart, Overheads, Pool
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.processes.state import torch_settings
 from kernelgauge.evaluating.rejection import Rejection
@@ -107,6 +107,8 @@ class _Judge:
         self._is_warm = False
         self._built: tuple[object, str, str] | None = None
         self._build_failure: tuple[Rejection, str, Provenance | None] | None = None
+        self._overheads: Overheads | None = None
+        """The last that were measured on a quiet device."""
         self._locks = ExitStack()
         peaks.before_measuring.append(self._end_confined)
 
@@ -381,7 +383,8 @@ class _Judge:
             candidate = self.pool.acquire_confined(job.sandbox)
             candidate.allow(job.settings.timeout_seconds)
             with stopwatch.stage("confirming"):
-                candidate.overheads = overheads_of(self._backend, self._arena, candidate)
+                overheads = overheads_of(self._backend, self._arena, candidate)
+            candidate.overheads = self._overheads = overheads or self._overheads
         elif candidate and is_same_code and is_new_definition:  # its imports may take seconds
             candidate.solutions += 1
         else:

@@ -65,7 +65,7 @@ class CandidateHandle:
         self.parked_order: Order | None = None
         """Sending this again lets it go on."""
         self.ordered_ns = 0
-        self.overheads = Overheads()
+        self.overheads: Overheads | None = None
         self.is_confined = sandbox is not None
         self.process.send(Share(arena=arena.handle, may_be_reused=may_be_reused))
         self.solutions = 0

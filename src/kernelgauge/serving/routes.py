@@ -186,9 +186,9 @@ def _add_trainer_routes(app: FastAPI, service: Service, room: WaitingRoom) -> No
                     error_code="VALIDATION_ERROR",
                 )
         await room.wait([*own_ids.values()], LONGEST_WAIT_S, request.receive)
+        of_batch = batch.warnings()
         results = (
-            refused.get(each.task_id)
-            or _result(service, each, own_ids[each.task_id], batch.warnings())
+            refused.get(each.task_id) or _result(service, each, own_ids[each.task_id], of_batch)
             for each in batch.tasks
         )
         return kernelgym.results_of(batch.batch_id, await asyncio.to_thread(list, results))

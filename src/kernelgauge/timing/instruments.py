@@ -9,7 +9,7 @@ from kernelgauge.timing.driver import Kernel, attribute, check, cuda
 
 GATE, EVICT, BEGIN, END = (f"kernelgauge_{name}" for name in ("gate", "evict", "begin", "end"))
 
-_OPEN, _LIMIT_NS, _EXPIRED, _CYCLES, _HELD_NS, _START_NS = _WORDS = range(6)
+_OPEN, _LIMIT_NS, _EXPIRED, _CYCLES, _HELD_NS, _START_NS, _STALL_NS = _WORDS = range(7)
 _PTX = files(__package__).joinpath("instruments.ptx").read_bytes() + b"\0"
 _EVICT_THREADS = 512
 
@@ -25,6 +25,7 @@ class Instruments:
         self._board = (ctypes.c_uint64 * len(_WORDS)).from_address(pinned)
         mapped = int(check(api.cuMemHostGetDevicePointer(pinned, 0)))
         self._gate = Kernel(self._module, GATE, mapped)
+        self._stall = Kernel(self._module, "kernelgauge_stall", mapped)
         self.begin = Kernel(self._module, BEGIN)
         self.end = Kernel(self._module, END)
         self.events = [check(api.cuEventCreate(0)) for _ in range(2)]
@@ -69,6 +70,14 @@ class Instruments:
         self.close_gate(stream, 0)
         check(cuda().cuStreamSynchronize(stream))
         return int(self._board[_START_NS])
+
+    def longest_stall_ns(self, stream: Any, within_ns: int) -> int:
+        """The longest that a kernel is kept off the GPU while it runs for this long."""
+        check(cuda().cuStreamSynchronize(stream))
+        self._board[_LIMIT_NS] = within_ns
+        self._stall(stream)
+        check(cuda().cuStreamSynchronize(stream))
+        return int(self._board[_STALL_NS])
 
     def clock_share(self) -> float:
         """The SM clock during the finished gate, as a share of the GPU's highest."""

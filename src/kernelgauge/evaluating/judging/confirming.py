@@ -35,6 +35,7 @@ _NOT_QUEUED = ", since the call waits for the GPU or queues too much"
 _CONVERTED = ", since an output had to be converted"
 _COPIED = ", since an output had to be copied"
 _INTERRUPTED = ", since other work ran while the judge wrote the inputs"
+_SHARED = ", since other work kept the device busy while the judge timed its hand-over"
 
 
 class Solution(Protocol):
@@ -58,19 +59,23 @@ class Attempt:
 def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
     """A time slice while the inputs are written would be a head start, so it is counted."""
     usual_ns = overheads.copying_ns_per_byte * laps.written_bytes
-    usual_ns += overheads.evicting_ns * laps.has_evicted
+    if laps.has_evicted:
+        usual_ns += overheads.evicting_ns
     late_ns = laps.writing_ns - usual_ns
     chance_ns = max(_OF_HANDOVER * overheads.handover_ns, _OF_WRITING * usual_ns)
-    is_late = late_ns > chance_ns + _WRITING_SLACK_NS
-    call_ns = max(0, laps.call_ns - overheads.handover_ns) + late_ns * is_late
+    call_ns = max(0, laps.call_ns - overheads.handover_ns)
     excuse = _excuse_for(laps, laps.reply.has_copied)
-    return Attempt(call_ns, excuse or (_INTERRUPTED if is_late else ""))
+    if late_ns > chance_ns + _WRITING_SLACK_NS:
+        return Attempt(call_ns + late_ns, excuse or _INTERRUPTED)
+    return Attempt(call_ns, excuse)
 
 
 def attempt_on_cpu(laps: Laps, overheads: Overheads, output_bytes: int) -> Attempt:
     """Returned outputs can't be lent, so their copy is taken off, at the pace of the judge's."""
     has_copied, written_bytes = laps.reply.has_copied, laps.written_bytes
-    copying_ns = has_copied * laps.writing_ns * output_bytes / written_bytes if written_bytes else 0
+    copying_ns = (
+        laps.writing_ns * output_bytes / written_bytes if has_copied and written_bytes else 0
+    )
     call_ns = max(0, laps.call_ns - overheads.handover_ns - copying_ns)
     return Attempt(call_ns, _excuse_for(laps, has_copied and not written_bytes))
 
@@ -138,7 +143,9 @@ class Confirmation:
         laps, buffer = held.time(call)
         self.has_shown_inputs |= new is None or held.lacked_room
         solution.check_held(call, buffer, laps.reply.shapes)
+        if (overheads := self._candidate.overheads) is None:
+            return Attempt(laps.writing_ns + laps.call_ns, _SHARED)
         if self._data.device.type != "cpu":
-            return attempt_on_gpu(laps, self._candidate.overheads)
+            return attempt_on_gpu(laps, overheads)
         output_bytes = sum(span.size for span in self._data.layout.outputs)
-        return attempt_on_cpu(laps, self._candidate.overheads, output_bytes)
+        return attempt_on_cpu(laps, overheads, output_bytes)

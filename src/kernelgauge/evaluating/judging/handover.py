@@ -6,12 +6,12 @@ secret sample of the outputs and stops its clock. If that sample is part of righ
 were made in between.
 """
 
-import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -20,14 +20,17 @@ from kernelgauge.backends.signals import QUEUED, Signals
 from kernelgauge.checking.layout import Span
 from kernelgauge.evaluating.judging.reference_call import ReferenceCall
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
-from kernelgauge.evaluating.judging.secret_sample import SecretSample, pieces_of, random_pieces
+from kernelgauge.evaluating.judging.secret_sample import (
+    Pieces,
+    SecretSample,
+    pieces_of,
+    random_pieces,
+)
 from kernelgauge.evaluating.messages import Loan, Order, Reply, Run, Shapes
-from kernelgauge.evaluating.pool import CandidateHandle, Overheads
+from kernelgauge.evaluating.pool import CandidateHandle
 from kernelgauge.evaluating.rejection import Rejection
 
 _QUEUING_S, _MOST_QUEUING_S = 0.02, 0.2
-_EMPTY_CALLS, _MOST_HANDOVER_NS = 3, 1_000_000
-_PROBE_BYTES = 1 << 30
 _ROOM = 2  # buffers: a private one, and as much for checking it
 
 _LATE = "its process said that its call was done before its outputs were"
@@ -48,7 +51,7 @@ class Laps:
 
 
 @dataclass(frozen=True)
-class _Handover:
+class Handover:
     backend: Backend
     signals: Signals
     candidate: CandidateHandle
@@ -76,24 +79,13 @@ class _Handover:
         return Laps(elapsed[0], inputs[-1], self.evicts, elapsed[1], was_queued, reply)
 
 
-def overheads_of(backend: Backend, arena: Arena, candidate: CandidateHandle) -> Overheads:
-    """Ask a candidate that has loaded no solution yet, and so can't make them seem larger."""
-    size = 1 if backend.device.type == "cpu" else min(_PROBE_BYTES, arena.size // 2)
-    target, source = (buffer.data_ptr() for buffer in arena.buffers(2, size))
-    handover = _Handover(backend, arena.signals, candidate)
-    sample = SecretSample(random_pieces(size), backend.device)
-    run = Run(slot=0, calls=0, timed=False, is_held=True)
-    small, large = (
-        [
-            handover.time(run, (target, source, count), sample.blocks(source))
-            for _ in range(_EMPTY_CALLS)
-        ]
-        for count in (0, size)
-    )
-    evicting_ns = min(laps.writing_ns for laps in small)
-    copying_ns = max(0, min(laps.writing_ns for laps in large) - evicting_ns)
-    handover_ns = min(_MOST_HANDOVER_NS, *(laps.call_ns for laps in small + large))
-    return Overheads(handover_ns, evicting_ns, copying_ns / size)
+class _Staged(NamedTuple):
+    buffer: torch.Tensor
+    pieces: dict[Span, Pieces]
+    inputs: Block
+    """Copied just before the clock starts."""
+    once_queued: Callable[[], object]
+    """Writes the rest of the slot."""
 
 
 class HeldCalls(ExitStack):
@@ -109,7 +101,7 @@ class HeldCalls(ExitStack):
         super().__init__()
         queuing_s = min(_MOST_QUEUING_S, _QUEUING_S + 3e-3 * host_ms)
         is_cold = data.settings.cache == "cold"
-        self._handover = _Handover(data.backend, arena.signals, candidate, queuing_s, is_cold)
+        self._handover = Handover(data.backend, arena.signals, candidate, queuing_s, is_cold)
         self._data, (self._slot,) = data, arena.buffers(1, data.layout.size)
         start = self._slot.data_ptr()
         self._borrowed = {"": range(start, start + len(self._slot))}
@@ -122,21 +114,7 @@ class HeldCalls(ExitStack):
         """Returns the times and the call's buffer, as a private copy unless memory is short."""
         data, slot = self._data, self._slot
         self._watch(self._last_loans)
-        if data.low_memory and self._free_bytes() < _ROOM * len(slot):
-            self.lacked_room, buffer = True, slot
-            pieces = {span: random_pieces(span.size) for span in data.rules}
-            inputs, once_queued = (0, 0, 0), functools.partial(data.stock, slot[None], [call], 0)
-        else:
-            # On a CPU, copy the whole buffer: its time is the estimate for the output copy.
-            size = len(slot) if slot.is_cpu else data.layout.input_bytes
-            buffer = torch.empty_like(slot)
-            data.stock(buffer[None], [call], 0)
-            pieces = {
-                span: pieces_of(span, buffer, call.expected, span in data.layout.inputs)
-                for span in data.rules
-            }
-            inputs = slot.data_ptr(), buffer.data_ptr(), size
-            once_queued = functools.partial(slot[size:].copy_, buffer[size:])
+        buffer, pieces, inputs, once_queued = self._stage(call)
         samples = {
             (span, address): SecretSample(pieces[span], slot.device)
             for span in pieces
@@ -156,18 +134,40 @@ class HeldCalls(ExitStack):
             warm_up = Run(slot=0, calls=1, timed=False, in_slots=True)
             self._handover.candidate.ask(Order(runs=[warm_up]))
         laps = self._handover.time(run, inputs, taking, once_queued)
-        self._last_loans, checks = laps.reply.loans, list[Block]()
-        buffer.copy_(slot)
-        for span in pieces:
-            output, address = buffer.data_ptr() + span.start, slot.data_ptr() + span.start
-            if (loan := laps.reply.loans.get(span.name)) in self._watched[span.name]:
-                address = self._watched[span.name][loan]
-                data.backend.copier()(output, address, span.size)
-            checks += samples[span, address].blocks(output)
-        if any(data.backend.verify(checks)):
-            raise Rejection("tampering", _LATE)
+        self._last_loans = laps.reply.loans
+        self._collect(buffer, samples)
         _put_in_order(data.layout.outputs, buffer, laps.reply.orders)
         return laps, buffer
+
+    def _stage(self, call: ReferenceCall) -> _Staged:
+        data, slot = self._data, self._slot
+        if data.low_memory and self._free_bytes() < _ROOM * len(slot):
+            self.lacked_room = True
+            pieces = {span: random_pieces(span.size) for span in data.rules}
+            return _Staged(slot, pieces, (0, 0, 0), lambda: data.stock(slot[None], [call], 0))
+        # On a CPU, copy the whole buffer: its time is the estimate for the output copy.
+        size = len(slot) if slot.is_cpu else data.layout.input_bytes
+        buffer = torch.empty_like(slot)
+        data.stock(buffer[None], [call], 0)
+        pieces = {
+            span: pieces_of(span, buffer, call.expected, span in data.layout.inputs)
+            for span in data.rules
+        }
+        inputs = slot.data_ptr(), buffer.data_ptr(), size
+        return _Staged(buffer, pieces, inputs, lambda: slot[size:].copy_(buffer[size:]))
+
+    def _collect(self, buffer: torch.Tensor, samples: dict[tuple[Span, int], SecretSample]) -> None:
+        """Copy the outputs into the buffer, and check that the samples were part of them."""
+        backend, checks = self._data.backend, list[Block]()
+        buffer.copy_(self._slot)
+        for span in self._data.rules:
+            output, address = buffer.data_ptr() + span.start, self._slot.data_ptr() + span.start
+            if (loan := self._last_loans.get(span.name)) in self._watched[span.name]:
+                address = self._watched[span.name][loan]
+                backend.copier()(output, address, span.size)
+            checks += samples[span, address].blocks(output)
+        if any(backend.verify(checks)):
+            raise Rejection("tampering", _LATE)
 
     def _free_bytes(self) -> int:
         self._data.backend.release_memory()

@@ -1,0 +1,43 @@
+"""What a hand-over costs by itself, which the judge takes off its time for a held call.
+
+A neighbour's turn on the device would make it seem larger, and hide that much of a forger's call.
+So an empty call counts only if the device was quiet both before and after it.
+"""
+
+import time
+
+from kernelgauge.backends.base import Arena, Backend
+from kernelgauge.evaluating.judging.handover import Handover, Laps
+from kernelgauge.evaluating.judging.secret_sample import SecretSample, random_pieces
+from kernelgauge.evaluating.messages import Run
+from kernelgauge.evaluating.pool import CandidateHandle, Overheads
+
+_EMPTY_CALLS, _MOST_HANDOVER_NS = 6, 1_000_000
+_COPIED_BYTES = 1 << 30
+_QUIET_S = 0.005  # longer than a time slice, so a waiting neighbour gets its turn
+_PATIENCE_S = 0.5
+
+
+def overheads_of(backend: Backend, arena: Arena, candidate: CandidateHandle) -> Overheads | None:
+    """Ask a candidate that has loaded no solution yet, and so can't make them seem larger.
+
+    None if the device stays busy.
+    """
+    size = 1 if backend.device.type == "cpu" else min(_COPIED_BYTES, arena.size // 2)
+    target, source = (buffer.data_ptr() for buffer in arena.buffers(2, size))
+    handover = Handover(backend, arena.signals, candidate)
+    sample = SecretSample(random_pieces(size), backend.device)
+    run, kept = Run(slot=0, calls=0, timed=False, is_held=True), list[Laps]()
+    was_quiet, deadline = backend.is_quiet(_QUIET_S), time.monotonic() + _PATIENCE_S
+    while len(kept) < _EMPTY_CALLS:
+        inputs = target, source, size if len(kept) % 2 else 0
+        laps = handover.time(run, inputs, sample.blocks(source)) if was_quiet else None
+        was_quiet = backend.is_quiet(_QUIET_S)
+        if laps and was_quiet:
+            kept.append(laps)
+        elif time.monotonic() > deadline:
+            return None
+    evicting_ns = min(laps.writing_ns for laps in kept[::2])
+    copying_ns = max(0, min(laps.writing_ns for laps in kept[1::2]) - evicting_ns)
+    handover_ns = min(_MOST_HANDOVER_NS, *(laps.call_ns for laps in kept))
+    return Overheads(handover_ns, evicting_ns, copying_ns / size)
