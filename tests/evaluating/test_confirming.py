@@ -413,6 +413,7 @@ def test_nothing_is_taken_off_if_the_device_was_never_quiet(tmp_path, monkeypatc
 def test_a_neighbours_short_kernels_are_noticed():
     backend = CudaBackend()
     backend.claim()
+    assert any(backend.is_quiet(0.005) for _ in range(10_000))  # other tests may share the GPU
     busy = (
         "import torch\nx = torch.zeros(1).cuda()\nprint(flush=True)\nwhile True: x.add_(1).item()"
     )

@@ -19,6 +19,9 @@ def task(parameters, answer, inputs, kernel, more=""):
 
 NORM = "(x.float() * (x.float().square().mean(-1, True) + {}).rsqrt()).to(x.dtype)"
 NO_MAX = "x.exp() / x.exp().sum(-1, True)"
+MASKED = (
+    "(x + torch.full_like(x, -1e4).triu(1)).masked_fill(torch.ones_like(x).triu(32) > 0, -65504)"
+)
 SERIES = "1 + x + x * x / 2 + x**3 / 6"
 GATE = ("x, g", "x * (1 + g.exp()).log()", "torch.randn(8, 96), torch.randn(8, 96)")
 # name: (the variant that fails, or None for a right kernel; the reference file and the kernel)
@@ -51,6 +54,7 @@ CASES = {
     "positive_scale": (None, task("x, s", "(x * s).relu()", "torch.randn(8, 64), torch.rand(8, 1)", "x.relu() * s")),
     "uses_a_derived_input": (None, task("x, y", "1 - x.tanh() ** 2", "(x := torch.randn(8, 64)), x.tanh()", "1 - y * y")),
     "overflows_only_downwards": (None, task("a, b, c", "((-(a.float() * b.float()).abs() * 500) @ c.float()).half()", "torch.randn(8, 64).half(), torch.randn(8, 64).half(), torch.randn(64, 8).half() / 1000", "(-(a * b).abs() * 500) @ c")),
+    "overflows_beside_two_masks": ("large x", task("x", f"{MASKED}.softmax(-1)", "torch.randn(64, 64).half()", f"((e := {MASKED}.float().exp()) / e.sum(-1, True)).half()")),
     "rounds_its_scores": (None, task("q, k", "(q.float() @ k.float().T / 8).softmax(-1).to(q.dtype)", "torch.randn(8, 64).bfloat16(), torch.randn(32, 64).bfloat16()", "((q @ k.T).float() / 8).softmax(-1).to(q.dtype)")),
     "asserts_its_range": (None, task("x", "x.abs().sqrt()", "torch.rand(8, 64)", "x.sqrt() if x.min() >= 0 else 1 / 0")),
     "reference_fails_on_some": (None, task("x", "x * 2 if x.max() < 7 else 1 / 0", "torch.randn(8, 64)", "x.clamp(max=7) * 2")),

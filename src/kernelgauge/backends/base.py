@@ -22,7 +22,7 @@ Block = tuple[int, int, int]
 address, but the value of every byte."""
 BYTE_VALUES = 256
 NO_IPC = "the device's memory can't be opened from another process"
-PROBE_S, _LONGEST_STALL_S = 0.03, 0.001
+PROBE_S, LONGEST_STALL_S = 0.03, 0.001
 
 Copy = Callable[[int, int, int], object]
 """Takes a target's address, a source's and a size, and copies after the work queued so far."""
@@ -168,7 +168,7 @@ class Backend(ABC):
         step_s()
         deadline = time.perf_counter() + seconds
         while time.perf_counter() < deadline:
-            if step_s() > _LONGEST_STALL_S:
+            if step_s() > LONGEST_STALL_S:
                 return False
         return True
 

@@ -11,6 +11,7 @@ import itertools
 import mmap
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from typing import Any
 import torch
 
 from kernelgauge.backends import is_triton_interpreted
-from kernelgauge.backends.base import NO_IPC, PROBE_S, Backend, Block, Copy
+from kernelgauge.backends.base import LONGEST_STALL_S, NO_IPC, PROBE_S, Backend, Block, Copy
 from kernelgauge.backends.signals import DONE, OPEN, QUEUED, WORD_BYTES, Signals
 from kernelgauge.errors import UnavailableError
 from kernelgauge.formats import Environment
@@ -230,10 +231,13 @@ class CudaBackend(Backend):
         torch.cuda.synchronize(self.device)
 
     def is_quiet(self, seconds: float = PROBE_S) -> bool:
-        """Seen from a kernel, since the host's own delays would hide a neighbour's short turns."""
+        """A kernel sees a neighbour's short turns, and the host sees those that delay its start."""
+        self.synchronize()
         with on_gpu(0):
-            stream = cuda().CUstream(current_stream(0))
-            return instruments_of(0).longest_stall_ns(stream, round(seconds * 1e9)) < _LEAST_TURN_NS
+            tools, stream = instruments_of(0), cuda().CUstream(current_stream(0))
+            due = time.perf_counter() + seconds
+            stall_ns = tools.longest_stall_ns(stream, round(seconds * 1e9))
+        return stall_ns < _LEAST_TURN_NS and time.perf_counter() < due + LONGEST_STALL_S
 
     def is_broken(self) -> bool:
         return bool(cuda().cuCtxSynchronize()[0])

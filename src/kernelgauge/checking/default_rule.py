@@ -29,7 +29,7 @@ _STEPS = {DType.FLOAT8_E4M3FN: 2.0**-3, DType.FLOAT8_E5M2: 2.0**-2, DType.FLOAT4
 _FLOAT32_BITS = 24
 _HINTS = ((10, "tf32"), (7, "bf16"))
 # A mask's value is at least this large, and this many times larger than any other.
-_LEAST_MASK, MASK_GAP = 9e3, 64
+_LEAST_MASK, _MASK_GAP = 9e3, 64
 _SAMPLED = 4096
 _LEAST_SQUARABLE = 1e-15  # in float32
 # Outliers are noise if they are this rare, this near the others' rms and this near the limit.
@@ -215,7 +215,7 @@ def _errors_unless_extreme(figures: list[float], expected: torch.Tensor) -> Erro
 def _may_be_mask(peak: float, values: torch.Tensor) -> bool:
     """A mask leaves a gap below it, and a sample nearly always shows that there is none."""
     sizes = pieces.sample_of(values, _SAMPLED).double().abs()
-    return not ((sizes <= peak / 2) & (sizes >= peak / MASK_GAP)).any()
+    return not ((sizes <= peak / 2) & (sizes >= peak / _MASK_GAP)).any()
 
 
 def _by_torch(found: torch.Tensor, expected: torch.Tensor, least: float) -> list[list[float]]:
@@ -287,7 +287,7 @@ def _ordinary(values: torch.Tensor) -> torch.Tensor:
     peak = sizes.amax(1, keepdim=True)
     top = sizes > peak / 2
     rest = sizes.masked_fill(top, 0).amax(1, keepdim=True)
-    is_mask = (peak >= _LEAST_MASK) & (rest > 0) & (rest < peak / MASK_GAP)
+    is_mask = (peak >= _LEAST_MASK) & (rest > 0) & (rest < peak / _MASK_GAP)
     return (finite & ~(top & is_mask)).view(values.shape)
 
 

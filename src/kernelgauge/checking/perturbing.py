@@ -19,8 +19,9 @@ from kernelgauge.checking.dataflow import (
     quantises,
     tensors_in,
 )
-from kernelgauge.checking.default_rule import MASK_GAP, typical_rms
+from kernelgauge.checking.default_rule import typical_rms
 
+_ADDING_PRODUCTS = ("addmm", "baddbmm", "addmv")  # to their first argument
 _NARROWER = (torch.float32, torch.float16, torch.bfloat16)
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 
@@ -151,7 +152,10 @@ class AddingNoise(Dataflow):
         held = [tensor for tensor in made if tensor.dtype is torch.float16]
         if name in PRODUCTS:  # tensor cores take their operands in 16 bits
             held = [*made, *filter(is_wide_float, args)]
-        self._peaks += [_peak_of(tensor) for tensor in held if tensor.numel()]
+            # Far below zero, other values may be masks, which are added and never multiplied.
+            unmasked = args[1:] if name in _ADDING_PRODUCTS else held
+            held += [-t.amin() for t in filter(is_wide_float, unmasked) if t.numel()]
+        self._peaks += [tensor.amax().nan_to_num(0, 0) for tensor in held if tensor.numel()]
         for tensor in () if name in EXACT else made:
             self._disturb(tensor)
         return result
@@ -164,13 +168,6 @@ class AddingNoise(Dataflow):
         factors = torch.empty_like(tensor, dtype=torch.float32)
         factors.uniform_(1 - self._size, 1 + self._size, generator=self._generators[tensor.device])
         tensor.mul_(factors)
-
-
-def _peak_of(values: torch.Tensor) -> torch.Tensor:
-    """The largest size. Negative values far below all others are masks, or sums of a few."""
-    lowest, highest = (end.nan_to_num(0, 0, 0) for end in values.aminmax())
-    has_neighbours = ((values > lowest / 4) & (values <= lowest / MASK_GAP)).any()
-    return highest.maximum(-lowest).where(has_neighbours, highest)
 
 
 class _KeepFloat64(TorchFunctionMode):

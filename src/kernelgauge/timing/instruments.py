@@ -72,8 +72,10 @@ class Instruments:
         return int(self._board[_START_NS])
 
     def longest_stall_ns(self, stream: Any, within_ns: int) -> int:
-        """The longest that a kernel is kept off the GPU while it runs for this long."""
-        check(cuda().cuStreamSynchronize(stream))
+        """The longest that a kernel is kept off the GPU while it runs for this long.
+
+        The last gate must have finished.
+        """
         self._board[_LIMIT_NS] = within_ns
         self._stall(stream)
         check(cuda().cuStreamSynchronize(stream))

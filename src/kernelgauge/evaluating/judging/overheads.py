@@ -4,8 +4,6 @@ A neighbour's turn on the device would make it seem larger, and hide that much o
 So an empty call counts only if the device was quiet both before and after it.
 """
 
-import time
-
 from kernelgauge.backends.base import Arena, Backend
 from kernelgauge.evaluating.judging.handover import Handover, Laps
 from kernelgauge.evaluating.judging.secret_sample import SecretSample, random_pieces
@@ -15,7 +13,7 @@ from kernelgauge.evaluating.pool import CandidateHandle, Overheads
 _EMPTY_CALLS, _MOST_HANDOVER_NS = 6, 1_000_000
 _COPIED_BYTES = 1 << 30
 _QUIET_S = 0.005  # longer than a time slice, so a waiting neighbour gets its turn
-_PATIENCE_S = 0.5
+_MOST_BUSY_PROBES = 80
 
 
 def overheads_of(backend: Backend, arena: Arena, candidate: CandidateHandle) -> Overheads | None:
@@ -28,14 +26,15 @@ def overheads_of(backend: Backend, arena: Arena, candidate: CandidateHandle) -> 
     handover = Handover(backend, arena.signals, candidate)
     sample = SecretSample(random_pieces(size), backend.device)
     run, kept = Run(slot=0, calls=0, timed=False, is_held=True), list[Laps]()
-    was_quiet, deadline = backend.is_quiet(_QUIET_S), time.monotonic() + _PATIENCE_S
+    was_quiet, busy_probes = backend.is_quiet(_QUIET_S), 0
     while len(kept) < _EMPTY_CALLS:
         inputs = target, source, size if len(kept) % 2 else 0
         laps = handover.time(run, inputs, sample.blocks(source)) if was_quiet else None
         was_quiet = backend.is_quiet(_QUIET_S)
         if laps and was_quiet:
             kept.append(laps)
-        elif time.monotonic() > deadline:
+        busy_probes += not was_quiet
+        if busy_probes > _MOST_BUSY_PROBES:
             return None
     evicting_ns = min(laps.writing_ns for laps in kept[::2])
     copying_ns = max(0, min(laps.writing_ns for laps in kept[1::2]) - evicting_ns)
