@@ -265,7 +265,7 @@ def test_a_turn_on_the_device_before_the_clock_starts_is_counted(gigabytes, late
 @pytest.mark.parametrize(("has_copied", "expected_us"), [(True, 1400), (False, 2100)])
 def test_on_a_cpu_only_the_copy_of_the_outputs_is_taken_off(has_copied, expected_us):
     laps = Laps(1_400_000, 2 << 24, True, 2_160_000, True, Reply(has_copied=has_copied))
-    assert attempt_on_cpu(laps, Overheads(60_000), 1 << 24) == Attempt(1000 * expected_us, "")
+    assert attempt_on_cpu(laps, Overheads(60_000, 0, 0), 1 << 24) == Attempt(1000 * expected_us, "")
 
 
 def test_the_same_forgery_passes_outside_the_sandbox(tmp_path):

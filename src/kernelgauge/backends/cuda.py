@@ -41,7 +41,7 @@ _PINNED = "pinned "
 _THREADS = 256
 _PAGE_BYTES = 2 << 20
 _GATE_NS = 20_000_000
-_LEAST_TURN_NS = 50_000  # for switching to another context and back
+_LEAST_PREEMPTION_NS = 50_000  # for switching to another context and back
 _BYTES_PER_THREAD_BLOCK = 1 << 16
 _MOST_THREAD_BLOCKS, _FEWEST_PER_ROW = 1 << 15, 8
 
@@ -231,13 +231,13 @@ class CudaBackend(Backend):
         torch.cuda.synchronize(self.device)
 
     def is_quiet(self, seconds: float = PROBE_S) -> bool:
-        """A kernel sees a neighbour's short turns, and the host sees those that delay its start."""
+        """Another process would preempt a spinning kernel, or delay its launch."""
         self.synchronize()
         with on_gpu(0):
             tools, stream = instruments_of(0), cuda().CUstream(current_stream(0))
             due = time.perf_counter() + seconds
             stall_ns = tools.longest_stall_ns(stream, round(seconds * 1e9))
-        return stall_ns < _LEAST_TURN_NS and time.perf_counter() < due + LONGEST_STALL_S
+        return stall_ns < _LEAST_PREEMPTION_NS and time.perf_counter() < due + LONGEST_STALL_S
 
     def is_broken(self) -> bool:
         return bool(cuda().cuCtxSynchronize()[0])

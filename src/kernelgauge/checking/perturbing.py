@@ -21,7 +21,7 @@ from kernelgauge.checking.dataflow import (
 )
 from kernelgauge.checking.default_rule import typical_rms
 
-_ADDING_PRODUCTS = ("addmm", "baddbmm", "addmv")  # to their first argument
+_PRODUCTS_WITH_BIAS = ("addmm", "baddbmm", "addmv")  # the bias is the first argument
 _NARROWER = (torch.float32, torch.float16, torch.bfloat16)
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 
@@ -152,8 +152,9 @@ class AddingNoise(Dataflow):
         held = [tensor for tensor in made if tensor.dtype is torch.float16]
         if name in PRODUCTS:  # tensor cores take their operands in 16 bits
             held = [*made, *filter(is_wide_float, args)]
-            # Far below zero, other values may be masks, which are added and never multiplied.
-            unmasked = args[1:] if name in _ADDING_PRODUCTS else held
+            # Negative values overflow too. But a bias may be an attention mask of -65504, and
+            # counting that would leave every hard input without a verdict.
+            unmasked = args[1:] if name in _PRODUCTS_WITH_BIAS else held
             held += [-t.amin() for t in filter(is_wide_float, unmasked) if t.numel()]
         self._peaks += [tensor.amax().nan_to_num(0, 0) for tensor in held if tensor.numel()]
         for tensor in () if name in EXACT else made:

@@ -43,9 +43,9 @@ class DidNotStart(UnavailableError):
 class Overheads:
     """What timing a candidate's held call costs, as measured before it has loaded a solution."""
 
-    handover_ns: int = 0
-    evicting_ns: int = 0
-    copying_ns_per_byte: float = 0
+    handover_ns: int
+    evicting_ns: int
+    copying_ns_per_byte: float
 
 
 class CandidateHandle:

@@ -73,9 +73,9 @@ def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
 def attempt_on_cpu(laps: Laps, overheads: Overheads, output_bytes: int) -> Attempt:
     """Returned outputs can't be lent, so their copy is taken off, at the pace of the judge's."""
     has_copied, written_bytes = laps.reply.has_copied, laps.written_bytes
-    copying_ns = (
-        laps.writing_ns * output_bytes / written_bytes if has_copied and written_bytes else 0
-    )
+    copying_ns = 0.0
+    if has_copied and written_bytes:
+        copying_ns = laps.writing_ns * output_bytes / written_bytes
     call_ns = max(0, laps.call_ns - overheads.handover_ns - copying_ns)
     return Attempt(call_ns, _excuse_for(laps, has_copied and not written_bytes))
 
@@ -126,7 +126,8 @@ class Confirmation:
                 excused += 1
                 continue
             # Another program's turns on the device are part of a call's time, and it may end soon.
-            stalls += not self._data.backend.is_quiet()
+            if not self._data.backend.is_quiet():
+                stalls += 1
             claims_ns.append(solution.time_again())  # or drift, or new addresses, would look forged
         if stalls <= _CHANCE_STALLS and is_forged(claims_ns, attempts, slack_ns):
             raise Rejection("tampering", _FORGED.format(claims_ns[0] / 1e3, best.call_ns / 1e3))

@@ -1,7 +1,7 @@
 """What a hand-over costs by itself, which the judge takes off its time for a held call.
 
-A neighbour's turn on the device would make it seem larger, and hide that much of a forger's call.
-So an empty call counts only if the device was quiet both before and after it.
+Another process's time slice would make it seem larger, and a time that is forged by that much would
+be confirmed. So an empty call counts only if the device was quiet both before and after it.
 """
 
 from kernelgauge.backends.base import Arena, Backend
@@ -12,7 +12,7 @@ from kernelgauge.evaluating.pool import CandidateHandle, Overheads
 
 _EMPTY_CALLS, _MOST_HANDOVER_NS = 6, 1_000_000
 _COPIED_BYTES = 1 << 30
-_QUIET_S = 0.005  # longer than a time slice, so a waiting neighbour gets its turn
+_QUIET_S = 0.005  # longer than a time slice, so any waiting process preempts the probe
 _MOST_BUSY_PROBES = 80
 
 
@@ -28,15 +28,17 @@ def overheads_of(backend: Backend, arena: Arena, candidate: CandidateHandle) -> 
     run, kept = Run(slot=0, calls=0, timed=False, is_held=True), list[Laps]()
     was_quiet, busy_probes = backend.is_quiet(_QUIET_S), 0
     while len(kept) < _EMPTY_CALLS:
-        inputs = target, source, size if len(kept) % 2 else 0
+        inputs = target, source, size if len(kept) % 2 else 0  # every second one times a copy
         laps = handover.time(run, inputs, sample.blocks(source)) if was_quiet else None
         was_quiet = backend.is_quiet(_QUIET_S)
-        if laps and was_quiet:
+        if not was_quiet:
+            busy_probes += 1
+        elif laps:
             kept.append(laps)
-        busy_probes += not was_quiet
         if busy_probes > _MOST_BUSY_PROBES:
             return None
-    evicting_ns = min(laps.writing_ns for laps in kept[::2])
-    copying_ns = max(0, min(laps.writing_ns for laps in kept[1::2]) - evicting_ns)
+    evicting_ns = min(laps.writing_ns for laps in kept if not laps.written_bytes)
+    with_copy_ns = min(laps.writing_ns for laps in kept if laps.written_bytes)
+    copying_ns = max(0, with_copy_ns - evicting_ns)
     handover_ns = min(_MOST_HANDOVER_NS, *(laps.call_ns for laps in kept))
     return Overheads(handover_ns, evicting_ns, copying_ns / size)
