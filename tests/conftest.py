@@ -1,3 +1,4 @@
+import fcntl
 import os
 from pathlib import Path
 
@@ -34,6 +35,24 @@ def own_folders(tmp_path_factory):
         torch.set_num_threads(1)
     os.environ["KERNELGAUGE_CACHE_PATH"] = str(base / "cache")
     os.environ["KERNELGAUGE_LOCK_PATH"] = str(tmp_path_factory.mktemp("locks"))
+
+
+@pytest.fixture(autouse=True)
+def turn_on_the_gpu(request, tmp_path_factory):
+    """Workers share the GPU. A test that needs it alone keeps others in the queue as it waits."""
+    if not (request.node.get_closest_marker("gpu") and "PYTEST_XDIST_WORKER" in os.environ):
+        yield
+        return
+    folder, is_alone = (
+        tmp_path_factory.getbasetemp().parent,
+        request.node.get_closest_marker("alone"),
+    )
+    with (folder / "gpu.lock").open("w") as gpu:
+        with (folder / "queue.lock").open("w") as queue:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(gpu, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        yield
+        fcntl.flock(gpu, fcntl.LOCK_UN)  # a fork of this process may still have the file open
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -47,6 +47,44 @@ def test_the_job_finds_its_reference_done_and_nothing_ran_before_it(
     assert cause or report.evaluation.performance.reference_latency_ms > 0
 
 
+def test_the_reference_runs_on_all_sets_only_after_a_right_first_call(worker, tmp_path):
+    calls = tmp_path / "calls"
+    counting = f"def run(x):\n    open({str(calls)!r}, 'a').write('.')\n    return 2 * x"
+
+    def evaluated(name, formula):
+        entry = solution(f"def run(x): return {formula}")
+        job = job_of(tmp_path / name, counting, entry, workload(rows=100))
+        return worker.evaluate(Assignment(job=job, keep_reference=True)).evaluation.kernelgauge
+
+    for name in ("wrong", "wrong again"):
+        assert evaluated(name, "x + 1").phase == "first call"
+    assert len(calls.read_text()) == 4  # twice on set 0, and a recheck for each
+    right = evaluated("right", "x + x")
+    assert (right.cause, right.distinct_inputs) == (None, 28)
+    assert right.reference.latency_ms > 0
+
+
+def test_a_reference_that_fails_after_the_first_call_is_every_solutions_skip(worker, tmp_path):
+    tiring = "calls = []\ndef run(x):\n    calls.append(1 / (len(calls) < 9))\n    return 2 * x"
+    job = job_of(tmp_path, tiring, workload(rows=100))
+    for _ in range(2):
+        report = worker.evaluate(Assignment(job=job, keep_reference=True))
+        assert report.skipped.startswith("reference: reference.py:4: ZeroDivisionError")
+
+
+def test_a_first_call_is_held_to_the_limits_that_later_sets_tighten(worker, tmp_path):
+    idle_at_first = """
+        calls = []
+        def run(x):
+            calls.append(1)
+            return x + 1e-5 * x.sin() * (len(calls) > 1)
+    """
+    reference = "def run(x): return x + 1e-5 * x.sin()"
+    job = job_of(tmp_path, reference, solution(idle_at_first), workload(rows=100))
+    record = worker.evaluate(Assignment(job=job)).evaluation.kernelgauge
+    assert (record.cause, record.phase) == ("wrong_values", "first call")
+
+
 def test_the_last_solution_is_paused_while_a_reference_is_prepared(worker, tmp_path):
     ticks = tmp_path / "ticks"
     busy = f"""

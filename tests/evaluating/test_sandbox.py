@@ -303,9 +303,14 @@ COMPILED = "@torch.compile\ndef run(x): return x + x"
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("source", [TRITON, INLINE, CUBLAS, COMPILED], ids=["triton", "inline", "cublas", "compile"])  # fmt: skip
-def test_each_kind_of_kernel_passes_inside(tmp_path, source):
-    (evaluation,) = evaluate(dataset(tmp_path, solution(source)), "cuda", sandbox=True)["sum"]
-    assert evaluation.status == "PASSED", evaluation.log
-    assert evaluation.kernelgauge.measurement.clock == "cupti"
-    assert not (evaluation.kernelgauge.provenance and evaluation.kernelgauge.provenance.imports)
+@pytest.mark.alone
+def test_each_kind_of_kernel_passes_inside(tmp_path):
+    sources = {"triton": TRITON, "inline": INLINE, "cublas": CUBLAS, "compile": COMPILED}
+    opened = dataset(tmp_path, *(solution(source, name) for name, source in sources.items()))
+    found = evaluate(opened, "cuda", sandbox=True)
+    assert found.keys() == sources.keys()
+    for name, (evaluation,) in found.items():
+        assert evaluation.status == "PASSED", evaluation.log
+        record = evaluation.kernelgauge
+        assert record.measurement.clock == "cupti", name
+        assert not (record.provenance and record.provenance.imports), name

@@ -20,6 +20,8 @@ def carried_out(time_ns, sets=26, capacity=200, **settings):
         return Sample(started_ns, started_ns + spent_ns, now_ns[0], "host" if timed else None)
 
     trial = Trial(Settings(**settings), 0, sets, 1000, capacity, now_s=lambda: now_ns[0] / 1e9)
+    trips.append([trial.first_step()])
+    sample(0, False)
     steps, samples = trial.steps(), None
     while True:
         try:

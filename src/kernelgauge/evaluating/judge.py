@@ -152,8 +152,8 @@ class _Judge:
                 if compiled:
                     raise UnavailableError(f"it compiles, but {error}") from None
                 raise
-            data = self._references.find(job)  # one known to be faulty needs no lock and no build
-            if data and assignment.only_prepares:
+            self._references.find(job)  # one known to be faulty needs no lock and no build
+            if assignment.only_prepares and self._references.is_finished(job):
                 return Report()
             with stopwatch.stage("waiting for the device"):
                 self._locks.enter_context(self._backend.lock())
@@ -198,7 +198,7 @@ class _Judge:
         job, trial = assignment.job, None
         outcome: Measurement | Rejection
         try:
-            trial = self._prepare(assignment, may_park=not is_alone)
+            trial = self._prepare(assignment, may_park=not is_alone, is_alone=is_alone)
             outcome = trial.run()
             if backward.is_wanted(job):
                 warnings = (*outcome.warnings, *self._check_backward(assignment, trial))
@@ -267,7 +267,9 @@ class _Judge:
         trial.take_in(training)
         return [*filter(None, [warning]), *warnings]
 
-    def _prepare(self, assignment: Assignment, may_park: bool = False) -> TrialRunner:
+    def _prepare(
+        self, assignment: Assignment, may_park: bool = False, is_alone: bool = False
+    ) -> TrialRunner:
         job = assignment.job
         layout = lay_out(job.definition, job.workload.axes, ())
         buffer_bytes = layout.size
@@ -280,14 +282,16 @@ class _Judge:
         self.pool.kill_conflicting_parked(job, self._references.find(job))
         # Otherwise two jobs could end each other's processes for ever.
         may_park &= not assignment.was_parked or job.key in self.pool.parked
-        if job.sandbox and self._references.find(job) is None:
-            self._make_undisturbed(job, buffer_bytes)
+        # A confined process can't be paused, and a first call may leave too little memory.
+        if job.sandbox or is_alone:
+            self._finish_reference(job, buffer_bytes)
         self._load(assignment, may_park)
-        data = self._references.find(job) or self._make_undisturbed(job, buffer_bytes)
+        data = self._begin_reference(job, buffer_bytes)
+        finish = functools.partial(self._finish_reference, job, buffer_bytes)
         hard_inputs = functools.partial(self._references.hard_inputs, job)
         guard = functools.partial(self._on_variant, data)
         phase = HardPhase(data, hard_inputs, guard, assignment.unsound_variants)
-        return TrialRunner(assignment, data, self.pool, self._arena, phase)
+        return TrialRunner(assignment, data, finish, self.pool, self._arena, phase)
 
     def _prepare_ahead(self, job: Job) -> None:
         buffer_bytes = lay_out(job.definition, job.workload.axes, ()).size
@@ -297,13 +301,35 @@ class _Judge:
             self._fit_arena(buffer_bytes)
             self.pool.start_ahead(may_be_reused=not job.isolated)
         self._warm_up(job)
-        self._make_undisturbed(job, buffer_bytes)
+        self._finish_reference(job, buffer_bytes)
 
-    def _make_undisturbed(self, job: Job, buffer_bytes: int) -> ReferenceData:
+    def _begin_reference(
+        self, job: Job, buffer_bytes: int, low_memory: bool = False
+    ) -> ReferenceData:
+        if data := self._references.find(job):
+            return data
+        with self._on_reference(job):
+            slots = self._arena.capacity(buffer_bytes)
+            return self._references.begin(job, buffer_bytes, slots, low_memory)
+
+    def _finish_reference(self, job: Job, buffer_bytes: int, low_memory: bool = False) -> None:
+        self._begin_reference(job, buffer_bytes, low_memory)
+        if not self._references.is_finished(job):
+            with self._on_reference(job):
+                self._references.finish(job)
+
+    @contextmanager
+    def _on_reference(self, job: Job) -> Iterator[None]:
+        """Nothing disturbs the reference, and it has a time limit of its own."""
         if job.sandbox:
             self.pool.kill()  # a pause would not stop its children or its kernels
         with self.pool.paused():
-            return self._make_reference_data(job, buffer_bytes, low_memory=False)
+            self._channel.send(Report(stage="reference"))
+            try:
+                with stopwatch.stage("reference"):
+                    yield
+            finally:
+                self._channel.send(Report(stage="solution"))
 
     @contextmanager
     def _on_variant(self, data: ReferenceData, variant: Variant) -> Iterator[None]:
@@ -329,19 +355,10 @@ class _Judge:
             )
         self.pool.kill(spares_too=True)
         self._references.clear_for(job)
-        if self._references.find(job) is None:
+        if not self._references.is_finished(job):
             self._arena.resize(0)
-            self._make_reference_data(job, buffer_bytes, low_memory=True)
+            self._finish_reference(job, buffer_bytes, low_memory=True)
             self._references.clear_for(job)
-
-    def _make_reference_data(self, job: Job, buffer_bytes: int, low_memory: bool) -> ReferenceData:
-        self._channel.send(Report(stage="reference"))
-        try:
-            with stopwatch.stage("reference"):
-                slots = self._arena.capacity(buffer_bytes)
-                return self._references.make(job, buffer_bytes, slots, low_memory)
-        finally:
-            self._channel.send(Report(stage="solution"))
 
     def _fit_arena(self, buffer_bytes: int) -> None:
         if not self._arena.suits(buffer_bytes):

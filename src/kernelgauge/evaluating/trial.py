@@ -69,23 +69,26 @@ class Trial:
         sets: int,
         buffer_bytes: int,
         capacity: int,
-        has_one_answer: bool = False,
         now_s: Callable[[], float] = time.monotonic,
     ) -> None:
         """`sets` are for timing, and the final sets follow them. A batch has `capacity` calls."""
         self._settings, self._sets, self._buffer_bytes = settings, sets, buffer_bytes
-        self._capacity, self._has_one_answer, self._now_s = capacity, has_one_answer, now_s
+        self._capacity, self._now_s = capacity, now_s
         self._shuffler = random.Random(seed)
         self._history: list[int] = []
         self._gain, self._call_s = 1.0, 0.0
         self._may_cache = False
         """It was faster on repeated values, but too few calls had new ones to be sure."""
 
-    def steps(self) -> Steps[Timing]:
-        yield [self._step([0], "first call")]
+    def first_step(self) -> Step[int]:
+        return self._step([0], "first call")
+
+    def steps(self, has_one_answer: bool = False) -> Steps[Timing]:
+        """Those after the first."""
         samples = yield from self._time()
         untimed = yield from self._final_checks()
-        samples = (yield from self._confirm_caching()) or samples
+        if self._may_cache and not has_one_answer:
+            samples = (yield from self._confirm_caching()) or samples
         timing = Timing(samples, untimed if self._gain <= _SUSPECT else [])
         if self._gain > _PLAIN:
             timing.warnings.append(_CACHING)
@@ -153,7 +156,7 @@ class Trial:
         One slow call among two or three is common, and says nothing about a kernel.
         """
         seen, unseen = list[Sample](), list[Sample]()
-        for pair in range(_CONFIRMING_PAIRS if self._may_cache and not self._has_one_answer else 0):
+        for pair in range(_CONFIRMING_PAIRS):
             new = Step[int | NewValues]([NewValues(pair)], "final checks", timed=True)
             old = self._step([0], "final checks", timed=True)
             # The first call after the reference's run may be slower, so they take turns.

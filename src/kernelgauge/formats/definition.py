@@ -1,6 +1,7 @@
 """A Definition: an operator's axes, tensors and reference implementation."""
 
 import ast
+import functools
 import itertools
 import math
 import re
@@ -331,6 +332,7 @@ def reference_sources(source: str, files: Mapping[str, str]) -> tuple[dict[str, 
     return {**files, main: source}, main
 
 
+@functools.lru_cache(64)
 def calls_autograd(source: str) -> bool:
     """Whether it calls a tensor's `backward`, or `grad` or `backward` of `torch.autograd`."""
     if "grad" not in source and "backward" not in source:

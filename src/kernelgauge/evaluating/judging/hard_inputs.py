@@ -43,8 +43,8 @@ class HardCall:
     variant: Variant
     call: ReferenceCall
     limits: Limits
-    moved: list[float]
-    """For each output, how far it is from the given inputs' answer, as a share of that."""
+    moved: list[float] | None = None
+    """Once `HardInputs.moved` has been asked."""
 
 
 class HardInputs:
@@ -91,11 +91,25 @@ class HardInputs:
                 raise
             return None
         del arguments
-        *moved, is_finite = self._summary(call)
-        if not is_finite and _non_finite(call.expected) > self._usual_non_finite:
+        if (
+            not _is_surely_finite(call.expected)
+            and _non_finite(call.expected) > self._usual_non_finite
+        ):
             return None
         limits = self._mild if variant is PARAMETERS else self._hard
-        return HardCall(variant, call, self._with_small_changes(limits, call), moved)
+        return HardCall(variant, call, self._with_small_changes(limits, call))
+
+    def moved(self, hard: HardCall) -> list[float]:
+        """For each output, how far it is from the given inputs' answer, as a share of that."""
+        if hard.moved is None:
+            samples = self._samples(hard.call)
+            hard.moved = [
+                self._share_moved(name, sample)
+                if hard.call.expected[name].shape == self._shapes[name]
+                else math.inf
+                for name, sample in samples.items()
+            ]
+        return hard.moved
 
     @functools.cached_property
     def _usual_non_finite(self) -> int:
@@ -158,19 +172,9 @@ class HardInputs:
             samples[span.name] = samples[span.name] - sample(call.arguments()[base])
         return samples
 
-    def _summary(self, call: ReferenceCall) -> list[float]:
-        """How far each output has moved, and then whether all are surely finite."""
-        samples = self._samples(call)
-        floats = [tensor for tensor in call.expected.values() if tensor.is_floating_point()]
-        sums = [(t if is_wide_float(t) else t.float()).sum(dtype=torch.float32) for t in floats]
-        alike = [name for name in samples if call.expected[name].shape == self._shapes[name]]
-        gaps = [_finite_norm(samples[name] - self._given[name]) for name in alike]
-        figures = torch.stack(gaps + sums).tolist() if gaps or sums else []
-        moved = dict.fromkeys(samples, math.inf)
-        for name, gap in zip(alike, figures, strict=False):
-            size = self._given_norms[name]
-            moved[name] = gap / size if 0 < size < math.inf else math.inf if gap > size else 0.0
-        return [*moved.values(), math.isfinite(sum(figures[len(gaps) :]))]
+    def _share_moved(self, name: str, sample: torch.Tensor) -> float:
+        gap, size = float(_finite_norm(sample - self._given[name])), self._given_norms[name]
+        return gap / size if 0 < size < math.inf else math.inf if gap > size else 0.0
 
     def _with_small_changes(self, limits: Limits, call: ReferenceCall) -> Limits:
         """Weight decay, say, is a large part of a step only when the weights are large."""
@@ -219,6 +223,13 @@ class HardInputs:
 def _finite_norm(values: torch.Tensor) -> torch.Tensor:
     norm: torch.Tensor = torch.linalg.vector_norm(values.nan_to_num(0, 0, 0))
     return norm
+
+
+def _is_surely_finite(outputs: Outputs) -> bool:
+    floats = [
+        t if is_wide_float(t) else t.float() for t in outputs.values() if t.is_floating_point()
+    ]
+    return all(math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in floats)
 
 
 def _values_of(tensor: torch.Tensor) -> Values:

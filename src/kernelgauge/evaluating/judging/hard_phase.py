@@ -55,7 +55,7 @@ class HardPhase:
         """`unsound` names the variants on which the reference has ended or hung a judge."""
         self._data, self._hard_inputs, self._guard = data, hard_inputs, guard
         self._unsound = unsound
-        self._answer_varies = data.answer_varies
+        self._answer_varies = False
         self._undecided: list[str] = []
         self.judged: list[str] = []
         """The variants that got a verdict, the one that failed included."""
@@ -64,6 +64,7 @@ class HardPhase:
     def run(self, solution: Solution) -> None:
         """Raises a Rejection that names the variant."""
         data = self._data
+        self._answer_varies = data.answer_varies
         try:
             if data.settings.hard_inputs:
                 self.untested += self._hard_inputs().untested
@@ -88,7 +89,11 @@ class HardPhase:
     def _try(self, solution: Solution, variants: Sequence[Variant]) -> None:
         """These in one batch, and then those that follow from them in another."""
         calls = [*filter(None, map(self._call_on, variants))]
-        moved = {hard.variant.name: hard.moved for hard in self._judge(solution, calls)}
+        moved = {
+            hard.variant.name: self._hard_inputs().moved(hard)
+            for hard in self._judge(solution, calls)
+            if hard.variant.is_large
+        }
         calls.clear()  # a large one must be gone before the next is made
         for variant in (variant for variant in variants if variant.is_large):
             if hard := self._follow_up(variant, moved.get(variant.name)):
@@ -100,7 +105,9 @@ class HardPhase:
         if moved is None:
             return self._call_on(milder(variant))
         hard = self._call_on(further(variant)) if min(moved) < _HARDLY_MOVED else None
-        return hard if hard and any(map(_responds, moved, hard.moved)) else None
+        return (
+            hard if hard and any(map(_responds, moved, self._hard_inputs().moved(hard))) else None
+        )
 
     def _call_on(self, variant: Variant) -> HardCall | None:
         if variant.name in self._unsound:
@@ -125,7 +132,8 @@ class HardPhase:
 
     def _note_passed(self, hard: HardCall) -> None:
         self.judged.append(hard.variant.name)
-        self._answer_varies |= max(hard.moved) > _LEAST_MOVE
+        if not self._answer_varies:
+            self._answer_varies = max(self._hard_inputs().moved(hard)) > _LEAST_MOVE
 
     def _has_verdict(
         self, inspector: Inspector, hard: HardCall, found: Outputs | Rejection, is_live: bool

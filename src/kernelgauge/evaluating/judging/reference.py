@@ -1,11 +1,14 @@
 """Runs the reference in the judge. The calls that give the expected outputs are timed."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from kernelgauge.backends.base import is_out_of_memory
 from kernelgauge.checking.comparison import errors_of
 from kernelgauge.checking.dataflow import Dataflow, Observing, Traits, is_wide_float
 from kernelgauge.checking.default_rule import Scaled, rms_in_pieces, typical_rms
@@ -46,24 +49,30 @@ _MOST_CHANGE = 0.4
 _Test = Callable[[torch.Tensor], torch.Tensor]
 
 
-def complete(data: ReferenceData, slots: int) -> None:
-    """Fill the sets and expected outputs, `slots` calls at a time."""
+def begin(data: ReferenceData, slots: int) -> Callable[[], None]:
+    """Make all that a first call's verdict rests on, `slots` calls at a time. That is usually set 0
+    alone. Returns a function that makes the rest, which only a right first call needs.
+    """
     run = _Runs(data, min(slots, schedule.TIMED_SETS))
-    call_ns = data.call_ns = _first_calls(data, run)
-    budget_s = min(_BUDGET_S, data.settings.timeout_seconds / 4)
-    _timed_calls(data, run, affordable=int(budget_s * 1e9 / max(1, call_ns)))
+    data.call_ns = _first_calls(data, run)
+    data.sets = min(data.sets, max(_FEWEST_SETS, _affordable_calls(data)))
     if data.traits.allocates_unfilled and (unwritten := unwritten_places(data, data.call(0))):
         # What happened to be in that memory would set the scale for the other errors.
-        run.mode = Dataflow
-        run(range(data.sets))
+        sets, run.mode = run.all_sets(), Dataflow
+        run(sets)
         data.untested += [f'the reference leaves part of "{name}" unwritten' for name in unwritten]
-    data.least_rms = {span: _least_rms(data, span) for span in data.rules}
-    _refuse_invalid_inputs(data)
+    data.least_rms = {span: _least_rms(data, run, span) for span in data.rules}
+    _refuse_invalid_inputs(data, run)
     if data.is_sampler:
-        _learn_conventions(data, run, call_ns)
-    _final_calls(data, run)
+        _learn_conventions(data, run)
     for span in data.rules:
-        _judge_by_change(data, span)
+        _judge_by_change(data, run, span)
+    return functools.partial(_finish, data, run)
+
+
+def _finish(data: ReferenceData, run: "_Runs") -> None:
+    run.all_sets()
+    _final_calls(data, run)
     later = [*range(1, data.sets), *data.final_sets]
     data.answer_varies = data.is_sampler or _answer_changed(data, later)
 
@@ -72,23 +81,37 @@ class _Runs:
     """Runs the reference on sets, and keeps its outputs as the expected ones."""
 
     def __init__(self, data: ReferenceData, slots: int) -> None:
-        self._data = data
+        self._data, self._slots = data, slots
+        self._has_all_sets = False
         self.mode: Callable[[], Dataflow] | None = None
         """Makes a mode for each call."""
         self.sampler = data.backend.sampler(data.settings.clock, data.settings.cache)
         self._caller = Caller(
             data.definition, data.layout, data.inputs.scalars, data.backend, self.sampler, True
         )
-        shape = (slots, data.layout.size)
-        self._buffers = (
-            self._caller.buffer[None] if data.low_memory else data.input_blocks.new_empty(shape)
-        )
+
+    def all_sets(self) -> range:
+        """Those for warm-up and timing. Making them also times the reference."""
+        if not self._has_all_sets:
+            self._has_all_sets = True
+            _timed_calls(self._data, self)
+        return range(self._data.sets)
+
+    def each_set(self) -> Iterator[int]:
+        """As `all_sets`, which it makes only if set 0 does not settle the question."""
+        yield 0
+        yield from self.all_sets()[1:]
 
     def __call__(self, sets: Sequence[int], timed: bool = False) -> list[Sample]:
         data, samples = self._data, list[Sample]()
         is_final = [*sets] == data.final_sets
         step = Step(sets, timed=timed, gated=not self.mode, measures_memory=is_final)
-        for outcome in BatchLoop(data, self._buffers).run([step], self._execute):
+        shape = (max(1, min(len(sets), self._slots)), data.layout.size)
+        buffers = (
+            self._caller.buffer[None] if data.low_memory else data.input_blocks.new_empty(shape)
+        )
+        execute = functools.partial(self._execute, buffers.data_ptr())
+        for outcome in BatchLoop(data, buffers).run([step], execute):
             assert isinstance(outcome.answer, Reply), "the reference's failures are raised"
             batch = sets[len(samples) : len(samples) + len(outcome.buffers)]
             samples += outcome.answer.samples
@@ -99,9 +122,9 @@ class _Runs:
                 data.read_only = [span for span in data.read_only if span not in scratch]
         return samples
 
-    def _execute(self, runs: list[Run]) -> list[Reply]:
+    def _execute(self, address: int, runs: list[Run]) -> list[Reply]:
         (run,), function = runs, self._within_mode if self.mode else self._data.source.function
-        slots = self._caller.slots(self._buffers.data_ptr(), run)
+        slots = self._caller.slots(address, run)
         manner = run.timed, run.gated, run.seeds, run.measures_memory
         samples = self._caller.run(function, False, slots, *manner)
         self._data.peak_bytes = self._caller.peak_bytes
@@ -193,7 +216,7 @@ def _explain_difference(data: ReferenceData, run: _Runs) -> None:
         )
 
 
-def _judge_by_change(data: ReferenceData, span: Span) -> None:
+def _judge_by_change(data: ReferenceData, run: _Runs, span: Span) -> None:
     """Tighten the limits of an output that is an input plus a small change, as after an optimiser's
     step. Otherwise a kernel that leaves the change out may be within them.
     """
@@ -206,7 +229,7 @@ def _judge_by_change(data: ReferenceData, span: Span) -> None:
         return
     for name in alike if is_wide_float(data.expected(span, [0])) else ():
         changes = []
-        for index in range(min(data.sets, _FEWEST_SETS)):
+        for index in itertools.islice(run.each_set(), _FEWEST_SETS):
             given, expected = data.arguments(index)[name][None], data.expected(span, [index])
             if data.low_memory:  # fetching all of it from the host takes seconds
                 given, expected = (sample_of(t, _SAMPLED)[None] for t in (given, expected))
@@ -234,10 +257,14 @@ def _follows(data: ReferenceData, span: Span, name: str) -> bool:
     )
 
 
-def _timed_calls(data: ReferenceData, run: _Runs, affordable: int) -> None:
-    data.sets = min(data.sets, max(_FEWEST_SETS, affordable))
+def _affordable_calls(data: ReferenceData) -> int:
+    budget_s = min(_BUDGET_S, data.settings.timeout_seconds / 4)
+    return int(budget_s * 1e9 / max(1, data.call_ns))
+
+
+def _timed_calls(data: ReferenceData, run: _Runs) -> None:
     data.fill(range(1, data.sets))
-    count, timed = data.sets - 1, 0
+    count, timed, affordable = data.sets - 1, 0, _affordable_calls(data)
     if data.settings.profile_baseline:
         timed = max(_TIMED_CALLS, schedule.requested_calls(data.settings))
         timed = max(_FEWEST_SAMPLES, min(timed, affordable))
@@ -254,21 +281,21 @@ def _timed_calls(data: ReferenceData, run: _Runs, affordable: int) -> None:
         data.reference, *data.reference_passes = map(without_details, [whole, *passes])
 
 
-def _least_rms(data: ReferenceData, span: Span) -> float:
+def _least_rms(data: ReferenceData, run: _Runs, span: Span) -> float:
     least = 1.0 if span.dtype is DType.FLOAT4_E2M1 else 0.0  # its steps stop shrinking there
     shape = torch.Size(span.shape)
     if span.variable_size:
-        outputs = [data.outputs(index)[span.name] for index in range(data.sets)]
+        outputs = [data.outputs(index)[span.name] for index in run.all_sets()]
         is_few = min(tensor.numel() for tensor in outputs) <= _FEW_ELEMENTS
         return typical_rms(torch.cat([t.flatten() for t in outputs])[None]) if is_few else least
     if shape.numel() <= _FEW_ELEMENTS:
-        return max(least, typical_rms(data.expected(span, range(data.sets))))
+        return max(least, typical_rms(data.expected(span, run.all_sets())))
     if len(pieces_of(shape)) > 1:
         return max(least, rms_in_pieces(data.expected(span, [0])[0], data.device))
     return least
 
 
-def _holds(data: ReferenceData, span: Span, sets: Sequence[int], test: _Test) -> bool:
+def _holds(data: ReferenceData, span: Span, sets: Iterable[int], test: _Test) -> bool:
     """Whether any expected value of these sets meets the test."""
     outputs = (data.expected(span, [index])[0] for index in sets)
     parts = (
@@ -277,11 +304,10 @@ def _holds(data: ReferenceData, span: Span, sets: Sequence[int], test: _Test) ->
     return any(test(part.float()).any() for part in parts)
 
 
-def _refuse_invalid_inputs(data: ReferenceData) -> None:
+def _refuse_invalid_inputs(data: ReferenceData, run: _Runs) -> None:
     """Where the inputs are our own choice, any NaN from the reference shows that they are bad."""
     judged = [span for span in data.rules if span.size]
-    sets = range(data.sets)
-    if judged and not any(_holds(data, s, sets, lambda values: ~values.isnan()) for s in judged):
+    if judged and not any(_holds(data, s, run.each_set(), lambda v: ~v.isnan()) for s in judged):
         raise InputError(
             "reference: gives nothing but NaN on these inputs, so they test nothing; record valid "
             "ones, or give the definition a custom_inputs_entrypoint"
@@ -289,7 +315,7 @@ def _refuse_invalid_inputs(data: ReferenceData) -> None:
     if not (data.inputs.tables or data.inputs.is_stretched):
         return
     for span in data.rules:
-        if _holds(data, span, range(data.sets), lambda values: values.isnan() | values.isposinf()):
+        if _holds(data, span, run.each_set(), lambda values: values.isnan() | values.isposinf()):
             cause = "this scale and offset" if data.inputs.is_stretched else "these axes"
             raise InputError(
                 f'reference: gives NaN or infinity in "{span.name}" on the inputs generated for '
@@ -297,10 +323,10 @@ def _refuse_invalid_inputs(data: ReferenceData) -> None:
             )
 
 
-def _learn_conventions(data: ReferenceData, run: _Runs, call_ns: int) -> None:
-    (span,), sets = data.layout.outputs, range(data.sets)
+def _learn_conventions(data: ReferenceData, run: _Runs) -> None:
+    (span,), sets = data.layout.outputs, run.all_sets()
     draws, per_round = Draws(data), data.sets * math.prod(span.shape)
-    affordable = int(_DRAWING_S * 1e9 / max(1, call_ns * data.sets))
+    affordable = int(_DRAWING_S * 1e9 / max(1, data.call_ns * data.sets))
     draws.add(sets, data.expected(span, sets))
     for _ in range(max(1, min(_REFERENCE_DRAWS // per_round, affordable))):
         run(sets)
@@ -322,8 +348,8 @@ def _final_calls(data: ReferenceData, run: _Runs) -> None:
         data.fill(data.final_sets, boldly)
         try:
             run(data.final_sets)
-        except Exception:
-            if data.backend.is_broken():
+        except Exception as error:
+            if data.backend.is_broken() or is_out_of_memory(error):
                 raise
             break
         if _turned_non_finite(data):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class ReferenceCache:
     def __init__(self, backend: Backend, budget_bytes: int) -> None:
         self._backend, self._budget_bytes = backend, budget_bytes
         self._references: dict[_Key, ReferenceData] = {}
+        self._unfinished: dict[_Key, Callable[[], None]] = {}
         self._hard_inputs: dict[_Key, HardInputs] = {}
         self._faults: dict[_Key, tuple[str, str]] = {}
 
@@ -42,33 +44,30 @@ class ReferenceCache:
             self._references[job.reference_key] = data  # the one used longest ago goes first
         return data
 
-    def make(self, job: Job, buffer_bytes: int, slots: int, low_memory: bool) -> ReferenceData:
+    def is_finished(self, job: Job) -> bool:
+        return job.reference_key in self._references and job.reference_key not in self._unfinished
+
+    def begin(self, job: Job, buffer_bytes: int, slots: int, low_memory: bool) -> ReferenceData:
+        """Enough to judge a first call."""
         budget = self._budget_bytes
         room = budget - schedule.reference_bytes(buffer_bytes, budget)
         while self._references and (self._held_bytes() > room or len(self._references) >= _MOST):
             self._forget(next(iter(self._references)), job)
         self._backend.release_memory(beyond_bytes=2 * budget)
-        try:
+        with self._noting_faults(job):
             data = (
                 LowMemoryData(job, self._backend)
                 if low_memory
                 else ReferenceData(job, self._backend, budget)
             )
-            reference.complete(data, 1 if low_memory else slots)
-        except (Exception, SystemExit) as error:
-            with contextlib.suppress(KernelgaugeError):  # its source may not even load
-                self._free_models(_problem_of(job), job.definition_hash)
-            if isinstance(error, UnavailableError):
-                raise
-            if is_out_of_memory(error):
-                raise UnavailableError(
-                    f"the reference ran out of memory ({describe(error)}); use a smaller workload"
-                ) from None
-            self._faults[job.reference_key] = (job.run, fault := _blame(error))
-            raise InputError(fault) from None
+            self._unfinished[job.reference_key] = reference.begin(data, 1 if low_memory else slots)
         self._references[job.reference_key] = data
         data.bytes += sum(map(_bytes_of, _models_of(_problem_of(data)).values()))
         return data
+
+    def finish(self, job: Job) -> None:
+        with self._noting_faults(job):
+            self._unfinished.pop(job.reference_key)()
 
     def hard_inputs(self, job: Job) -> HardInputs:
         """Made for the first solution that gets as far, and kept with the reference data."""
@@ -91,12 +90,30 @@ class ReferenceCache:
         gc.collect()  # a buffer that only a cycle holds may be a third of the memory
         self._backend.release_memory()
 
+    @contextlib.contextmanager
+    def _noting_faults(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self._references.pop(job.reference_key, None)
+            with contextlib.suppress(KernelgaugeError):  # its source may not even load
+                self._free_models(_problem_of(job), job.definition_hash)
+            if isinstance(error, UnavailableError):
+                raise
+            if is_out_of_memory(error):
+                raise UnavailableError(
+                    f"the reference ran out of memory ({describe(error)}); use a smaller workload"
+                ) from None
+            self._faults[job.reference_key] = (job.run, fault := _blame(error))
+            raise InputError(fault) from None
+
     def _held_bytes(self) -> int:
         return sum(data.bytes for data in self._references.values())
 
     def _forget(self, key: _Key, needed_by: Job | None = None) -> None:
         """A KernelBench problem's model goes with the last data that needs it."""
         data = self._references.pop(key, None)
+        self._unfinished.pop(key, None)
         self._hard_inputs.pop(key, None)
         if data and not (needed_by and needed_by.definition_hash == key[1]):
             self._free_models(_problem_of(data), key[1])

@@ -59,7 +59,7 @@ class Limits:
 class ReferenceData:
     """Lives in the judge. Sets `0..sets-1` are for warm-up and timing, `final_sets` for after.
 
-    It starts out empty; `reference.complete` fills it.
+    It starts out empty; `reference.begin` fills it.
     """
 
     low_memory = False

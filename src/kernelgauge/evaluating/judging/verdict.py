@@ -79,14 +79,22 @@ _UNGUARDED = {
 
 class TrialRunner:
     def __init__(
-        self, assignment: Assignment, data: ReferenceData, pool: Pool, arena: Arena, hard: HardPhase
+        self,
+        assignment: Assignment,
+        data: ReferenceData,
+        finish_data: Callable[[], None],
+        pool: Pool,
+        arena: Arena,
+        hard: HardPhase,
     ) -> None:
+        """Until `finish_data` has been called, `data` can judge only the first call."""
         assert pool.current is not None, "the solution is built first"
         job, size = assignment.job, data.layout.size
         self._pool, self._candidate, self.data, self.hard = pool, pool.current, data, hard
         self._batches_ahead = 0 if data.low_memory or job.sandbox else assignment.batches_ahead
         capacity = 1 if data.low_memory else arena.capacity(size)
-        self._trial = Trial(job.settings, job.seed, data.sets, size, capacity, data.has_one_answer)
+        self._trial = Trial(job.settings, job.seed, data.sets, size, capacity)
+        self._finish_data = finish_data
         self._loop = BatchLoop(data, arena.buffers(capacity, size))
         self._is_confined = job.sandbox is not None
         self.confirmation = confirming.Confirmation(data, arena, self._candidate)
@@ -212,17 +220,19 @@ class TrialRunner:
         )
 
     def _given_inputs(self) -> Timing:
-        trial = self._trial.steps()
-        steps = next(trial)
         self._pool.start_spares(self._batches_ahead)
+        self._make([self._trial.first_step()])
+        self._finish_data()
+        trial = self._trial.steps(self.data.has_one_answer)
+        steps = next(trial)
         while True:
+            self._pool.settle()
             samples = self._make(steps)
             try:
                 steps = trial.send(samples)
             except StopIteration as end:
                 timing: Timing = end.value
                 return timing
-            self._pool.settle()
 
     @stopwatch.stage("confirming")
     def _confirmed(self, claimed: Measurement) -> Measurement:

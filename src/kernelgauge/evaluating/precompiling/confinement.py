@@ -65,10 +65,10 @@ class Confinement:
             is_its_own = next(files, "").startswith(self._sources)
             if is_its_own and not self._may_start(event, arguments):
                 self._on_breach("starts no program")
-        elif not all(map(self._may_write, _changed_paths(event, arguments))) and any(
-            file.startswith(self._sources) for file in _callers()
-        ):
-            self._on_breach("writes only to the compilers' caches")
+        elif paths := _changed_paths(event, arguments):
+            is_its_own = any(file.startswith(self._sources) for file in _callers())
+            if is_its_own and not all(map(self._may_write, paths)):
+                self._on_breach("writes only to the compilers' caches")
 
     def _may_start(self, event: str, arguments: tuple[Any, ...]) -> bool:
         """Any other program might use the GPU."""
