@@ -5,13 +5,13 @@ import functools
 import itertools
 import os
 import re
-import struct
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_char_p, c_uint32, c_void_p
 from pathlib import Path
+from typing import Any
 
 from kernelgauge.errors import UnavailableError
 from kernelgauge.formats.ownership import Owner
@@ -23,8 +23,6 @@ _LAUNCHES = {
     _DRIVER: (307, 442, 477, 478, 652, 653),
     _RUNTIME: (211, 214, 269, 270, 430, 431, 505, 506),
 }
-# Of CUpti_CallbackData: whether it is the exit, the function's name, and a launch's symbol.
-_CALL = struct.Struct("=I4xQ16xQ")
 # Any other function may give the GPU work, or hold up another process's.
 _STAYS_ON_THE_HOST = re.compile(
     rb"cu(da)?(Get(?!Symbol|Func|Kernel)|PeekAt|Device(PrimaryCtx)?Get|SetDevice|StreamIsCapturing"
@@ -41,7 +39,24 @@ _LIBRARIES: dict[str, Owner] = {
 # Inductor also launches a solution's own Triton kernels, under their own names.
 _GENERATED = re.compile(r"triton_((poi|per|red|tem|for|spl|unk)_|$)")
 
-_Callback = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_uint32, c_void_p)
+
+class _Symbol(ctypes.Union):
+    _fields_ = (("address", c_void_p), ("name", c_char_p))
+
+
+class _ApiCall(ctypes.Structure):
+    """The start of CUpti_CallbackData. Unlike `string_at`, reading a field runs no audit hook."""
+
+    _fields_ = (
+        ("is_exit", c_uint32),
+        ("function", c_char_p),
+        ("parameters", c_void_p),
+        ("result", c_void_p),
+        ("symbol", _Symbol),  # valid only in a launch
+    )
+
+
+_Callback = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_uint32, ctypes.POINTER(_ApiCall))
 
 
 def owner_of(kernel: str, libraries: Iterable[str], files: Sequence[str]) -> Owner:
@@ -94,15 +109,16 @@ class LaunchWatch:
         self._on_call = on_call
         return not any(self._cupti.cuptiEnableDomain(1, self._subscriber, at) for at in _LAUNCHES)
 
-    def _note(self, user: int, domain: int, number: int, data: int) -> None:
-        is_exit, function, symbol = _CALL.unpack(ctypes.string_at(data, _CALL.size))
-        if self._on_call and _STAYS_ON_THE_HOST.match(ctypes.string_at(function)):
+    def _note(self, user: int, domain: int, number: int, data: Any) -> None:
+        call = data.contents
+        if self._on_call and _STAYS_ON_THE_HOST.match(call.function):
             self._cupti.cuptiEnableCallback(0, self._subscriber, domain, number)
         elif self._on_call:
-            self._on_call(bool(is_exit))
-        if is_exit or number not in _LAUNCHES[domain]:
+            self._on_call(bool(call.is_exit))
+        if call.is_exit or number not in _LAUNCHES[domain]:
             return
-        if not symbol or (key := (symbol, ctypes.string_at(symbol))) in self._seen:
+        symbol = call.symbol
+        if not symbol.address or (key := (symbol.address, symbol.name)) in self._seen:
             return
         self._seen.add(key)
         kernel = demangled(key[1])
