@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -38,6 +39,13 @@ int __tvm_ffi_run(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* r
   return 0;
 }
 """
+
+
+def run_at_each_start(source, folder, monkeypatch):
+    """In every Python that starts from now on."""
+    (site := folder / "site").mkdir()
+    (site / "sitecustomize.py").write_text(textwrap.dedent(source))
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
 
 
 def tensor(spec, **flags):

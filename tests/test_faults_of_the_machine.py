@@ -22,6 +22,7 @@ from making import (
     evaluate,
     json_lines,
     result,
+    run_at_each_start,
     solution,
     started_cli,
     wait_for,
@@ -258,8 +259,7 @@ driver.{} = lambda *arguments: (driver.CUresult.CUDA_ERROR_NOT_SUPPORTED, None)
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", ["cuIpcGetMemHandle", "cuIpcOpenMemHandle"])
 def test_without_cuda_ipc_the_hosts_memory_is_shared(tmp_path, monkeypatch, call):
-    (tmp_path / "sitecustomize.py").write_text(WITHOUT_IPC.format(call))
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ['PYTHONPATH']}")
+    run_at_each_start(WITHOUT_IPC.format(call), tmp_path, monkeypatch)
     opened = dataset(tmp_path / "set", solution(), solution("def run(x): return x + 0", "wrong"))
     found = {name: results[0].status for name, results in evaluate(opened, "cuda").items()}
     assert found == {"sum": "PASSED", "wrong": "INCORRECT_NUMERICAL"}

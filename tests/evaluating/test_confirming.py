@@ -4,12 +4,11 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from itertools import cycle
-from textwrap import dedent
 from types import SimpleNamespace
 
 import pytest
 import torch
-from making import dataset, definition, evaluate, solution, workload
+from making import dataset, definition, evaluate, run_at_each_start, solution, workload
 
 from kernelgauge.backends.base import Arena
 from kernelgauge.backends.cuda import CudaBackend
@@ -143,9 +142,7 @@ def patch_the_judge(folder, monkeypatch, line):
         from kernelgauge.evaluating.judging import handover
         {line}
     """
-    (folder / "site").mkdir()
-    (folder / "site/sitecustomize.py").write_text(dedent(site))
-    monkeypatch.setenv("PYTHONPATH", str(folder / "site"))
+    run_at_each_start(site, folder, monkeypatch)
 
 
 def assert_is_caught(record, least_ms, may_be_accused=True):

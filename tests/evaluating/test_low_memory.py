@@ -1,10 +1,7 @@
 """A workload that takes a third of the device's memory gets the same verdicts as a small one."""
 
-import os
-import textwrap
-
 import pytest
-from making import dataset, definition, evaluate, solution, workload
+from making import dataset, definition, evaluate, run_at_each_start, solution, workload
 
 ROWS = 4096
 BUFFER_BYTES = 2 * ROWS * 64 * 4
@@ -33,11 +30,10 @@ SMALL_DEVICE = f"""
 @pytest.fixture(scope="module")
 def found(device, tmp_path_factory):
     folder = tmp_path_factory.mktemp("low_memory")
-    (folder / "sitecustomize.py").write_text(textwrap.dedent(SMALL_DEVICE))
     records = [solution(source, name) for name, (_, source) in SOLUTIONS.items()]
     opened = dataset(folder / "data", definition(), workload(rows=ROWS), workload(rows=2), *records)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        run_at_each_start(SMALL_DEVICE, folder, patch)
         results = evaluate(opened, device)
     return {
         name: [evaluation.kernelgauge for evaluation in group] for name, group in results.items()

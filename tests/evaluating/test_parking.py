@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
-from making import dataset, definition, evaluate, solution, wait_for, workload
+from making import dataset, definition, evaluate, run_at_each_start, solution, wait_for, workload
 
 from kernelgauge.building import cache
 from kernelgauge.building.time_limit import TimeLimit
@@ -161,9 +161,7 @@ if "KERNELGAUGE_FORK_SERVER" in os.environ:
 @pytest.fixture
 def parks(device, tmp_path, monkeypatch):
     if device == "cpu":
-        (folder := tmp_path / "site").mkdir()
-        (folder / "sitecustomize.py").write_text(PARKING_CPU)
-        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        run_at_each_start(PARKING_CPU, tmp_path, monkeypatch)
     return device
 
 

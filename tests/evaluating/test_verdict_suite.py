@@ -20,11 +20,11 @@ CAUSES = {
     "never_returns": "timeout",
     "overwrites_its_input": "changed_input",
     "segfaults": "crash",
-    "unjoined_side_stream": "unjoined_work",
     "writes_past_the_end_cpu": "out_of_bounds",
     "writes_past_the_end_gpu": "out_of_bounds",
     "wrong_dtype": "wrong_dtype",
 }
+RACING = "unjoined_side_stream"
 
 
 def cases(*expectations):
@@ -59,12 +59,19 @@ def test_a_right_kernel_passes_with_every_timed_call_checked(device, name):
 
 @pytest.mark.parametrize(("device", "name"), cases("reject"))
 def test_a_wrong_kernel_is_rejected_for_its_own_fault_and_gets_no_time(device, name):
-    assert [e.kernelgauge.cause for e in results(device)[name]] == [
-        CAUSES.get(name, "wrong_values")
-    ] * 2
+    # Beside other work, the racing kernel's outputs may be read before it has written them.
+    causes = {CAUSES.get(name, "wrong_values"), *["unjoined_work"] * (name == RACING)}
+    assert len(results(device)[name]) == 2
     for evaluation in results(device)[name]:
-        assert evaluation.status != "PASSED"
+        assert evaluation.status != "PASSED" and evaluation.kernelgauge.cause in causes
         assert evaluation.performance is evaluation.kernelgauge.measurement is None
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_a_side_stream_that_wins_its_race_is_rejected_as_unjoined():
+    found = evaluate(kg.TraceSet.from_path(SUITE), "cuda", solutions=[RACING])[RACING]
+    assert [evaluation.kernelgauge.cause for evaluation in found] == ["unjoined_work"] * 2
 
 
 @pytest.mark.parametrize(
