@@ -44,19 +44,50 @@ from kernelgauge.timing.driver import hardware_name
 from kernelgauge.timing.series import CROWDED
 
 
+def pause(command, seconds):
+    family = [root := psutil.Process(command.pid), *root.children(recursive=True)]
+    for number, wait_s in ((signal.SIGSTOP, seconds), (signal.SIGCONT, 0)):
+        for process in family:
+            process.send_signal(number)
+        time.sleep(wait_s)
+
+
 def test_a_pause_of_the_whole_run_is_no_timeout(tmp_path):
     began = tmp_path / "began"
     source = f"import time\nopen({str(began)!r}, 'w')\nfor _ in range(10): time.sleep(0.1)\ndef run(x): return x + x"
     dataset(tmp_path, solution(source))
     with started_cli("run", tmp_path, "--device", "cpu", "--timeout", "4", "--json") as run:
         wait_for(began.exists)
-        family = [root := psutil.Process(run.pid), *root.children(recursive=True)]
-        for number, pause_s in ((signal.SIGSTOP, 5), (signal.SIGCONT, 0)):
-            for process in family:
-                process.send_signal(number)
-            time.sleep(pause_s)
+        pause(run, 5)
         (trace,) = json_lines(run.communicate()[0])
     assert trace["evaluation"]["status"] == "PASSED"
+
+
+@pytest.mark.parametrize("stage", ["evaluating", "deriving"])
+def test_a_pause_is_not_held_against_a_reference(tmp_path, stage):
+    began = tmp_path / "began"
+    reference = f"""
+import os, time, torch
+def run(x):
+    if not os.path.exists({str(began)!r}):
+        open({str(began)!r}, "w")
+        for _ in range(10): time.sleep(0.1)
+    return x * 2
+def get_inputs(): return [torch.randn(8)]
+"""
+    (tmp_path / "reference.py").write_text(reference)
+    (tmp_path / "kernel.py").write_text("def run(x): return x + x")
+    dataset(tmp_path / "set", definition(reference))
+    files = tmp_path / "kernel.py", "--reference", tmp_path / "reference.py"
+    # An evaluation gives its reference twice the timeout and 10 s more.
+    command, pause_s = {
+        "evaluating": (["run", tmp_path / "set", "--timeout", "2"], 15),
+        "deriving": (["check", *files, "--timeout", "10"], 11),
+    }[stage]
+    with started_cli(*command, "--device", "cpu") as run:
+        wait_for(began.exists)
+        pause(run, pause_s)
+        assert "PASSED" in run.communicate()[0]
 
 
 def test_children_that_nobody_waits_for_use_up_the_time_limit():

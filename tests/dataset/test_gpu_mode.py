@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,8 @@ from kernelgauge.checking.generators import Unseeded
 from kernelgauge.dataset import gpu_mode
 from kernelgauge.dataset.loading import load
 from kernelgauge.errors import InputError
+from kernelgauge.evaluating import sizing
+from kernelgauge.evaluating.coordinator import Coordinator
 from kernelgauge.formats.definition import definition_hash
 
 # Its cases differ in a dtype and in a number inside the data. The output's buffer is an input, the
@@ -129,6 +132,30 @@ def test_a_folder_opens_and_names_what_it_skips(tmp_path):
     for path in ("course/scale_py", "course/scale_py/task.yml"):
         (alone,) = kg.TraceSet.from_path(tmp_path / path).definitions.values()
         assert alone == found.definitions["scale_v2"]
+
+
+def test_each_case_has_a_time_limit_of_its_own_for_sizing(tmp_path, monkeypatch):
+    def faults(delay_s, cases):
+        slow = (
+            f"import time\ndef ref_kernel(data): time.sleep({delay_s}); return data + 1, data - 1"
+        )
+        files = {"task.yml": yaml.safe_dump(task([{"n": n + 1} for n in range(cases)], utils="utils.py")), "task.py": "", "utils.py": "NAME = ''"}  # fmt: skip
+        write(root := tmp_path / str(cases), files | {"reference.py": PAIR.replace("DEVICE", "cpu") + slow})  # fmt: skip
+        opened = kg.TraceSet.from_path(root)
+        ((name, made),) = opened.definitions.items()
+        sized = sizing.by_tensors(made, [t.workload for t in opened.workloads[name]], derive, 4)
+        return [str(found) for found, _ in sized if isinstance(found, InputError)]
+
+    def derive(order, limit_s):
+        limits_s.append(limit_s)
+        return coordinator.derive(order, limit_s)
+
+    limits_s = []
+    monkeypatch.setattr(sizing, "_LEAST_LIMIT_S", 0)
+    with closing(Coordinator(kg.BenchmarkConfig(devices=["cpu"]))) as coordinator:
+        assert faults(0.5, 6) == []  # each case takes two calls
+        assert ["ran out of time" in fault for fault in faults(999, 2)] == [True, True]
+    assert limits_s == [4, 4]
 
 
 def test_run_gives_the_verdicts_of_the_tasks_checks_and_resumes(tmp_path, device):

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import os
 import re
 import socket
 import time
@@ -33,7 +34,7 @@ from kernelgauge.evaluating.cases import (
     definitions_of,
     is_literal,
 )
-from kernelgauge.evaluating.messages import Derive, Derived
+from kernelgauge.evaluating.messages import Derive, Derived, Ready
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.user_modules import ImportLog
 from kernelgauge.formats import Definition, DType
@@ -55,9 +56,10 @@ _ROOM, _LEAST_ROOM = 4, 1024  # for such an output: times its largest size seen,
 
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
-    order = channel.receive(Derive)
+    channel.send(Ready(pid=os.getpid()))
+    order, start_limit = channel.receive(Derive), functools.partial(channel.send, Derived())
     if order.is_model:
-        channel.send(Derived())  # its time limit starts
+        start_limit()
         channel.send(_sized(order))
         return
     try:
@@ -68,8 +70,11 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         return
     try:
         with backend.lock():
-            channel.send(Derived())  # its time limit starts
-            derived = (_size_task if order.workloads else _derive)(order, backend.device)
+            start_limit()
+            if order.workloads:
+                derived = _size_task(order, backend.device, start_limit)
+            else:
+                derived = _derive(order, backend.device)
     except (InputError, BuildError) as error:
         derived = Derived(problem=str(error))
     except ValidationError as error:
@@ -111,12 +116,13 @@ def _size(order: Derive) -> Definition:
     return on(torch.device("cpu"))
 
 
-def _size_task(order: Derive, device: torch.device) -> Derived:
+def _size_task(order: Derive, device: torch.device, start_limit: Callable[[], None]) -> Derived:
     """On the device: a task's generator names it, and its cases are too large for a CPU."""
     sources, main = reference_sources(order.source, order.files)
     run, make = (python.load(sources, f"{main}::{n}", digest(sources)) for n in ("run", GENERATOR))
     derived = Derived()
     for workload in order.workloads:
+        start_limit()
         try:
             found = _described(order, run, functools.partial(make, workload.axes, device))
         except Exception as error:  # noqa: BLE001 - the task's own

@@ -33,7 +33,16 @@ from kernelgauge.evaluating.judging.overheads import overheads_of
 from kernelgauge.evaluating.judging.reference_cache import ReferenceCache
 from kernelgauge.evaluating.judging.reference_data import ReferenceData
 from kernelgauge.evaluating.judging.verdict import TrialRunner, evaluation_of
-from kernelgauge.evaluating.messages import Assignment, Build, Hello, Job, Order, Report, Start
+from kernelgauge.evaluating.messages import (
+    Assignment,
+    Build,
+    Hello,
+    Job,
+    Order,
+    Ready,
+    Report,
+    Start,
+)
 from kernelgauge.evaluating.parking import Parked
 from kernelgauge.evaluating.pool import CandidateHandle, DidNotStart, Overheads, Pool
 from kernelgauge.evaluating.processes.channel import Channel
@@ -61,6 +70,7 @@ _USUAL_TYPES = {DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16}
 
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
+    channel.send(Ready(pid=os.getpid()))
     try:
         judge = _Judge(channel, socket.socket(fileno=descriptors[0]))
     except (KernelgaugeError, RuntimeError) as error:

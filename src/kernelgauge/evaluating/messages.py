@@ -102,6 +102,8 @@ class Derive(Message):
 
 
 class Derived(Message):
+    """An empty one starts the time limit, and is followed by another."""
+
     definitions: list[Definition] = []
     workloads: list[Trace] = []
     faults: dict[str, str] = {}
@@ -310,7 +312,7 @@ class Order(Message):
 
 
 class Ready(Message):
-    """Candidate to judge, before it has loaded any solution."""
+    """A process's first message, before it has loaded any solution or reference."""
 
     pid: int
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgauge.building import cache
+from kernelgauge.building.time_limit import TimeLimit
 from kernelgauge.errors import InputError, UnavailableError
 from kernelgauge.evaluating.messages import Derive, Derived
 from kernelgauge.evaluating.processes.channel import Channel
@@ -21,7 +22,7 @@ from kernelgauge.formats.base import digest
 from kernelgauge.formats.definition import conventions, definition_hash
 from kernelgauge.formats.record import VERSION
 
-_LEAST_LIMIT_S = 120  # the first answer waits for torch's import
+_LEAST_LIMIT_S = 120  # it may take torch's import, and a model that is meant for a GPU on a CPU
 _LOCKS = 16
 
 Deriver = Callable[[Derive, float], Derived]
@@ -39,7 +40,7 @@ def sized(
     """
     found: dict[str, Definition | InputError] = {}
     with contextlib.ExitStack() as running:
-        channel = None
+        ask = None
         for definition in definitions:
             if not conventions(definition).has_models or definition.inputs:
                 found[definition.name] = definition
@@ -47,18 +48,18 @@ def sized(
             if known := _remembered(definition):
                 found[definition.name] = known
                 continue
-            if channel is None:
-                channel = running.enter_context(_sizer(limit_s))
+            if ask is None:
+                ask = running.enter_context(_sizer(limit_s))
                 meanwhile()
             try:
-                found[definition.name] = _ask(definition, channel)
+                found[definition.name] = ask(definition)
             except InputError as error:
                 found[definition.name] = InputError(f"reference: {error}; fix the problem's file")
             except (EOFError, TimeoutError, ConnectionError) as error:
                 words = "took too long" if isinstance(error, TimeoutError) else "ended its process"
                 found[definition.name] = InputError(f"reference: {words}; fix the problem's file")
                 running.close()
-                channel = None
+                ask = None
     return found
 
 
@@ -109,7 +110,7 @@ def by_tensors(
         assert derive is not None, "a task is planned by a coordinator"
         order = _order_for(definition).model_copy(update={"workloads": new})
         try:
-            derived = derive(order, max(limit_s, _LEAST_LIMIT_S) * len(new))
+            derived = derive(order, max(limit_s, _LEAST_LIMIT_S))
         except InputError as error:
             derived = Derived(faults={workload.uuid: str(error) for workload in new})
         sizes = iter(derived.definitions)
@@ -126,14 +127,6 @@ def by_tensors(
 def _order_for(definition: Definition) -> Derive:
     files = definition.reference_files
     return Derive(name=definition.name, source=definition.reference, files=files)
-
-
-def _ask(definition: Definition, channel: Channel) -> Definition:
-    channel.send(_order_for(definition))
-    answer = channel.receive(Derived)
-    if not answer.definitions:
-        raise InputError(answer.problem)
-    return _remember(definition, answer.definitions[0])
 
 
 def _key(definition: Definition, workload: Workload | None) -> str:
@@ -172,14 +165,27 @@ def _with_tensors(definition: Definition, tensors: dict[str, Any]) -> Definition
 
 
 @contextlib.contextmanager
-def _sizer(limit_s: float) -> Iterator[Channel]:
+def _sizer(limit_s: float) -> Iterator[Callable[[Definition], Definition]]:
     ours, theirs = socket.socketpair()
+    channel, limit_s = Channel(ours), max(limit_s, _LEAST_LIMIT_S)
+
+    def receive(timeout_s: float) -> Derived:
+        ours.settimeout(timeout_s)
+        return channel.receive(Derived)
+
+    def ask(definition: Definition) -> Definition:
+        ours.settimeout(limit_s)
+        channel.send(_order_for(definition))
+        answer = TimeLimit(limit_s).wait(process.pid, receive)
+        if not answer.definitions:
+            raise InputError(answer.problem)
+        return _remember(definition, answer.definitions[0])
+
     with ours:
         quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         process = launch("kernelgauge.evaluating.deriving", "serve_sizes", theirs, **quiet)
-        ours.settimeout(max(limit_s, _LEAST_LIMIT_S))
         try:
-            yield Channel(ours)
+            yield ask
         finally:
             process.kill()
             process.wait()

@@ -50,7 +50,8 @@ class Worker(Protocol):
 
     def evaluate(self, assignment: Assignment) -> Report: ...
 
-    def derive(self, order: Derive, limit_s: float) -> Derived: ...
+    def derive(self, order: Derive, limit_s: float) -> Derived:
+        """Each of a task's workloads has the limit to itself."""
 
 
 class Cluster(Protocol):
@@ -149,6 +150,7 @@ class LocalWorker:
         if self._hello is None:
             try:
                 with self._minding_the_server():
+                    self._pid = self._process.receive(Ready, None).pid
                     report = self._process.receive(Report, None)  # it may wait for a lock
             except Ended as ended:
                 report = Report(skipped=f"it {ended}. {self._process.last_words()}".strip())
@@ -207,8 +209,11 @@ class LocalWorker:
         with closing(Child(self._server.requests, "deriver", self._variables)) as child:
             try:
                 child.send(order)
-                derived = child.receive(Derived, None)
-                return derived if derived.problem else child.receive(Derived, limit_s)
+                pid = child.receive(Ready, None).pid
+                derived = child.receive(Derived, None)  # it may wait for a lock
+                while derived == Derived():
+                    derived = TimeLimit(limit_s).wait(pid, partial(child.receive, Derived))
+                return derived
             except (Ended, TimeoutError) as error:
                 return Derived(problem=f"its process {str(error) or 'ran out of time'}")
 
@@ -273,7 +278,7 @@ class LocalWorker:
         self._process.send(assignment.model_copy(update={"unsound_variants": unsound}))
         try:
             while report.stage != "done":
-                report = self._process.receive(Report, report.limit_s or limits[report.stage])
+                report = self._next_report(report.limit_s or limits[report.stage])
         except (Ended, TimeoutError) as error:
             if report.variant and report.variant not in unsound:
                 self._unsound[job.reference_key] = [*unsound, report.variant]
@@ -291,6 +296,10 @@ class LocalWorker:
                 report.has_hung = True
         self._process.take_output()
         return report
+
+    def _next_report(self, limit_s: float | None) -> Report:
+        receive = partial(self._process.receive, Report)
+        return receive(None) if limit_s is None else TimeLimit(limit_s).wait(self._pid, receive)
 
 
 def _build_slots() -> int:
