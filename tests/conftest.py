@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from making import run_at_each_start
 
 from kernelgauge.building import toolchain
 from kernelgauge.errors import UnavailableError
@@ -53,6 +54,19 @@ def turn_on_the_gpu(request, tmp_path_factory):
             fcntl.flock(gpu, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
         yield
         fcntl.flock(gpu, fcntl.LOCK_UN)  # a fork of this process may still have the file open
+
+
+@pytest.fixture
+def quiet_cores(tmp_path_factory, monkeypatch):
+    """Processes that start from now on see idle cores, except while the returned file exists."""
+    busy = (folder := tmp_path_factory.mktemp("cores")) / "busy"
+    source = f"""
+        import os
+        from kernelgauge.timing import crowding
+        crowding.watch_waiting = lambda: lambda: float(os.path.exists({str(busy)!r}))
+    """
+    run_at_each_start(source, folder, monkeypatch)
+    return busy
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,6 +1,7 @@
 """What the machine does is not held against a kernel, and leaves nothing that looks whole."""
 
 import functools
+import math
 import os
 import signal
 import sqlite3
@@ -28,6 +29,7 @@ from making import (
     wait_for,
     workload,
 )
+from served import Served
 
 import kernelgauge as kg
 from kernelgauge.authoring import converting
@@ -40,6 +42,7 @@ from kernelgauge.evaluating.sizing import SharedSizing
 from kernelgauge.limits import peaks
 from kernelgauge.serving.bodies import Submission
 from kernelgauge.serving.store import TaskStore
+from kernelgauge.timing import series
 from kernelgauge.timing.driver import hardware_name
 from kernelgauge.timing.series import CROWDED
 
@@ -133,6 +136,31 @@ def test_peaks_from_a_busy_moment_do_not_last(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELGAUGE_CACHE_PATH", str(tmp_path))
     assert [launch_ms(9, [CROWDED]), launch_ms(4), launch_ms(1)] == [9, 4, 4]
     assert [launch_ms(1, is_beaten=True), launch_ms(3, is_beaten=True), launch_ms(2)] == [1, 1, 1]
+
+
+def test_a_servers_times_from_a_busy_moment_do_not_last(tmp_path, quiet_cores):
+    def times():
+        (trace,) = server.evaluate(solution())["traces"]
+        record = kg.Trace(**trace).evaluation.kernelgauge
+        return record.measurement, record.reference, record.baseline.measurement
+
+    at_once = "from kernelgauge.timing import series\nseries._RETRY_S = series._RETRY_COSTS = 0"
+    with (quiet_cores.parent / "site/sitecustomize.py").open("a") as start:
+        start.write(at_once)
+    dataset(root := tmp_path / "set")
+    quiet_cores.touch()
+    with Served(root, tmp_path / "store", "--devices", "cpu", "--baseline", "compile") as server:
+        assert [CROWDED in each.warnings for each in times()] == [True] * 3
+        quiet_cores.unlink()
+        sound = times()
+        assert [CROWDED in each.warnings for each in sound] == [False] * 3
+        assert times() == sound
+
+
+@pytest.mark.parametrize(("warnings", "cost_s", "lasts_s"), [([], 9, math.inf), ([CROWDED], 0, 5), ([CROWDED], 9, 90)])  # fmt: skip
+def test_cores_that_stay_busy_are_seldom_timed_again(warnings, cost_s, lasts_s, monkeypatch):
+    monkeypatch.setattr(series, "time", SimpleNamespace(monotonic=lambda: 100))
+    assert series.expiry_of(SimpleNamespace(warnings=warnings), cost_s) == 100 + lasts_s
 
 
 def test_a_result_that_beats_the_stored_peaks_has_them_measured_again(tmp_path, monkeypatch):

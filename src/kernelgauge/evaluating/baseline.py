@@ -1,6 +1,7 @@
 """The baseline of `--baseline compile`: `torch.compile` of the reference, judged as a solution."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from kernelgauge.dataset.kernelbench import SOLUTION_CLASS
@@ -11,6 +12,7 @@ from kernelgauge.formats.definition import conventions, reference_sources, with_
 from kernelgauge.formats.measurement import Speedup, without_details
 from kernelgauge.formats.record import Baseline, Precision
 from kernelgauge.formats.solution import solution_hash, sources_of
+from kernelgauge.timing.series import expiry_of
 
 _ENTRY = "kernelgauge_baseline.py"
 _IMPORT = "from kernelgauge.building.compiled_reference import compiled\n"
@@ -30,22 +32,22 @@ Run = Callable[[Sequence[Job]], Iterator[Trace | Skip]]
 
 
 class Baselines:
-    """Each workload's is timed once, and serves all later runs."""
+    """Each workload's is timed once, and serves all later runs unless the cores were busy."""
 
     def __init__(self) -> None:
         self._known: dict[object, tuple[Baseline, str | None]] = {}
         """With the hardware that it was timed on."""
+        self._expiries_s: dict[object, float] = {}
         self._timing = threading.Lock()
 
     def measure(self, jobs: Sequence[Job], run: Run) -> Callable[[Trace | Skip], None]:
         """Time those that these jobs need. Returns a function that adds its own to a result."""
         wanted = {(j.definition.name, j.workload.uuid): j for j in jobs if j.settings.baseline}
-        found = {key: self._known.get(_identity(job)) for key, job in wanted.items()}
-        if None in found.values():
+        skipped = {}
+        if any(map(self._is_due, wanted.values())):
             with self._timing:
-                missing = {k: job for k, job in wanted.items() if _identity(job) not in self._known}
-                skipped = self._time(missing, run)
-            found = {k: skipped.get(k) or self._known[_identity(job)] for k, job in wanted.items()}
+                skipped = self._time({k: j for k, j in wanted.items() if self._is_due(j)}, run)
+        found = {k: skipped.get(k) or self._known[_identity(job)] for k, job in wanted.items()}
 
         def add_to(result: Trace | Skip) -> None:
             known = found.get((result.definition, result.workload.uuid))
@@ -63,13 +65,16 @@ class Baselines:
 
         return add_to
 
+    def _is_due(self, job: Job) -> bool:
+        return self._expiries_s.get(_identity(job), 0) < time.monotonic()
+
     def _time(self, jobs: dict[_Key, Job], run: Run) -> dict[_Key, tuple[Baseline, None]]:
         """Each gets the lowest precision with which it passes the check that solutions get.
 
         Returns those that had no verdict, which a later run tries again.
         """
         left = {key: _precisions(job.settings) for key, job in jobs.items()}
-        skipped = {}
+        skipped, started_s = {}, time.monotonic()
         while left:
             for result in run([_job_of(jobs[key], tried[0]) for key, tried in left.items()]):
                 key = result.definition, result.workload.uuid
@@ -81,7 +86,9 @@ class Baselines:
                 if higher and result.evaluation.status.value.startswith("INCORRECT"):
                     left[key] = higher
                 else:
-                    self._known[_identity(jobs[key])] = _outcome(result.evaluation, precision)
+                    identity, cost_s = _identity(jobs[key]), time.monotonic() - started_s
+                    baseline, _ = self._known[identity] = _outcome(result.evaluation, precision)
+                    self._expiries_s[identity] = expiry_of(baseline.measurement, cost_s)
         return skipped
 
 

@@ -162,6 +162,7 @@ class _Judge:
                 if compiled:
                     raise UnavailableError(f"it compiles, but {error}") from None
                 raise
+            self._references.drop_expired(job)
             self._references.find(job)  # one known to be faulty needs no lock and no build
             if assignment.only_prepares and self._references.is_finished(job):
                 return Report()

@@ -12,6 +12,7 @@ from kernelgauge.formats import Record, SafetensorsInput, Trace
 from kernelgauge.formats.base import digest
 from kernelgauge.formats.solution import solution_hash
 from kernelgauge.serving.bodies import Submission
+from kernelgauge.timing.series import is_crowded
 
 
 def key_of(
@@ -37,7 +38,8 @@ def key_of(
 
 
 def is_lasting(results: Sequence[Trace | Skip], machines: Collection[str]) -> bool:
-    """Not if a new kind of machine gave one, or another program may have held the memory.
+    """Not if a new kind of machine gave one, or another program may have held the memory
+    or the cores.
 
     Nor if the solution imports code that is not part of it, which the key does not cover.
     """
@@ -51,7 +53,11 @@ def is_lasting(results: Sequence[Trace | Skip], machines: Collection[str]) -> bo
 
 
 def _is_repeatable(record: Record) -> bool:
-    return record.cause != "out_of_memory" and not (record.provenance and record.provenance.imports)
+    baseline = record.baseline.measurement if record.baseline else None
+    times = record.measurement, record.reference, baseline
+    if record.cause == "out_of_memory" or any(map(is_crowded, times)):
+        return False
+    return not (record.provenance and record.provenance.imports)
 
 
 def _stamp(path: Path) -> list[int] | None:

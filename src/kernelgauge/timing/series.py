@@ -1,6 +1,8 @@
 """Samples in, measurement out: which samples count, and whether there are enough."""
 
+import math
 import os
+import time
 from collections.abc import Sequence
 from statistics import median, median_low
 
@@ -26,6 +28,19 @@ _KERNELS_LISTED = 32
 CROWDED = (
     "other work took the cores, so the time may be far too long; stop it, or set OMP_NUM_THREADS=1"
 )
+_RETRY_S, _RETRY_COSTS = 5, 10
+
+
+def is_crowded(measurement: Measurement | None) -> bool:
+    return measurement is not None and CROWDED in measurement.warnings
+
+
+def expiry_of(measurement: Measurement | None, cost_s: float) -> float:
+    """When a kept time must be taken again, by `time.monotonic`. Only a crowded one ever must, and
+    on cores that stay busy a tenth of the time at most goes into that.
+    """
+    wait_s = max(_RETRY_S, _RETRY_COSTS * cost_s)
+    return time.monotonic() + wait_s if is_crowded(measurement) else math.inf
 
 
 def usable(samples: Sequence[Sample], warmed_up: bool = False) -> list[Sample]:

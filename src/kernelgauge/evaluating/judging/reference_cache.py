@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from kernelgauge.evaluating.messages import Job
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.formats import Definition
 from kernelgauge.formats.definition import conventions
+from kernelgauge.timing.series import expiry_of
 
 _Key = tuple[object, ...]
 _MOST = 1024  # however small they are
@@ -54,19 +56,18 @@ class ReferenceCache:
         while self._references and (self._held_bytes() > room or len(self._references) >= _MOST):
             self._forget(next(iter(self._references)), job)
         self._backend.release_memory(beyond_bytes=2 * budget)
-        with self._noting_faults(job):
-            data = (
+        with self._making(job):
+            data = self._references[job.reference_key] = (
                 LowMemoryData(job, self._backend)
                 if low_memory
                 else ReferenceData(job, self._backend, budget)
             )
             self._unfinished[job.reference_key] = reference.begin(data, 1 if low_memory else slots)
-        self._references[job.reference_key] = data
         data.bytes += sum(map(_bytes_of, _models_of(_problem_of(data)).values()))
         return data
 
     def finish(self, job: Job) -> None:
-        with self._noting_faults(job):
+        with self._making(job):
             self._unfinished.pop(job.reference_key)()
 
     def hard_inputs(self, job: Job) -> HardInputs:
@@ -82,6 +83,12 @@ class ReferenceCache:
                 self._forget(key)
                 self._faults.pop(key, None)
 
+    def drop_expired(self, job: Job) -> None:
+        """Called between trials, since each needs the same data from start to end."""
+        now_s = time.monotonic()
+        for key in [key for key, data in self._references.items() if data.expiry_s < now_s]:
+            self._forget(key, job)
+
     def clear_for(self, job: Job) -> None:
         """Give back all memory that this job does not need."""
         for key in [key for key in self._references if key != job.reference_key]:
@@ -91,7 +98,9 @@ class ReferenceCache:
         self._backend.release_memory()
 
     @contextlib.contextmanager
-    def _noting_faults(self, job: Job) -> Iterator[None]:
+    def _making(self, job: Job) -> Iterator[None]:
+        """Notes what the work costs, or why it fails."""
+        started_s = time.monotonic()
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -106,6 +115,9 @@ class ReferenceCache:
                 ) from None
             self._faults[job.reference_key] = (job.run, fault := _blame(error))
             raise InputError(fault) from None
+        data = self._references[job.reference_key]
+        data.cost_s += time.monotonic() - started_s
+        data.expiry_s = expiry_of(data.reference, data.cost_s)
 
     def _held_bytes(self) -> int:
         return sum(data.bytes for data in self._references.values())

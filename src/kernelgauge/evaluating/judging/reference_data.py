@@ -121,6 +121,8 @@ class ReferenceData:
         self.least_rms: dict[Span, float] = {}
         self.reference: Measurement | None = None
         self.reference_passes: list[Measurement] = []
+        self.cost_s, self.expiry_s = 0.0, math.inf
+        """How long all this took to make, and when the reference must be timed again."""
         self.peak_bytes: int | None = None
         self.traits = Traits()
         self.is_random = False
