@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from making import run_at_each_start
+from making import quieten_cores
 
 from kernelgauge.building import toolchain
 from kernelgauge.errors import UnavailableError
@@ -58,15 +58,7 @@ def turn_on_the_gpu(request, tmp_path_factory):
 
 @pytest.fixture
 def quiet_cores(tmp_path_factory, monkeypatch):
-    """Processes that start from now on see idle cores, except while the returned file exists."""
-    busy = (folder := tmp_path_factory.mktemp("cores")) / "busy"
-    source = f"""
-        import os
-        from kernelgauge.timing import crowding
-        crowding.watch_waiting = lambda: lambda: float(os.path.exists({str(busy)!r}))
-    """
-    run_at_each_start(source, folder, monkeypatch)
-    return busy
+    return quieten_cores(tmp_path_factory, monkeypatch)
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -48,6 +48,21 @@ def run_at_each_start(source, folder, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
 
 
+def quieten_cores(tmp_path_factory, monkeypatch):
+    """Processes that start from now on see idle cores, except while the returned file exists.
+
+    For tests of what is reused, since a time from busy cores is taken again.
+    """
+    busy = (folder := tmp_path_factory.mktemp("cores")) / "busy"
+    source = f"""
+        import os
+        from kernelgauge.timing import crowding
+        crowding.watch_waiting = lambda: lambda: float(os.path.exists({str(busy)!r}))
+    """
+    run_at_each_start(source, folder, monkeypatch)
+    return busy
+
+
 def tensor(spec, **flags):
     """From "dtype axis axis"; a dtype alone is a Python scalar."""
     dtype, *shape = spec.split()

@@ -82,6 +82,7 @@ def test_cuda_errors_show_without_a_gpu(tmp_path):
     assert done.returncode == 2 and "it compiles, but CUDA needs a GPU" in done.stderr
 
 
+@pytest.mark.usefixtures("quiet_cores")
 def test_watch_checks_each_save_with_the_reference_run_once(tmp_path):
     calls = tmp_path / "calls"
     reference = f"def run(x):\n    print(file=open({str(calls)!r}, 'a'))\n    return x * 2"

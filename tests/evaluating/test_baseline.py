@@ -59,6 +59,7 @@ def test_each_workload_has_one_for_all_solutions(tmp_path):
     assert times[0] == times[1] and times[0][0] != times[0][1]
 
 
+@pytest.mark.usefixtures("quiet_cores")
 def test_run_shows_it_first_and_the_server_times_it_once(tmp_path):
     dataset(root := tmp_path / "dataset", definition())
     shown = cli("run", root, "--device", "cpu", "--baseline", "compile").stdout

@@ -53,6 +53,7 @@ def test_iterations_add_calls_and_an_untimed_reference_reads_zero(tmp_path):
     assert (found.performance.reference_latency_ms, found.performance.speedup_factor) == (0, 0)
 
 
+@pytest.mark.usefixtures("quiet_cores")
 def test_the_reference_runs_once_per_workload_and_no_solution_runs_beside_it(tmp_path):
     reference = definition(noting(tmp_path / "reference"))
     solutions = [solution(noting(tmp_path / name), name) for name in "abc"]

@@ -12,7 +12,7 @@ from contextlib import closing
 import making
 import pytest
 import torch
-from making import solution
+from making import quieten_cores, solution
 from runtime.staging import outcomes
 
 import kernelgauge as kg
@@ -121,6 +121,7 @@ def checked(tmp_path_factory):
     making.dataset(home / "set", SLOW, *solutions)
     with pytest.MonkeyPatch.context() as patch:
         enter(patch, home)
+        quieten_cores(tmp_path_factory, patch)
         evaluations = run(home / "set")
     return home, shutil.copytree(home, tmp_path_factory.mktemp("kept") / "copy"), evaluations
 

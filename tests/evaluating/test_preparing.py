@@ -4,7 +4,16 @@ from contextlib import closing
 
 import psutil
 import pytest
-from making import dataset, definition, evaluate, native, solution, wait_for, workload
+from making import (
+    dataset,
+    definition,
+    evaluate,
+    native,
+    quieten_cores,
+    solution,
+    wait_for,
+    workload,
+)
 
 import kernelgauge as kg
 from kernelgauge.evaluating.messages import Assignment, Compiled
@@ -13,9 +22,11 @@ from kernelgauge.evaluating.worker import LocalCluster
 
 
 @pytest.fixture(scope="module")
-def worker(device):
-    with closing(LocalCluster([device])) as cluster:
-        yield cluster.new_workers()[0]
+def worker(device, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        quieten_cores(tmp_path_factory, patch)
+        with closing(LocalCluster([device])) as cluster:
+            yield cluster.new_workers()[0]
 
 
 def job_of(folder, reference, *records, **config):

@@ -190,6 +190,7 @@ def test_a_build_is_held_to_the_time_limit_from_outside(tmp_path):
 
 
 @pytest.mark.parametrize(("flags", "loads"), [([], 2), (["--use-isolated-runner"], 4)])
+@pytest.mark.usefixtures("quiet_cores")
 def test_a_process_serves_one_solution_and_nothing_of_it_lasts(tmp_path, flags, loads):
     source = """
         import os, pathlib

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from making import definition, solution, wait_for, workload
+from making import definition, quieten_cores, solution, wait_for, workload
 from served import Served
 
 import kernelgauge as kg
@@ -35,6 +35,7 @@ def server(tmp_path_factory):
     store = tmp_path_factory.mktemp("served") / "tasks"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
+        quieten_cores(tmp_path_factory, patch)
         with Served(None, store, "--devices", "cpu") as served:
             yield served
 

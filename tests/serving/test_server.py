@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 from dialects import sol_solution
-from making import QUICK_C, dataset, definition, native, solution, wait_for, workload
+from making import QUICK_C, dataset, definition, native, quieten_cores, solution, wait_for, workload
 from served import Served, is_alive
 
 import kernelgauge as kg
@@ -44,11 +44,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(folder):
+def server(folder, tmp_path_factory):
     flags = ["--devices", "cpu", "--max-queue", 3, "--max-body-mb", 1, "--iterations", 30]
     flags.append("--no-profile-baseline")
-    with Served(folder / "set", folder / "tasks.sqlite", *flags, token=TOKEN) as served:
-        yield served
+    with pytest.MonkeyPatch.context() as patch:
+        quieten_cores(tmp_path_factory, patch)
+        with Served(folder / "set", folder / "tasks.sqlite", *flags, token=TOKEN) as served:
+            yield served
 
 
 def test_the_dataset_routes(server):
