@@ -215,6 +215,8 @@ def test_prove_calls_a_slow_kernel_slower(app, forked, capsys):
 
 
 def test_prove_names_a_wrong_kernel_and_locks_the_one_that_helps(app, forked, capsys):
+    # The saving must dwarf the milliseconds that a step can wait for a busy core.
+    Path("layers.py").write_text(LAYERS.replace("sleep(0.004)", "sleep(0.1)"))
     planted(Waiting="", Wasteful=plus(0.01))
     assert app("prove set --json --lock lock.json", "Wasteful Waiting") == 1
     found = printed(capsys)
