@@ -57,7 +57,8 @@ _ROOM, _LEAST_ROOM = 4, 1024  # for such an output: times its largest size seen,
 
 def serve(channel: Channel, descriptors: list[int]) -> None:
     channel.send(Ready(pid=os.getpid()))
-    order, start_limit = channel.receive(Derive), functools.partial(channel.send, Derived())
+    order = channel.receive(Derive)
+    start_limit = functools.partial(channel.send, Derived())  # the worker restarts its time limit
     if order.is_model:
         start_limit()
         channel.send(_sized(order))

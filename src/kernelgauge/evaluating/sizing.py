@@ -22,7 +22,7 @@ from kernelgauge.formats.base import digest
 from kernelgauge.formats.definition import conventions, definition_hash
 from kernelgauge.formats.record import VERSION
 
-_LEAST_LIMIT_S = 120  # it may take torch's import, and a model that is meant for a GPU on a CPU
+_LEAST_LIMIT_S = 120  # sizing may have to import torch, and run a GPU-sized model on the CPU
 _LOCKS = 16
 
 Deriver = Callable[[Derive, float], Derived]

@@ -22,7 +22,7 @@ from kernelgauge.formats import Cache, Clock, DType
 from kernelgauge.formats.base import digest
 from kernelgauge.timing.driver import attribute, gpu_uuid
 from kernelgauge.timing.measuring import measure
-from kernelgauge.timing.series import CROWDED
+from kernelgauge.timing.series import is_crowded
 
 _METHOD = 1
 """Part of each cache key. Raise it when a figure is measured in another way."""
@@ -164,7 +164,7 @@ class Peaks:
 
     def _time_ms(self, call: Callable[[], object], cache: Cache = "warm") -> float:
         found = measure(call, clock=self._clock, cache=cache, max_seconds=_SECONDS_EACH)
-        self._crowded += CROWDED in found.warnings
+        self._crowded += is_crowded(found)
         # Other processes on the CPU can only slow a run down.
         return found.latency_ms if self._on_gpu else min(found.latency.samples_ms)
 

@@ -36,8 +36,9 @@ def is_crowded(measurement: Measurement | None) -> bool:
 
 
 def expiry_of(measurement: Measurement | None, cost_s: float) -> float:
-    """When a kept time must be taken again, by `time.monotonic`. Only a crowded one ever must, and
-    on cores that stay busy a tenth of the time at most goes into that.
+    """When a cached measurement expires, by `time.monotonic`: never, unless the cores were busy.
+
+    The wait grows with what it cost, or cores that stay busy would have it repeated for every job.
     """
     wait_s = max(_RETRY_S, _RETRY_COSTS * cost_s)
     return time.monotonic() + wait_s if is_crowded(measurement) else math.inf

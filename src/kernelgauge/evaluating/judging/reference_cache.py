@@ -56,7 +56,7 @@ class ReferenceCache:
         while self._references and (self._held_bytes() > room or len(self._references) >= _MOST):
             self._forget(next(iter(self._references)), job)
         self._backend.release_memory(beyond_bytes=2 * budget)
-        with self._making(job):
+        with self._noting_cost_and_faults(job):
             data = self._references[job.reference_key] = (
                 LowMemoryData(job, self._backend)
                 if low_memory
@@ -67,7 +67,7 @@ class ReferenceCache:
         return data
 
     def finish(self, job: Job) -> None:
-        with self._making(job):
+        with self._noting_cost_and_faults(job):
             self._unfinished.pop(job.reference_key)()
 
     def hard_inputs(self, job: Job) -> HardInputs:
@@ -84,7 +84,7 @@ class ReferenceCache:
                 self._faults.pop(key, None)
 
     def drop_expired(self, job: Job) -> None:
-        """Called between trials, since each needs the same data from start to end."""
+        """Call it only between trials: a trial needs the same data from start to end."""
         now_s = time.monotonic()
         for key in [key for key, data in self._references.items() if data.expiry_s < now_s]:
             self._forget(key, job)
@@ -98,8 +98,7 @@ class ReferenceCache:
         self._backend.release_memory()
 
     @contextlib.contextmanager
-    def _making(self, job: Job) -> Iterator[None]:
-        """Notes what the work costs, or why it fails."""
+    def _noting_cost_and_faults(self, job: Job) -> Iterator[None]:
         started_s = time.monotonic()
         try:
             yield
