@@ -137,18 +137,19 @@ def _shapes_of(weights: Weights) -> list[tuple[str, torch.Size]]:
 
 def _by_shape(targets: Weights, left: Weights) -> Weights:
     """Each random weight goes to the first that has its shape, a random one if there is any."""
-    free = sorted(
-        targets, key=lambda name: is_constant(targets[name]) + bool((targets[name] == 1).all())
-    )
+    constant = {name for name, tensor in targets.items() if is_constant(tensor)}
+    free: dict[torch.Size, list[str]] = {}
+    for name in sorted(targets, key=lambda n: (n in constant, bool((targets[n] == 1).all()))):
+        free.setdefault(targets[name].squeeze().shape, []).append(name)
     copied: Weights = {}
     for tensor in sorted(left.values(), key=is_constant):
         forms = [tensor, tensor.mT] if tensor.dim() == 2 else [tensor]
+        unsuited = constant if is_constant(tensor) else ()
         fits = (
             (name, form)
             for form in forms
-            for name in free
-            if name not in copied and targets[name].squeeze().shape == form.squeeze().shape
-            if not (is_constant(form) and is_constant(targets[name]))
+            for name in free.get(form.squeeze().shape, ())
+            if name not in copied and name not in unsuited
         )
         if fit := next(fits, None):
             copied[fit[0]] = fit[1]
