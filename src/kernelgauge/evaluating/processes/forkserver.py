@@ -214,12 +214,16 @@ class _Server:
             os._exit(status)
 
     def _reap(self) -> None:
+        ended: dict[int, int] = {}
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                pid, status = ended
-                if pid in self._lifelines:
-                    self._doomed.add(pid)
-                    self._statuses[pid] = os.waitstatus_to_exitcode(status)
+            while (waited := os.waitpid(-1, os.WNOHANG))[0]:
+                ended[waited[0]] = waited[1]
+        # A pause sends the signal too, and looking for orphans would then disturb a timed call.
+        if not (ended or self._statuses):
+            return
+        for pid in ended.keys() & self._lifelines.keys():
+            self._doomed.add(pid)
+            self._statuses[pid] = os.waitstatus_to_exitcode(ended[pid])
         # A warden ends before the confined process has let go of the device, so its group counts.
         for pid in [pid for pid in self._statuses if not _kill_group(pid)]:
             self._doomed.discard(pid)
