@@ -206,6 +206,22 @@ def test_pieces_give_the_errors_of_the_whole(monkeypatch, shape, rule):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(37, 256), (5, 7, 512)])
+def test_a_batch_of_very_large_outputs_is_judged_at_once_and_by_its_worst_piece(monkeypatch, shape):
+    monkeypatch.setattr(pieces, "ELEMENTS_AT_ONCE", 4096)
+    torch.manual_seed(0)
+    expected, limits = torch.randn(5, *shape, device="cuda"), rule(torch.float32)
+    found = expected * (1 + 1e-7 * torch.randn_like(expected))
+    flat = found.flatten(1)
+    flat[1, 0], flat[2, 5000], flat[3, -1], flat[4, -1] = 9, 9, 9, math.nan
+    *at_once, unknown = limits.errors_at_once(found.unbind(), expected.unbind(), 0.0)
+    assert [errors.within(limits) for errors in at_once] == [True, False, False, False]
+    assert unknown is None
+    for ours, one_by_one in zip(at_once, errors_of(found[:4], expected[:4], limits), strict=True):
+        assert astuple(ours)[:4] == pytest.approx(astuple(one_by_one)[:4], rel=1e-4)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 @pytest.mark.parametrize("least_rms", [0.0, 40.0])
 @pytest.mark.parametrize(
