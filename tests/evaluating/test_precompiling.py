@@ -90,6 +90,16 @@ def test_a_dry_run_caches_every_kernel_and_no_timing(worker, triton_cache, tmp_p
     assert not [*triton_cache.glob("*/*autotune*")]
 
 
+def test_a_dry_run_is_not_made_again_for_a_copy_of_the_dataset(worker, triton_cache, tmp_path):
+    mark = triton_cache / tmp_path.name
+    entry = solution(f"open({str(mark)!r}, 'a').write('x')  # triton")
+    for folder in ("first", "copy"):
+        worker.compile(order_for(jobs_of(tmp_path / folder, entry), HOPPER))
+    assert mark.read_text() == "x"
+    worker.compile(order_for(jobs_of(tmp_path / "fewer", entry)[:1], HOPPER))
+    assert mark.read_text() == "xx"
+
+
 ON_A_STREAM = """
 import triton, triton.language as tl
 side, done = torch.cuda.Stream(priority=-1), torch.cuda.Event(enable_timing=True)

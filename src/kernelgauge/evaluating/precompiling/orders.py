@@ -74,7 +74,8 @@ def mark_of(order: Compile) -> Path | None:
     if order.dry_run is None or order.sandbox or builds_extension(order.solution):
         return None
     home = Path(os.environ.get("TRITON_HOME") or "~").expanduser() / ".triton/cache"
-    key = digest([solution_hash(order.solution), order.dry_run.model_dump_json(), _triton()])
+    calls = order.dry_run.model_dump_json(exclude={"root"})  # a moved dataset has the same kernels
+    key = digest([solution_hash(order.solution), calls, _triton()])
     return Path(os.environ.get("TRITON_CACHE_DIR") or home, "kernelgauge", key[:32])
 
 
