@@ -222,12 +222,6 @@ GPU_ONLY = {
             with torch.cuda.stream(side): torch.mul(x, 2, out=y)
             torch.cuda.current_stream().wait_stream(side)
     """),
-    "one_short_unjoined_kernel": ("unjoined_work", """
-        side = torch.cuda.Stream()
-        def run(x, y):
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side): torch.mul(x, 2, out=y)
-    """),
     "joins_through_the_host": (None, """
         side = torch.cuda.Stream()
         def run(x, y):
@@ -264,6 +258,21 @@ def test_the_verdict(device, name):
     cause, evaluation = KERNELS[device][name][0], results(device)[name]
     assert evaluation.kernelgauge.cause == cause, evaluation.log[:500]
     assert (evaluation.status == "PASSED") == (cause is None)
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_one_short_unjoined_kernel_is_seen(tmp_path):
+    """Beside other work it may lose its race, and is then rejected for its values."""
+    source = """
+        side = torch.cuda.Stream()
+        def run(x, y):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side): torch.mul(x, 2, out=y)
+    """
+    (evaluation,) = evaluate(dataset(tmp_path, solution(source)), "cuda")["sum"]
+    assert evaluation.kernelgauge.cause == "unjoined_work", evaluation.log[:500]
+    assert evaluation.status != "PASSED"
 
 
 @pytest.mark.parametrize(
