@@ -144,12 +144,12 @@ def _by_shape(targets: Weights, left: Weights) -> Weights:
     copied: Weights = {}
     for tensor in sorted(left.values(), key=is_constant):
         forms = [tensor, tensor.mT] if tensor.dim() == 2 else [tensor]
-        unsuited = constant if is_constant(tensor) else ()
+        excluded = constant if is_constant(tensor) else ()  # one constant never replaces another
         fits = (
             (name, form)
             for form in forms
             for name in free.get(form.squeeze().shape, ())
-            if name not in copied and name not in unsuited
+            if name not in copied and name not in excluded
         )
         if fit := next(fits, None):
             copied[fit[0]] = fit[1]

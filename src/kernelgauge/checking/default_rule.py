@@ -75,15 +75,16 @@ class Scaled(Rule):
     def errors_at_once(
         self, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], least_rms: float
     ) -> list[Errors | None]:
-        is_cut_in_rows = pieces.row_width(found[0].shape) <= pieces.ELEMENTS_AT_ONCE
-        if not (self.usual is None and is_cut_in_rows and suits_kernel(found, expected)):
+        # A piece that starts inside a row may lack the alignment that the fused kernel needs.
+        has_whole_rows = pieces.row_width(found[0].shape) <= pieces.ELEMENTS_AT_ONCE
+        if not (self.usual is None and has_whole_rows and suits_kernel(found, expected)):
             return super().errors_at_once(found, expected, least_rms)
         by_piece = []
         for piece in pieces.pieces_of(found[0].shape):
             got, wanted = [*map(piece.of, found)], [*map(piece.of, expected)]
             rows = fused_errors(got, wanted, _least_scale(found[0], least_rms))
             by_piece.append(map(_errors_unless_extreme, rows, wanted))
-        return [*map(_worst, *by_piece)]
+        return [*map(_max_over_pieces, *by_piece)]
 
     def excess(
         self, found: torch.Tensor, expected: torch.Tensor, least_rms: float = 0.0
@@ -216,8 +217,8 @@ def _errors_unless_extreme(figures: list[float], expected: torch.Tensor) -> Erro
     return Errors(absolute, relative, element, l2)
 
 
-def _worst(*parts: Errors | None) -> Errors | None:
-    """Of one call's pieces."""
+def _max_over_pieces(*parts: Errors | None) -> Errors | None:
+    """One call's largest errors, or None if any of its pieces needs the slower comparison."""
     figures = [(e.absolute, e.relative, e.element, e.l2) for e in parts if e]
     return Errors(*map(max, zip(*figures, strict=True))) if len(figures) == len(parts) else None
 

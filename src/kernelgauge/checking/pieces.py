@@ -22,7 +22,7 @@ class Piece:
         if self.end - self.start < self.shape.numel():
             tensor = tensor.reshape(-1)[self.start : self.end]
             tensor = tensor.view(-1, self.width) if self.width <= ELEMENTS_AT_ONCE else tensor
-        return tensor if device is None else tensor.to(device)
+        return tensor.to(device)
 
 
 def row_width(shape: torch.Size) -> int:

@@ -218,7 +218,7 @@ class _Server:
         with contextlib.suppress(ChildProcessError):
             while (waited := os.waitpid(-1, os.WNOHANG))[0]:
                 ended[waited[0]] = waited[1]
-        # A pause sends the signal too, and looking for orphans would then disturb a timed call.
+        # Pausing a child sends SIGCHLD too. Scanning /proc then would overlap the judge's timing.
         if not (ended or self._statuses):
             return
         for pid in ended.keys() & self._lifelines.keys():
