@@ -8,7 +8,9 @@ from making import check_files, evaluate
 
 import kernelgauge as kg
 from kernelgauge.cli.main import main
+from kernelgauge.dataset.kernelbench import definition_from
 from kernelgauge.dataset.standings import results_of
+from kernelgauge.evaluating.sizing import sized
 
 
 def model(name, layers, answer):
@@ -122,6 +124,12 @@ def test_a_problem_that_no_solution_could_pass_is_refused_with_its_remedy():
     }
     found = check_files({name: (p, "class ModelNew(Model): pass") for name, p in problems.items()})
     assert "give it its sizes" in found["lazy"] and "give each by itself" in found["nested"]
+
+
+def test_a_long_recurrent_problem_is_sized_without_running_each_step():
+    source = problem("self.gru = nn.GRU(16, 8)", "self.gru(x)[0]").replace("(6,", "(1_000_000,")
+    found = sized([definition_from("long", "import torch\nfrom torch import nn\n" + source)], 1)["long"]  # fmt: skip
+    assert found.get_output_shapes({}) == [[1_000_000, 8]]
 
 
 def test_loading_a_solution_imports_no_sympy(device):

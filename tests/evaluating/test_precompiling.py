@@ -10,6 +10,8 @@ import torch
 from dialects import write
 from making import dataset, evaluate, solution, workload
 from safetensors.torch import save_file
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_leaves
 
 import kernelgauge as kg
 from kernelgauge.building.cache import cache_root
@@ -18,6 +20,7 @@ from kernelgauge.checking.layout import lay_out
 from kernelgauge.evaluating.messages import Compiled, Hello
 from kernelgauge.evaluating.plan import select
 from kernelgauge.evaluating.precompiling import orders
+from kernelgauge.evaluating.precompiling.fake_gpu import OneTimeStep
 from kernelgauge.evaluating.precompiling.orders import needs_building
 from kernelgauge.evaluating.worker import LocalCluster
 from kernelgauge.formats.solution import solution_hash
@@ -133,6 +136,39 @@ def test_a_dry_run_gets_past_streams_but_can_time_nothing(
     entry = solution(ON_A_STREAM.replace("NAME", name).replace("WAITING", waiting))
     worker.compile(order_for(jobs_of(tmp_path, entry), HOPPER))
     assert any(triton_cache.glob(f"*/{name}.cubin")) == is_compiled
+
+
+def test_a_dry_run_gets_past_a_long_recurrent_layer(worker, triton_cache, tmp_path):
+    waiting = "torch.nn.LSTM(8, 8).cuda()(x.new_empty(100_000, 2, 8))"
+    entry = solution(ON_A_STREAM.replace("NAME", "recurrent").replace("WAITING", waiting))
+    worker.compile(order_for(jobs_of(tmp_path, entry), HOPPER))
+    assert any(triton_cache.glob("*/recurrent.cubin"))
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 4), (5, 4), "packed"])
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.nn.LSTM, {"num_layers": 2, "bidirectional": True}),
+        (torch.nn.LSTM, {"proj_size": 2, "bias": False}),
+        (torch.nn.GRU, {"bidirectional": True}),
+        (torch.nn.RNN, {"nonlinearity": "relu"}),
+        (torch.nn.RNN, {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_one_time_step_gives_the_shapes_and_strides_of_all(kind, options, batch_first, shape):
+    def forms(device):
+        x = torch.zeros((5, 3, 4) if shape == "packed" else shape, device=device)
+        if shape == "packed":
+            x = PackedSequence(x.flatten(0, 1), torch.tensor([5, 5, 3, 2]))
+        made = kind(4, 6, batch_first=batch_first, device=device, **options)(x)
+        return [(t.shape, t.stride()) for t in tree_leaves(made) if t is not None]
+
+    with OneTimeStep():
+        found = forms("meta")
+    assert found == forms("cpu")
 
 
 def test_a_dry_run_allocates_outputs_as_torch_does_but_without_sympy(

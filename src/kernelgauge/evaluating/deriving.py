@@ -35,6 +35,7 @@ from kernelgauge.evaluating.cases import (
     is_literal,
 )
 from kernelgauge.evaluating.messages import Derive, Derived, Ready
+from kernelgauge.evaluating.precompiling.fake_gpu import OneTimeStep
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.user_modules import ImportLog
 from kernelgauge.formats import Definition, DType
@@ -112,7 +113,7 @@ def _size(order: Derive) -> Definition:
             run.__globals__["kernelgauge_models"].clear()
 
     # Tensors without memory are enough, unless the model looks at their values.
-    with contextlib.suppress(Exception), torch.device("meta"):
+    with contextlib.suppress(Exception), torch.device("meta"), OneTimeStep():
         return on(torch.device("meta"))
     return on(torch.device("cpu"))
 

@@ -54,6 +54,7 @@ def precompile(order: Compile, dry_run: DryRun) -> None:
 
             confinement.writable.append(cache_folder())
             stack.enter_context(compiling_only(10 * int(gpu["major"]) + int(gpu["minor"]), allow))
+        stack.enter_context(fake_gpu.OneTimeStep())
         stack.enter_context(fake_gpu.FakeGpuTensors())
         stack.enter_context(contextlib.suppress(Exception))
         builds: Sized = ()

@@ -13,6 +13,7 @@ GPU, _META, _CPU = torch.device("cuda", 0), torch.device("meta"), torch.device("
 _Tensor: Any = torch.Tensor
 _ANSWERS = {_Tensor.device.__get__: GPU, _Tensor.is_cuda.__get__: True, _Tensor.get_device: 0}
 _MADE_ALIKE = (torch.empty_like, torch.zeros_like, torch.ones_like)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _MOST_VALUES = 1 << 22
 _MOST_GUESSES = 256  # or a loop that waits for a kernel's result would never end
 
@@ -65,6 +66,22 @@ class FakeGpuTensors(TorchFunctionMode):
             if self._guesses > _MOST_GUESSES or sum(map(torch.numel, unknown)) > _MOST_VALUES:
                 raise
         return call(_CPU, lambda t: torch.ones_like(t, device=_CPU) if t.is_meta else t)
+
+
+class OneTimeStep(TorchFunctionMode):
+    """Runs only the first step of a recurrent layer on meta tensors. Each takes milliseconds."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # The overload for packed sequences has the weights as its fourth argument.
+        if kwargs or not (func in _RECURRENT and args[0].is_meta and type(args[3]) is bool):
+            return func(*args, **kwargs or {})
+        sequence, *others, is_batch_first = args
+        axis = int(is_batch_first)
+        first, *states = func(sequence.narrow(axis, 0, 1), *others, is_batch_first)
+        steps = first.movedim(axis, 0).repeat(sequence.shape[axis], 1, 1)
+        return steps.movedim(0, axis), *states
 
 
 class _IdleStream(contextlib.nullcontext[None]):
