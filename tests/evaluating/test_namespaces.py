@@ -39,3 +39,15 @@ def test_the_changes_are_those_that_were_made(monkeypatch, uses_versions):
         assert watched.take_changes() == [("triton.knobs", f"triton.knobs{name}", "a", held[name], new)]  # fmt: skip
         held[name] = new
     assert watched.take_changes() == []
+
+
+def test_adding_a_module_again_watches_its_new_classes_and_nothing_twice():
+    module, watched = ModuleType("library"), Namespaces()
+    exec("class Old: pass", vars(module))
+    watched.add({"library": module})
+    exec("class New: pass", vars(module))
+    watched.take_changes()
+    watched.add({"library": module})
+    module.a = module.Old.a = module.New.a = 1
+    owners = [change.owner for change in watched.take_changes()]
+    assert owners == ["library", "library.Old", "library.New"]

@@ -43,13 +43,13 @@ from kernelgauge.timing.locking import trust_callers_lock
 _OF_THE_SANDBOX = (errno.EACCES, errno.EPERM, errno.EFBIG, errno.EAGAIN)
 
 
-def serve(channel: Channel, descriptors: list[int]) -> None:
+def serve(channel: Channel, descriptors: list[int], may_be_reused: bool = False) -> None:
     trust_callers_lock()
     die_first_without_memory(900)  # but after a dry run, whose end costs nothing
     backend, share = claim_backend(), channel.receive(Share)
     arena_address = backend.open_shared(descriptors[0], share.arena)
     candidate = _Candidate(backend, arena_address, Signals(descriptors[1]), descriptors[2:])
-    if share.may_be_reused:
+    if may_be_reused:
         candidate.note_state()
     channel.send(Ready(pid=os.getpid()))
     while True:

@@ -236,8 +236,6 @@ class Share(Message):
     """Judge to candidate, before any Order."""
 
     arena: str
-    may_be_reused: bool
-    """It should note its state before it loads a solution."""
 
 
 class Build(Message):

@@ -58,7 +58,8 @@ class CandidateHandle:
     ) -> None:
         self._barrier, shared = BarrierControl(), [arena.descriptor, arena.signals.descriptor]
         shared += [] if sandbox else [self._barrier.descriptor]
-        self.process = Child(requests, "candidate", selection(), shared, sandbox)
+        role = "reusable candidate" if may_be_reused else "candidate"
+        self.process = Child(requests, role, selection(), shared, sandbox)
         os.close(self._barrier.descriptor)
         self.is_device_quiet: Callable[[], bool] | None = None
         """Set while it may be parked."""
@@ -67,7 +68,7 @@ class CandidateHandle:
         self.ordered_ns = 0
         self.overheads: Overheads | None = None
         self.is_confined = sandbox is not None
-        self.process.send(Share(arena=arena.handle, may_be_reused=may_be_reused))
+        self.process.send(Share(arena=arena.handle))
         self.solutions = 0
         """How many it has loaded before the current one."""
         self.is_spoilt = False

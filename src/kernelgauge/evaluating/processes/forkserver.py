@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import importlib
 import json
@@ -25,7 +26,7 @@ from kernelgauge.errors import UnavailableError
 from kernelgauge.evaluating import candidate, deriving, judge
 from kernelgauge.evaluating.messages import Devices, FindDevices, Fork
 from kernelgauge.evaluating.precompiling import compiler
-from kernelgauge.evaluating.processes import own_folder
+from kernelgauge.evaluating.processes import own_folder, state
 from kernelgauge.evaluating.processes.channel import Channel
 from kernelgauge.evaluating.sandbox import entering
 from kernelgauge.timing.driver import cuda
@@ -59,8 +60,9 @@ _ROLES: dict[str, Callable[[Channel, list[int]], None]] = {
     "deriver": deriving.serve,
     "judge": judge.serve,
     "candidate": candidate.serve,
+    "reusable candidate": functools.partial(candidate.serve, may_be_reused=True),
 }
-_WITH_OWN_FOLDER = ("compiler", "candidate")
+_WITH_OWN_FOLDER = ("compiler", "candidate", "reusable candidate")
 _MOST_BUILDS = 2048
 _USUAL_IMPORTS = (
     "kernelgauge.building.unpickling",
@@ -149,6 +151,8 @@ class _Server:
             gc.freeze()
             return
         order, (lifeline, *theirs) = Fork.model_validate(request), descriptors
+        if order.role == "reusable candidate" and state.note_new_modules():
+            gc.freeze()
         folder = builds = None
         with contextlib.suppress(OSError):  # the child says so
             builds = self._builds_of(order.sandbox.solution_hash) if order.sandbox else None

@@ -39,12 +39,12 @@ class Namespaces:
         self._tagged: list[_Namespace] = []
         self._tags: list[ctypes.c_uint64] = []
         self._versions: list[int] = []
+        self._noted: set[int] = set()
 
     def add(self, modules: Mapping[str, object]) -> None:
-        """Each module, each class that it has, and Triton's settings. It asks objects nothing,
-        since a lazy one would then load.
+        """Each module, each class that it has, and Triton's settings, unless it has them
+        already. It asks objects nothing, since a lazy one would then load.
         """
-        seen: set[int] = set()
         for name, module in modules.items():
             if not issubclass(type(module), ModuleType):
                 continue
@@ -53,9 +53,7 @@ class Namespaces:
             for key, value in [*attributes.items()]:
                 kind = type(value)
                 if issubclass(kind, type) and value.__flags__ & _HEAP_TYPE:
-                    if id(value) not in seen:
-                        seen.add(id(value))
-                        self._note(name, f"{name}.{key}", _dict_of_class(value), _KEEPS_VERSIONS)
+                    self._note(name, f"{name}.{key}", _dict_of_class(value), _KEEPS_VERSIONS)
                 elif name == "triton.knobs" and kind.__module__ == name:
                     # An instance's attributes can change without a new version.
                     self._note(name, f"{name}.{key}", vars(value), is_tagged=False)
@@ -67,6 +65,9 @@ class Namespaces:
         return [change for each in (*renewed, *self._untagged) for change in _changes_in(each)]
 
     def _note(self, module: str, name: str, attributes: dict[str, Any], is_tagged: bool) -> None:
+        if id(attributes) in self._noted:
+            return
+        self._noted.add(id(attributes))
         namespace = _Namespace(module, name, attributes, attributes.copy())
         (self._tagged if is_tagged else self._untagged).append(namespace)
         if is_tagged:

@@ -30,6 +30,17 @@ _PARALLEL_ELEMENTS = 1 << 22
 _TRITON_LAUNCHER = "__triton_launcher"  # a small library for each kernel's signature
 # Python's caches, and the counter behind torch's hooks.
 _HARMLESS = {"__annotations__", "__slotnames__", "__warningregistry__", "next_id"}
+_modules: dict[str, ModuleType] = {}
+_namespaces = Namespaces()
+
+
+def note_new_modules() -> list[str]:
+    """Watch their attributes from now on. Torch's take 0.15 s, so the fork server does it once."""
+    names = sorted(sys.modules.keys() - _modules.keys() - {_TRITON_LAUNCHER})
+    imported = {name: sys.modules[name] for name in names}
+    _modules.update(imported)
+    _namespaces.add(imported)
+    return names
 
 
 class ProcessState:
@@ -42,9 +53,13 @@ class ProcessState:
         self._settings = self._read_settings()
         self._resident_bytes = psutil.Process().memory_info().rss
         self._libraries = _libraries()
-        self._modules: dict[str, ModuleType] = {}
-        self._namespaces = Namespaces()
-        self._note_new_modules()
+        # What has changed since the fork server looked is no solution's doing, and may be new.
+        for name in {
+            *_replaced_modules(),
+            *(change.module for change in _namespaces.take_changes()),
+        }:
+            _modules.pop(name, None)
+        note_new_modules()
         gc.freeze()  # or each collection would walk the copies
 
     def restore(self) -> str | None:
@@ -60,13 +75,12 @@ class ProcessState:
         return difference
 
     def _differences(self) -> Iterator[str]:
-        for module, owner, key, old, new in self._namespaces.take_changes():
+        for module, owner, key, old, new in _namespaces.take_changes():
             if not _is_lazy(module, key, old, new):
                 yield f"it changed {owner}.{key}"
-        for name, loaded in self._modules.items():
-            if sys.modules.get(name) is not loaded:
-                yield f"it replaced the module {name}"
-        for name in self._note_new_modules():
+        for name in _replaced_modules():
+            yield f"it replaced the module {name}"
+        for name in note_new_modules():
             if not _is_standard(name):
                 yield f"it imported {name}"
         # Native code keeps state that can't be seen from here, such as cuDNN's choice of kernels.
@@ -76,13 +90,6 @@ class ProcessState:
         for name, value in self._read_settings().items():
             if value != self._settings[name]:
                 yield f"it changed {name}"
-
-    def _note_new_modules(self) -> list[str]:
-        names = sorted(sys.modules.keys() - self._modules.keys() - {_TRITON_LAUNCHER})
-        imported = {name: sys.modules[name] for name in names}
-        self._modules |= imported
-        self._namespaces.add(imported)
-        return names
 
     def _read_settings(self) -> dict[str, object]:
         signals = signal.valid_signals()
@@ -146,6 +153,10 @@ def _is_steady(getter: Callable[[], object]) -> bool:
     with contextlib.suppress(Exception):
         return bool(getter() == getter())
     return False
+
+
+def _replaced_modules() -> list[str]:
+    return [name for name, loaded in _modules.items() if sys.modules.get(name) is not loaded]
 
 
 def _is_lazy(module: str, key: str, old: object, new: object) -> bool:
