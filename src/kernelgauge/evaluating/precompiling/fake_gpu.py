@@ -13,7 +13,7 @@ GPU, _META, _CPU = torch.device("cuda", 0), torch.device("meta"), torch.device("
 _Tensor: Any = torch.Tensor
 _ANSWERS = {_Tensor.device.__get__: GPU, _Tensor.is_cuda.__get__: True, _Tensor.get_device: 0}
 _MADE_ALIKE = (torch.empty_like, torch.zeros_like, torch.ones_like)
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_RECURRENT: tuple[Any, ...] = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _MOST_VALUES = 1 << 22
 _MOST_GUESSES = 256  # or a loop that waits for a kernel's result would never end
 
