@@ -65,10 +65,19 @@ def extensions(scratch):
     definition = starter.definitions[model["definition"]]
 
     def variant(mark):
-        sources = [s | {"content": f"{s['content']}// {mark}\n"} for s in model["sources"]]
+        """With new code in each file, since a new comment alone compiles nothing."""
+        added = {
+            ".cpp": f"int host{mark}() {{ return 0; }}",
+            ".cu": f"__global__ void device{mark}() {{}}",
+        }
+        sources = [
+            s | {"content": f"{s['content']}{added.get(Path(s['path']).suffix, '')}\n"}
+            for s in model["sources"]
+        ]
         return kernelgauge.Solution(**model | {"sources": sources})
 
-    first_s, second_s = (seconds(kernelgauge.build, definition, variant(n)) for n in (1, 2))
+    # The second precompiles the headers, so that a machine's first build does not wait for them.
+    *early_s, later_s = (seconds(kernelgauge.build, definition, variant(n)) for n in range(3))
     for source in variant(3).sources:
         (scratch / source.path).write_text(source.content)
     files = [str(scratch / source.path) for source in variant(3).sources]
@@ -76,9 +85,8 @@ def extensions(scratch):
     torch_s = seconds(
         cpp_extension.load, "peer", files, extra_include_paths=headers, build_directory=str(scratch)
     )
-    print(
-        f"extension: first {first_s:.1f} s, second {second_s:.1f} s, torch's load {torch_s:.1f} s"
-    )
+    ours = ", ".join(f"{spent_s:.1f}" for spent_s in (*early_s, later_s))
+    print(f"three extensions in turn: {ours} s; torch's load {torch_s:.1f} s")
 
     # Built into the cache without being loaded, so that each is new to this process.
     native = starter.get_solution("rmsnorm_cuda" if torch.cuda.is_available() else "rmsnorm_cpp")
@@ -86,15 +94,16 @@ def extensions(scratch):
     loads_ms = []
     for solution in (native, variant(4)):
         built_s = seconds(builder.library_of, solution, target, 600)
-        for cached in (toolchain._compiler, toolchain._home_of, toolchain.torch):
+        for cached in (toolchain.compiler_at, toolchain.home_of, toolchain.torch):
             cached.cache_clear()
         loads_ms.append(
             1e3 * seconds(kernelgauge.build, starter.definitions[solution.definition], solution)
         )
         print(f"{solution.name}: builds in {built_s:.1f} s, then loads in {loads_ms[-1]:.0f} ms")
+    ratio = torch_s / later_s
     return {
-        f"a second extension builds at least twice as fast ({torch_s / second_s:.1f})": torch_s
-        >= 2 * second_s,
+        "the first extension builds no slower": early_s[0] <= torch_s,
+        f"with precompiled headers, one builds at least twice as fast ({ratio:.1f})": ratio >= 2,
         "a cached build loads in under 50 ms": max(loads_ms) < 50,
     }
 
