@@ -58,3 +58,41 @@ def test_relative_places_still_count_from_the_users_folder(tmp_path, monkeypatch
     assert found["sum"][0].status == "PASSED"
     assert [*tmp_path.glob("cache/python/*/main.py")]
     assert "runs in an empty folder" in found["reads"][0].kernelgauge.reason
+
+
+def test_compilers_see_one_name_for_every_folder_and_shells_see_the_real_one(tmp_path):
+    source = """
+        import ctypes, os
+        getenv = ctypes.CDLL(None).getenv
+        getenv.restype = ctypes.c_char_p
+        print(getenv(b"PWD"), os.getcwd(), flush=True)
+        assert os.path.samefile(getenv(b"PWD"), ".") and os.environ["PWD"] == os.getcwd()
+        os.system("mkdir build && cd build && cd .. && echo $PWD")
+        def run(x): return x + x
+    """
+    opened = dataset(tmp_path, solution(source, "a"), solution(source, "b"))
+    found = [result for (result,) in evaluate(opened, use_isolated_runner=True).values()]
+    assert [result.status for result in found] == ["PASSED"] * 2
+    names, folders, in_shells = zip(*(result.log.split() for result in found), strict=True)
+    assert (len({*names}), len({*folders})) == (1, 2) and in_shells == folders
+
+
+@pytest.mark.gpu
+def test_what_nvrtc_has_compiled_for_one_process_serves_the_next(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_CACHE_PATH", str(tmp_path / "cache"))
+    source = """
+        import glob, os
+        from cuda.bindings import nvrtc
+        text = b'extern "C" __global__ void one(int* x) { *x = 1; }'
+        entries = lambda: len(glob.glob(os.environ["CUDA_CACHE_PATH"] + "/*/*/*"))
+        before, program = entries(), nvrtc.nvrtcCreateProgram(text, b"one.cu", 0, [], [])[1]
+        assert not nvrtc.nvrtcCompileProgram(program, 1, [b"-arch=sm_80"])[0]
+        print(entries() - before)
+        def run(x): return x + x
+    """
+    opened = dataset(tmp_path / "set", solution(source, "a"), solution(source, "b"))
+    found = evaluate(opened, "cuda", use_isolated_runner=True)
+    added = sorted(int(result.log) for (result,) in found.values())
+    if added == [0, 0]:
+        pytest.skip("NVRTC has had a cache since CUDA 12.9")
+    assert added[0] == 0

@@ -5,6 +5,7 @@ up must not reach the user's files.
 """
 
 import contextlib
+import fcntl
 import getpass
 import os
 import re
@@ -15,6 +16,7 @@ from pathlib import Path
 
 _NAMES_PLACES = re.compile(r".*(PATH|_DIR|_HOME)|CC|CXX")
 _MADE_LATER = re.compile("CACHE|LOCK")
+_SAME_DESCRIPTOR = 200  # above those that a new process has
 
 
 def enter(folder: str) -> None:
@@ -31,6 +33,7 @@ def enter(folder: str) -> None:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(usual))
     os.chdir(folder)
     os.environ["PWD"] = os.environ["TMPDIR"] = tempfile.tempdir = folder
+    _name_alike_for_compilers(folder)
 
 
 def empty(folder: Path) -> bool:
@@ -41,6 +44,18 @@ def empty(folder: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+def _name_alike_for_compilers(folder: str) -> None:
+    """The key of NVRTC's cache includes the working folder, as named by PWD. With a new name in
+    each process, cuDNN would compile its kernels for seconds every time.
+
+    `os.environ` keeps the real name. A shell finds it too, since it inherits no such descriptor.
+    """
+    opened = os.open(folder, os.O_PATH)
+    descriptor = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, _SAME_DESCRIPTOR)
+    os.close(opened)
+    os.putenv("PWD", f"/proc/self/fd/{descriptor}")
 
 
 def _absolute(place: str, is_made_later: bool = False) -> str:
