@@ -22,19 +22,22 @@ import os, pathlib, select, subprocess, sys, time
 from kernelgauge.building import cache
 from kernelgauge.evaluating import parking
 
-parking._ARMING_S = 0
+parking._ARMING_S = 0.01
 def watch_calls(on_call):
-    global use
-    use = lambda inside=lambda: None: (on_call(False), inside(), on_call(True))
-    return True
+    global watcher
+    watcher = on_call
+    return on_call is not None
+
+def use(inside=lambda: None):
+    watcher and watcher(False), inside(), watcher and watcher(True)
 
 def work():
     while not select.select([0], [], [], 0)[0]:
         pass
 
-use = None
+watcher = None
 with parking.Barrier(int(sys.argv[1]), pathlib.Path.cwd()).arming(watch_calls):
-    while use is None:
+    while watcher is None:
         time.sleep(0.01)
     print("armed", flush=True)
     exec(compile(sys.argv[2], str(cache.sources_root() / "solution.py"), "exec"))
@@ -82,6 +85,17 @@ def test_a_parked_process_waits_before_the_gpu_or_a_shared_file(start, tmp_path,
     with cache.extensions_folder("parked"):  # a twin can take its turn
         time.sleep(0.2)
         assert not (tmp_path / "shared").exists()
+    control.open()
+    assert child.wait(60) == 0 and (tmp_path / "shared").exists()
+
+
+def test_watching_takes_a_break_after_many_calls_and_then_guards_again(start, tmp_path):
+    busy = "for _ in range(5000):\n use()\n if not watcher: print('a break', flush=True); break"
+    control, child = start(f"{busy}\nprint(flush=True); work(); use(pathlib.Path('{{shared}}').touch)")  # fmt: skip
+    assert child.stdout.readline() == "a break\n"
+    park(control, child)
+    child.stdin.close()
+    assert has_stopped_compiling(control, child) and not (tmp_path / "shared").exists()
     control.open()
     assert child.wait(60) == 0 and (tmp_path / "shared").exists()
 
@@ -187,6 +201,7 @@ def run(x): return x + x
 BODIES = {
     "loading": ("one = compile_()\ndef run(x): return x + one * x", None),
     "first call": ("import functools\nonce = functools.cache(compile_)\ndef run(x): y = x * 1; return once() * x + y", None),
+    "after many calls": ("import functools\nonce = functools.cache(lambda x: [x.mul(1).cpu() for _ in range(40_000)] and compile_())\ndef run(x): return once(ONE) * x + x\nONE = torch.ones(1, device='cuda' if torch.cuda.is_available() else 'cpu')", None),
     "torch.compile": ("import functools\nonce, twice = functools.cache(compile_), torch.compile(lambda x: x + x)\ndef run(x): y = twice(x); once(); return y", None),
     "wrong at first": ("calls = []\ndef run(x): return x + x if calls else calls.append(compile_()) or x", "wrong_values"),
     "raises": ("def run(x): compile_(); raise ValueError", "exception"),

@@ -6,6 +6,7 @@ it. Its next such call then waits at the barrier until its job has the GPU again
 """
 
 import contextlib
+import itertools
 import mmap
 import os
 import sys
@@ -26,11 +27,12 @@ from kernelgauge.evaluating.sandbox.entering import SHARED_CACHES
 # the candidate reached a closed barrier. The judge writes only _CLOSED.
 _ARMED, _SHARES_FILES, _CALLS, _INSIDE, _WAITING, _CLOSED = range(6)
 _ARMING_S, _QUIET_S, _POLL_S = 0.5, 1.0, 0.002
+_MOST_WATCHED_CALLS = 500  # after each arming; each costs tens of microseconds
 _LEAST_WORK = 0.1  # of one core
 _NICENESS = 19
 _CACHES_AT_HOME = (".triton", ".cupy", ".tilelang")
 
-WatchCalls = Callable[[Callable[[bool], None]], bool]
+WatchCalls = Callable[[Callable[[bool], None] | None], bool]
 """As `LaunchWatch.watch_calls`."""
 
 
@@ -51,19 +53,30 @@ class Barrier:
 
     @contextlib.contextmanager
     def arming(self, watch_calls: WatchCalls) -> Iterator[None]:
-        """Watching has a cost, so it begins only if the work within lasts."""
+        """Watching has a cost, so it begins only if the work within lasts. It takes a break after
+        many calls, as when a model warms up.
+        """
+        words, calls, ended = self._words, itertools.count(1), threading.Event()
 
-        def arm() -> None:
-            self._words[_ARMED] = watch_calls(self._on_call)
+        def on_call(has_returned: bool) -> None:
+            self._on_call(has_returned)
+            # The judge parks no process that has just begun a call.
+            if words[_ARMED] and not has_returned and next(calls) % _MOST_WATCHED_CALLS == 0:
+                words[_ARMED] = watch_calls(None)
 
-        self._words[_INSIDE] = 0
-        timer = threading.Timer(_ARMING_S, arm)
-        timer.start()
+        def keep_arming() -> None:
+            while not ended.wait(_ARMING_S):
+                if not words[_ARMED]:
+                    words[_INSIDE] = 0
+                    words[_ARMED] = watch_calls(on_call)
+
+        thread = threading.Thread(target=keep_arming)
+        thread.start()
         try:
             yield
         finally:
-            timer.cancel()
-            timer.join()
+            ended.set()
+            thread.join()
             self._set_when_unparked(_ARMED, 0)
 
     def wait(self) -> None:

@@ -100,22 +100,26 @@ class LaunchWatch:
             cupti.cuptiUnsubscribe(subscriber)
             self._subscriber = self._on_call = None
 
-    def watch_calls(self, on_call: Callable[[bool], None]) -> bool:
+    def watch_calls(self, on_call: Callable[[bool], None] | None) -> bool:
         """For the rest of `watching`, tell of each call that may use the GPU: with False before
-        it, and with True after. Returns whether that can be done.
+        it, and with True after. None ends that. Returns whether it tells of them now.
         """
         if self._subscriber is None:
             return False
         self._on_call = on_call
-        return not any(self._cupti.cuptiEnableDomain(1, self._subscriber, at) for at in _LAUNCHES)
+        return bool(on_call) and not any(
+            self._cupti.cuptiEnableDomain(1, self._subscriber, at) for at in _LAUNCHES
+        )
 
     def _note(self, user: int, domain: int, number: int, data: Any) -> None:
-        call = data.contents
-        if self._on_call and _STAYS_ON_THE_HOST.match(call.function):
+        call, on_call, is_launch = data.contents, self._on_call, number in _LAUNCHES[domain]
+        if on_call and not _STAYS_ON_THE_HOST.match(call.function):
+            on_call(bool(call.is_exit))
+        elif not is_launch:
             self._cupti.cuptiEnableCallback(0, self._subscriber, domain, number)
-        elif self._on_call:
-            self._on_call(bool(call.is_exit))
-        if call.is_exit or number not in _LAUNCHES[domain]:
+            if self._on_call is not on_call:  # another thread has just asked for all calls
+                self._cupti.cuptiEnableCallback(1, self._subscriber, domain, number)
+        if call.is_exit or not is_launch:
             return
         symbol = call.symbol
         if not symbol.address or (key := (symbol.address, symbol.name)) in self._seen:
