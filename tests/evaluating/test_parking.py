@@ -89,7 +89,7 @@ def test_a_parked_process_waits_before_the_gpu_or_a_shared_file(start, tmp_path,
     assert child.wait(60) == 0 and (tmp_path / "shared").exists()
 
 
-def test_watching_takes_a_break_after_many_calls_and_then_guards_again(start, tmp_path):
+def test_watching_pauses_after_many_calls_and_then_guards_again(start, tmp_path):
     busy = "for _ in range(5000):\n use()\n if not watcher: print('a break', flush=True); break"
     control, child = start(f"{busy}\nprint(flush=True); work(); use(pathlib.Path('{{shared}}').touch)")  # fmt: skip
     assert child.stdout.readline() == "a break\n"
@@ -132,6 +132,7 @@ def test_its_wait_at_the_barrier_costs_it_nothing(start, monkeypatch):
     [
         ("work()", False),
         ("while True: use()", True),
+        ("while True: use(); sum(range(10**6))", True),  # too few calls for the watch to pause
         ("use(work)", True),
         ("time.sleep(60)", True),
         ("open('{shared}', 'w'); work()", True),
@@ -142,6 +143,7 @@ def test_its_wait_at_the_barrier_costs_it_nothing(start, monkeypatch):
     ids=[
         "kernel runs",
         "calls",
+        "calls now and then",
         "in a call",
         "sleeps",
         "writes",
