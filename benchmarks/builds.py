@@ -77,7 +77,7 @@ def extensions(scratch):
         return kernelgauge.Solution(**model | {"sources": sources})
 
     # The second precompiles the headers, so that a machine's first build does not wait for them.
-    *early_s, later_s = (seconds(kernelgauge.build, definition, variant(n)) for n in range(3))
+    builds_s = [seconds(kernelgauge.build, definition, variant(n)) for n in range(3)]
     for source in variant(3).sources:
         (scratch / source.path).write_text(source.content)
     files = [str(scratch / source.path) for source in variant(3).sources]
@@ -85,7 +85,7 @@ def extensions(scratch):
     torch_s = seconds(
         cpp_extension.load, "peer", files, extra_include_paths=headers, build_directory=str(scratch)
     )
-    ours = ", ".join(f"{spent_s:.1f}" for spent_s in (*early_s, later_s))
+    ours = ", ".join(f"{spent_s:.1f}" for spent_s in builds_s)
     print(f"three extensions in turn: {ours} s; torch's load {torch_s:.1f} s")
 
     # Built into the cache without being loaded, so that each is new to this process.
@@ -100,10 +100,11 @@ def extensions(scratch):
             1e3 * seconds(kernelgauge.build, starter.definitions[solution.definition], solution)
         )
         print(f"{solution.name}: builds in {built_s:.1f} s, then loads in {loads_ms[-1]:.0f} ms")
-    ratio = torch_s / later_s
+    first, second, third = (torch_s / spent_s for spent_s in builds_s)
     return {
-        "the first extension builds no slower": early_s[0] <= torch_s,
-        f"with precompiled headers, one builds at least twice as fast ({ratio:.1f})": ratio >= 2,
+        f"the first extension builds no slower ({first:.1f})": first >= 1,
+        f"a second extension builds at least twice as fast ({second:.1f})": second >= 2,
+        f"a third extension builds at least twice as fast ({third:.1f})": third >= 2,
         "a cached build loads in under 50 ms": max(loads_ms) < 50,
     }
 
