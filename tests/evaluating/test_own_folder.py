@@ -94,5 +94,5 @@ def test_what_nvrtc_has_compiled_for_one_process_serves_the_next(tmp_path, monke
     found = evaluate(opened, "cuda", use_isolated_runner=True)
     added = sorted(int(result.log) for (result,) in found.values())
     if added == [0, 0]:
-        pytest.skip("NVRTC has had a cache since CUDA 12.9")
+        pytest.skip("this NVRTC caches nothing; that needs CUDA 12.9")
     assert added[0] == 0

@@ -27,7 +27,7 @@ from kernelgauge.evaluating.sandbox.entering import SHARED_CACHES
 # the candidate reached a closed barrier. The judge writes only _CLOSED.
 _ARMED, _SHARES_FILES, _CALLS, _INSIDE, _WAITING, _CLOSED = range(6)
 _ARMING_S, _QUIET_S, _POLL_S = 0.5, 1.0, 0.002
-_MOST_WATCHED_CALLS = 500  # after each arming; each costs tens of microseconds
+_MOST_WATCHED_CALLS = 500  # before watching pauses; it slows each call by tens of microseconds
 _LEAST_WORK = 0.1  # of one core
 _NICENESS = 19
 _CACHES_AT_HOME = (".triton", ".cupy", ".tilelang")
@@ -53,14 +53,14 @@ class Barrier:
 
     @contextlib.contextmanager
     def arming(self, watch_calls: WatchCalls) -> Iterator[None]:
-        """Watching has a cost, so it begins only if the work within lasts. It takes a break after
-        many calls, as when a model warms up.
+        """Watching has a cost, so it begins only if the work within lasts. It pauses after many
+        calls, or a model's warm-up would take several times as long.
         """
         words, calls, ended = self._words, itertools.count(1), threading.Event()
 
         def on_call(has_returned: bool) -> None:
             self._on_call(has_returned)
-            # The judge parks no process that has just begun a call.
+            # Pause only on entering a call, when the judge can't park the process.
             if words[_ARMED] and not has_returned and next(calls) % _MOST_WATCHED_CALLS == 0:
                 words[_ARMED] = watch_calls(None)
 

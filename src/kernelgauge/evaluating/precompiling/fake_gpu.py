@@ -69,7 +69,10 @@ class FakeGpuTensors(TorchFunctionMode):
 
 
 class OneTimeStep(TorchFunctionMode):
-    """Runs only the first step of a recurrent layer on meta tensors. Each takes milliseconds."""
+    """Gets an LSTM's, GRU's or RNN's output shapes on meta tensors from its first time step.
+
+    Torch would run every step in Python, which takes many seconds for a long sequence.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -16,7 +16,7 @@ from pathlib import Path
 
 _NAMES_PLACES = re.compile(r".*(PATH|_DIR|_HOME)|CC|CXX")
 _MADE_LATER = re.compile("CACHE|LOCK")
-_SAME_DESCRIPTOR = 200  # above those that a new process has
+_FOLDER_DESCRIPTOR = 200  # above those that a new process has open, so the same in each
 
 
 def enter(folder: str) -> None:
@@ -33,7 +33,7 @@ def enter(folder: str) -> None:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(usual))
     os.chdir(folder)
     os.environ["PWD"] = os.environ["TMPDIR"] = tempfile.tempdir = folder
-    _name_alike_for_compilers(folder)
+    _pin_pwd_for_nvrtc_cache(folder)
 
 
 def empty(folder: Path) -> bool:
@@ -46,14 +46,15 @@ def empty(folder: Path) -> bool:
     return True
 
 
-def _name_alike_for_compilers(folder: str) -> None:
-    """The key of NVRTC's cache includes the working folder, as named by PWD. With a new name in
-    each process, cuDNN would compile its kernels for seconds every time.
+def _pin_pwd_for_nvrtc_cache(folder: str) -> None:
+    """Give native code the same PWD in every process. NVRTC's cache key includes it, so otherwise
+    cuDNN would recompile its kernels in each process, which takes seconds.
 
-    `os.environ` keeps the real name. A shell finds it too, since it inherits no such descriptor.
+    `os.environ` keeps the real path. Child processes inherit a PWD that does not exist: shells
+    replace it with the real one, but a program that trusts it, such as make, does not.
     """
     opened = os.open(folder, os.O_PATH)
-    descriptor = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, _SAME_DESCRIPTOR)
+    descriptor = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, _FOLDER_DESCRIPTOR)
     os.close(opened)
     os.putenv("PWD", f"/proc/self/fd/{descriptor}")
 

@@ -35,7 +35,10 @@ _namespaces = Namespaces()
 
 
 def note_new_modules() -> list[str]:
-    """Watch their attributes from now on. Torch's take 0.15 s, so the fork server does it once."""
+    """Snapshot the attributes of newly imported modules, and return the modules' names.
+
+    That takes 0.15 s for torch, so the fork server does it once and its children inherit it.
+    """
     names = sorted(sys.modules.keys() - _modules.keys() - {_TRITON_LAUNCHER})
     imported = {name: sys.modules[name] for name in names}
     _modules.update(imported)
@@ -53,11 +56,10 @@ class ProcessState:
         self._settings = self._read_settings()
         self._resident_bytes = psutil.Process().memory_info().rss
         self._libraries = _libraries()
-        # What has changed since the fork server looked is no solution's doing, and may be new.
-        for name in {
-            *_replaced_modules(),
-            *(change.module for change in _namespaces.take_changes()),
-        }:
+        # Start-up has changed some modules since the fork server's snapshot. Note those again, or
+        # the first solution would be blamed, and their new classes would go unwatched.
+        changed = [change.module for change in _namespaces.take_changes()]
+        for name in (*changed, *_replaced_modules()):
             _modules.pop(name, None)
         note_new_modules()
         gc.freeze()  # or each collection would walk the copies
