@@ -263,7 +263,7 @@ class CudaBackend(Backend):
         blocks = blocks or [(0, 0, 0)]
         rows = len(blocks)
         words = array.array("q", [*itertools.chain.from_iterable(blocks), *[0] * rows])
-        table = torch.frombuffer(words, dtype=torch.int64).to(self.device)
+        table = torch.frombuffer(words, dtype=torch.int64).to(self.device, non_blocking=True)
         wanted = max(size for _, _, size in blocks) // _BYTES_PER_THREAD_BLOCK + 1
         per_row = min(wanted, max(_FEWEST_PER_ROW, _MOST_THREAD_BLOCKS // rows))
         arguments = table.data_ptr(), rows, per_row, int(compares)

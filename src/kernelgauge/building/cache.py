@@ -27,6 +27,7 @@ KINDS = {
     "blobs": "recorded tensors that were sent to this node of a cluster",
     "peaks": "devices' measured bandwidth and arithmetic",
     "sizes": "KernelBench problems' shapes",
+    "triton": "the hash of Triton's own files",
     bytecode.KIND: "installed Python modules that have no bytecode of their own",
 }
 """The cache's folders, and what each holds."""

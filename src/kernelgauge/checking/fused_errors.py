@@ -58,7 +58,8 @@ def fused_errors(
     warps = rows * -(-row_words // _SEGMENT_WORDS)
     blocks = min(-(-warps // _WARPS_IN_BLOCK), -(-_MOST_BLOCKS // calls))
     addresses = [t.data_ptr() for both in zip(found, expected, strict=True) for t in both]
-    places = torch.frombuffer(array.array("q", addresses), dtype=torch.int64).to(first.device)
+    places = torch.frombuffer(array.array("q", addresses), dtype=torch.int64)
+    places = places.to(first.device, non_blocking=True)
     sums = first.new_zeros(calls * (_TOTALS + rows), dtype=torch.float64)
     arguments = (
         *(places.data_ptr(), sums.data_ptr(), sums.data_ptr() + calls * _TOTALS * sums.itemsize),

@@ -1,6 +1,8 @@
 """The parser and the entry point, which turns errors into one message and an exit status."""
 
+import atexit
 import errno
+import gc
 import os
 import signal
 import sys
@@ -57,6 +59,7 @@ def _starting_ahead(arguments: Namespace) -> AbstractContextManager[None]:
         return nullcontext()
     from kernelgauge.evaluating.processes.launching import starting_ahead
 
+    atexit.register(gc.freeze)  # or Python's exit would walk all results
     return starting_ahead()
 
 

@@ -61,6 +61,8 @@ class Caller:
         self._slot_tensors: dict[int, dict[Span, torch.Tensor]] = {}
         self._held: tuple[Run, Reply] | None = None
         """The order and the reply of a held call, whose permuted outputs stay as they lie."""
+        self.keeps_inputs = True
+        """Otherwise a call that returns its outputs leaves the inputs in its slot as they were."""
         self.peak_bytes: int | None = None
         """What the calls that were measured took, with their outputs."""
         self.move()
@@ -224,7 +226,8 @@ class Caller:
     def _keep_returned(
         self, copy: Copy, slot: int, spans: Sequence[Span], is_last: bool, result: object
     ) -> int | None:
-        names, keeps_inputs = [span.name for span in spans], is_last and slot != self._address
+        names = [span.name for span in spans]
+        keeps_inputs = self.keeps_inputs and is_last and slot != self._address
         try:
             values = returned_values(result, names, self._optional, self._may_return_dict)
         except ReturnError as error:

@@ -106,10 +106,10 @@ class _Runs:
         data, samples = self._data, list[Sample]()
         is_final = [*sets] == data.final_sets
         step = Step(sets, timed=timed, gated=not self.mode, measures_memory=is_final)
-        shape = (max(1, min(len(sets), self._slots)), data.layout.size)
-        buffers = (
-            self._caller.buffer[None] if data.low_memory else data.input_blocks.new_empty(shape)
-        )
+        # Set 0 shows which inputs the reference overwrites, so it runs on a copy.
+        kept = None if 0 in sets else data.buffers_of(sets)
+        buffers = self._new_buffers(len(sets)) if kept is None else kept
+        self._caller.keeps_inputs = kept is None
         execute = functools.partial(self._execute, buffers.data_ptr())
         for outcome in BatchLoop(data, buffers).run([step], execute):
             assert isinstance(outcome.answer, Reply), "the reference's failures are raised"
@@ -121,6 +121,12 @@ class _Runs:
                 scratch = {span for damage in outcome.damage() for span in damage.changed}
                 data.read_only = [span for span in data.read_only if span not in scratch]
         return samples
+
+    def _new_buffers(self, calls: int) -> torch.Tensor:
+        buffer = self._caller.buffer
+        if self._data.low_memory:
+            return buffer[None]
+        return buffer.new_empty((max(1, min(calls, self._slots)), len(buffer)))
 
     def _execute(self, address: int, runs: list[Run]) -> list[Reply]:
         (run,), function = runs, self._within_mode if self.mode else self._data.source.function
@@ -269,11 +275,12 @@ def _timed_calls(data: ReferenceData, run: _Runs) -> None:
         timed = max(_TIMED_CALLS, schedule.requested_calls(data.settings))
         timed = max(_FEWEST_SAMPLES, min(timed, affordable))
         count = max(count, timed, min(timed + UNTRACED_CALLS, affordable))
-    sets = [(call + 1) % data.sets for call in range(count)]
-    samples = run(sets[:timed], timed=True)
+    first_sets = [(1 + call) % data.sets for call in range(timed)]
+    last_sets = [index % data.sets for index in range(data.sets - (count - timed), data.sets)]
+    samples = run(first_sets, timed=True)
     if not usable(samples):  # the clock lost its records and has fallen back
-        samples = run(sets[:timed], timed=True)
-    untraced = past_cold_start(run(sets[timed:]))
+        samples = run(first_sets, timed=True)
+    untraced = past_cold_start(run(last_sets))
     if samples:
         sampler = run.sampler
         whole = summarise(samples, sampler.cache, sampler.warnings, untraced)

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -175,6 +175,15 @@ class ReferenceData:
             self.inputs.reseed(sets[0])
             self.inputs.fill(self.input_blocks[sets[0] : sets[-1] + 1], boldly)
 
+    def buffers_of(self, sets: Sequence[int]) -> torch.Tensor | None:
+        """The I/O buffers in which these sets are kept, if the reference can run on them as a
+        batch. Nothing then has to be copied into a batch or out of it.
+        """
+        updates_inputs = any(span in self.rules for span in self.layout.inputs)
+        if self.low_memory or updates_inputs or not (sets and _is_range(sets)):
+            return None
+        return self._buffers[sets[0] : sets[-1] + 1]
+
     def stock(self, buffers: torch.Tensor, calls: Sequence[CallInputs], first_call: int) -> None:
         """Fill a buffer for each call with its inputs, guard bands and poison."""
         blocks, start = list[Block](), buffers.data_ptr()
@@ -187,7 +196,7 @@ class ReferenceData:
             else:
                 call.fill(buffers[row])
             blocks += self.guards.bands(address) + self.guards.poison(address, first_call + row)
-        self.backend.fill(blocks)
+        self._copy(blocks)
 
     def verify(self, buffers: torch.Tensor, calls: Sequence[CallInputs]) -> list[Damage]:
         """What each call did to its guard bands and to the inputs that it must leave alone."""
@@ -284,26 +293,32 @@ class ReferenceData:
     def _kept_inputs(self, call: CallInputs) -> int | None:
         """Their address, unless they must be made anew for each call."""
         if isinstance(call, int):
-            return self.input_blocks.data_ptr() + call * self.layout.input_bytes
+            return self.input_blocks.data_ptr() + call * self.layout.size
         return None if call.input_block is None else call.input_block.data_ptr()
 
     def _keep_outputs(self, buffers: torch.Tensor, sets: Sequence[int]) -> None:
         start, size = buffers.data_ptr(), self.layout.size
         last_rows = {index: row for row, index in enumerate(sets)}  # two copies to one would race
-        self.backend.fill(
-            [
-                (kept.data_ptr() + index * padded(span), start + row * size + span.start, span.size)
-                for span, kept in self._expected.items()
-                for index, row in last_rows.items()
-            ]
+        self._copy(
+            (kept.data_ptr() + index * kept.stride(0), start + row * size + span.start, span.size)
+            for span, kept in self._expected.items()
+            for index, row in last_rows.items()
         )
 
+    def _copy(self, blocks: Iterable[Block]) -> None:
+        self.backend.fill([block for block in blocks if block[0] != block[1]])
+
     def _allocate(self, rows: int) -> None:
-        self.input_blocks = torch.empty(
-            (rows, self.layout.input_bytes), dtype=torch.uint8, device=self.device
-        )
+        """An I/O buffer for each set. An input that is updated in place needs a second place."""
+        layout = self.layout
+        self._buffers = torch.empty((rows, layout.size), dtype=torch.uint8, device=self.device)
+        self.input_blocks = self._buffers[:, : layout.input_bytes]
         for span in self.rules:
-            self._expected[span] = self.input_blocks.new_empty((rows, padded(span)))
+            self._expected[span] = (
+                self._buffers[:, span.start : span.start + padded(span)]
+                if span in layout.outputs
+                else self._buffers.new_empty((rows, padded(span)))
+            )
 
 
 def _reusable(job: Job) -> set[str]:

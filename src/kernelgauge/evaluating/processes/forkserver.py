@@ -5,7 +5,6 @@ import ctypes
 import faulthandler
 import functools
 import gc
-import importlib
 import json
 import os
 import select
@@ -28,6 +27,7 @@ from kernelgauge.evaluating.messages import Devices, FindDevices, Fork
 from kernelgauge.evaluating.precompiling import compiler
 from kernelgauge.evaluating.processes import own_folder, state
 from kernelgauge.evaluating.processes.channel import Channel
+from kernelgauge.evaluating.processes.preloading import preload
 from kernelgauge.evaluating.sandbox import entering
 from kernelgauge.timing.driver import cuda
 
@@ -80,7 +80,7 @@ def serve(descriptor: int) -> NoReturn:
             cuda()
     for kind in KINDS:
         backend_class(kind)
-    _preload("kernelgauge.building.unpickling")
+    preload("kernelgauge.building.unpickling")
     gc.freeze()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the thread that started it may block some
     server = _Server(socket.socket(fileno=descriptor))
@@ -96,7 +96,7 @@ def serve(descriptor: int) -> NoReturn:
 def import_usual(descriptor: int) -> None:
     """What evaluations often import, so that its bytecode is kept."""
     for package in _USUAL_IMPORTS:
-        _preload(package)
+        preload(package)
 
 
 class _Server:
@@ -147,7 +147,8 @@ class _Server:
 
     def _answer(self, request: dict[str, Any], descriptors: list[int]) -> None:
         if "preload" in request:
-            _preload(request["preload"])
+            preload(request["preload"])
+            state.note_new_modules()  # while the judges start, and not when one waits for a child
             gc.freeze()
             return
         order, (lifeline, *theirs) = Fork.model_validate(request), descriptors
@@ -256,18 +257,3 @@ def _kill_group(leader: int) -> bool:
     except ProcessLookupError:
         return False
     return True
-
-
-def _preload(package: str) -> None:
-    """Only ever a saving: whoever needs a package that fails here imports it again, and says so."""
-    with contextlib.suppress(ImportError, OSError):
-        importlib.import_module(package)
-        if package == "triton":
-            # Hashes Triton's own files, once per process, before its first launch.
-            for home in ("triton.runtime.cache", "triton.compiler.compiler"):
-                getattr(importlib.import_module(home), "triton_key", str)()
-            importlib.import_module("triton.testing")
-            # Any launch imports these, and a process that has imported more is not reused.
-            importlib.import_module("numpy.ma")  # by our autotuning's quantiles
-            importlib.import_module("triton.tools.tensor_descriptor")
-            importlib.import_module("triton.experimental.gluon.nvidia.hopper")
