@@ -22,22 +22,19 @@ import os, pathlib, select, subprocess, sys, time
 from kernelgauge.building import cache
 from kernelgauge.evaluating import parking
 
-parking._ARMING_S = 0.01
+parking._ARMING_S = 0
 def watch_calls(on_call):
-    global watcher
-    watcher = on_call
-    return on_call is not None
-
-def use(inside=lambda: None):
-    watcher and watcher(False), inside(), watcher and watcher(True)
+    global use
+    use = lambda inside=lambda: None: (on_call(False), inside(), on_call(True))
+    return True
 
 def work():
     while not select.select([0], [], [], 0)[0]:
         pass
 
-watcher = None
+use = None
 with parking.Barrier(int(sys.argv[1]), pathlib.Path.cwd()).arming(watch_calls):
-    while watcher is None:
+    while use is None:
         time.sleep(0.01)
     print("armed", flush=True)
     exec(compile(sys.argv[2], str(cache.sources_root() / "solution.py"), "exec"))
@@ -89,17 +86,6 @@ def test_a_parked_process_waits_before_the_gpu_or_a_shared_file(start, tmp_path,
     assert child.wait(60) == 0 and (tmp_path / "shared").exists()
 
 
-def test_watching_pauses_after_many_calls_and_then_guards_again(start, tmp_path):
-    busy = "for _ in range(5000):\n use()\n if not watcher: print('a break', flush=True); break"
-    control, child = start(f"{busy}\nprint(flush=True); work(); use(pathlib.Path('{{shared}}').touch)")  # fmt: skip
-    assert child.stdout.readline() == "a break\n"
-    park(control, child)
-    child.stdin.close()
-    assert has_stopped_compiling(control, child) and not (tmp_path / "shared").exists()
-    control.open()
-    assert child.wait(60) == 0 and (tmp_path / "shared").exists()
-
-
 def test_a_parked_process_that_has_finished_waits_too(start):
     control, child = start("work()")
     park(control, child)
@@ -132,7 +118,6 @@ def test_its_wait_at_the_barrier_costs_it_nothing(start, monkeypatch):
     [
         ("work()", False),
         ("while True: use()", True),
-        ("while True: use(); sum(range(10**6))", True),  # too few calls for the watch to pause
         ("use(work)", True),
         ("time.sleep(60)", True),
         ("open('{shared}', 'w'); work()", True),
@@ -143,7 +128,6 @@ def test_its_wait_at_the_barrier_costs_it_nothing(start, monkeypatch):
     ids=[
         "kernel runs",
         "calls",
-        "calls now and then",
         "in a call",
         "sleeps",
         "writes",

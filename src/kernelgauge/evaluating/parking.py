@@ -6,7 +6,6 @@ it. Its next such call then waits at the barrier until its job has the GPU again
 """
 
 import contextlib
-import itertools
 import mmap
 import os
 import sys
@@ -27,12 +26,11 @@ from kernelgauge.evaluating.sandbox.entering import SHARED_CACHES
 # the candidate reached a closed barrier. The judge writes only _CLOSED.
 _ARMED, _SHARES_FILES, _CALLS, _INSIDE, _WAITING, _CLOSED = range(6)
 _ARMING_S, _QUIET_S, _POLL_S = 0.5, 1.0, 0.002
-_MOST_WATCHED_CALLS = 500  # before watching pauses; it slows each call by tens of microseconds
 _LEAST_WORK = 0.1  # of one core
 _NICENESS = 19
 _CACHES_AT_HOME = (".triton", ".cupy", ".tilelang")
 
-WatchCalls = Callable[[Callable[[bool], None] | None], bool]
+WatchCalls = Callable[[Callable[[bool], None]], bool]
 """As `LaunchWatch.watch_calls`."""
 
 
@@ -53,30 +51,19 @@ class Barrier:
 
     @contextlib.contextmanager
     def arming(self, watch_calls: WatchCalls) -> Iterator[None]:
-        """Watching has a cost, so it begins only if the work within lasts. It pauses after many
-        calls, or a model's warm-up would take several times as long.
-        """
-        words, calls, ended = self._words, itertools.count(1), threading.Event()
+        """Watching has a cost, so it begins only if the work within lasts."""
 
-        def on_call(has_returned: bool) -> None:
-            self._on_call(has_returned)
-            # Pause only on entering a call, when the judge can't park the process.
-            if words[_ARMED] and not has_returned and next(calls) % _MOST_WATCHED_CALLS == 0:
-                words[_ARMED] = watch_calls(None)
+        def arm() -> None:
+            self._words[_ARMED] = watch_calls(self._on_call)
 
-        def keep_arming() -> None:
-            while not ended.wait(_ARMING_S):
-                if not words[_ARMED]:
-                    words[_INSIDE] = 0
-                    words[_ARMED] = watch_calls(on_call)
-
-        thread = threading.Thread(target=keep_arming)
-        thread.start()
+        self._words[_INSIDE] = 0
+        timer = threading.Timer(_ARMING_S, arm)
+        timer.start()
         try:
             yield
         finally:
-            ended.set()
-            thread.join()
+            timer.cancel()
+            timer.join()
             self._set_when_unparked(_ARMED, 0)
 
     def wait(self) -> None:

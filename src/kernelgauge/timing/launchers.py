@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -78,6 +79,8 @@ class LaunchWatch:
         self._callback = _Callback(self._note)
         self._subscriber: c_void_p | None = None
         self._on_call: Callable[[bool], None] | None = None
+        self._switching = threading.Lock()
+        """CUPTI's behaviour is undefined if two threads switch callbacks on or off at once."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -100,26 +103,27 @@ class LaunchWatch:
             cupti.cuptiUnsubscribe(subscriber)
             self._subscriber = self._on_call = None
 
-    def watch_calls(self, on_call: Callable[[bool], None] | None) -> bool:
+    def watch_calls(self, on_call: Callable[[bool], None]) -> bool:
         """For the rest of `watching`, tell of each call that may use the GPU: with False before
-        it, and with True after. None ends that. Returns whether it tells of them now.
+        it, and with True after. Returns whether that can be done.
+
+        It can't be paused: enabling a domain again brings back no callback that was disabled.
         """
         if self._subscriber is None:
             return False
         self._on_call = on_call
-        return bool(on_call) and not any(
-            self._cupti.cuptiEnableDomain(1, self._subscriber, at) for at in _LAUNCHES
-        )
+        with self._switching:
+            return not any(self._cupti.cuptiEnableDomain(1, self._subscriber, d) for d in _LAUNCHES)
 
     def _note(self, user: int, domain: int, number: int, data: Any) -> None:
-        call, on_call, is_launch = data.contents, self._on_call, number in _LAUNCHES[domain]
-        if on_call and not _STAYS_ON_THE_HOST.match(call.function):
-            on_call(bool(call.is_exit))
-        elif not is_launch:
-            self._cupti.cuptiEnableCallback(0, self._subscriber, domain, number)
-            if self._on_call is not on_call:  # another thread has just asked for all calls
-                self._cupti.cuptiEnableCallback(1, self._subscriber, domain, number)
-        if call.is_exit or not is_launch:
+        call = data.contents
+        if self._on_call and _STAYS_ON_THE_HOST.match(call.function):
+            if self._switching.acquire(blocking=False):  # or else on its next call
+                self._cupti.cuptiEnableCallback(0, self._subscriber, domain, number)
+                self._switching.release()
+        elif self._on_call:
+            self._on_call(bool(call.is_exit))
+        if call.is_exit or number not in _LAUNCHES[domain]:
             return
         symbol = call.symbol
         if not symbol.address or (key := (symbol.address, symbol.name)) in self._seen:
