@@ -59,7 +59,7 @@ def _starting_ahead(arguments: Namespace) -> AbstractContextManager[None]:
         return nullcontext()
     from kernelgauge.evaluating.processes.launching import starting_ahead
 
-    atexit.register(gc.freeze)  # or Python's exit would walk all results
+    atexit.register(gc.freeze)  # skips the garbage collection at exit, which takes 60 ms
     return starting_ahead()
 
 

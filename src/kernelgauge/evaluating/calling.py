@@ -61,8 +61,10 @@ class Caller:
         self._slot_tensors: dict[int, dict[Span, torch.Tensor]] = {}
         self._held: tuple[Run, Reply] | None = None
         """The order and the reply of a held call, whose permuted outputs stay as they lie."""
-        self.keeps_inputs = True
-        """Otherwise a call that returns its outputs leaves the inputs in its slot as they were."""
+        self.copies_inputs_back = True
+        """Off when the slots are the reference data itself, which a reference that overwrites its
+        inputs would corrupt. Calls with destinations always copy them back.
+        """
         self.peak_bytes: int | None = None
         """What the calls that were measured took, with their outputs."""
         self.move()
@@ -227,7 +229,7 @@ class Caller:
         self, copy: Copy, slot: int, spans: Sequence[Span], is_last: bool, result: object
     ) -> int | None:
         names = [span.name for span in spans]
-        keeps_inputs = self.keeps_inputs and is_last and slot != self._address
+        keeps_inputs = self.copies_inputs_back and is_last and slot != self._address
         try:
             values = returned_values(result, names, self._optional, self._may_return_dict)
         except ReturnError as error:

@@ -109,7 +109,7 @@ class _Runs:
         # Set 0 shows which inputs the reference overwrites, so it runs on a copy.
         kept = None if 0 in sets else data.buffers_of(sets)
         buffers = self._new_buffers(len(sets)) if kept is None else kept
-        self._caller.keeps_inputs = kept is None
+        self._caller.copies_inputs_back = kept is None
         execute = functools.partial(self._execute, buffers.data_ptr())
         for outcome in BatchLoop(data, buffers).run([step], execute):
             assert isinstance(outcome.answer, Reply), "the reference's failures are raised"
@@ -275,12 +275,13 @@ def _timed_calls(data: ReferenceData, run: _Runs) -> None:
         timed = max(_TIMED_CALLS, schedule.requested_calls(data.settings))
         timed = max(_FEWEST_SAMPLES, min(timed, affordable))
         count = max(count, timed, min(timed + UNTRACED_CALLS, affordable))
-    first_sets = [(1 + call) % data.sets for call in range(timed)]
-    last_sets = [index % data.sets for index in range(data.sets - (count - timed), data.sets)]
-    samples = run(first_sets, timed=True)
+    # Both are consecutive where there are enough sets, so they run without copies: `buffers_of`.
+    timed_sets = [(1 + call) % data.sets for call in range(timed)]
+    untraced_sets = [index % data.sets for index in range(data.sets - (count - timed), data.sets)]
+    samples = run(timed_sets, timed=True)
     if not usable(samples):  # the clock lost its records and has fallen back
-        samples = run(first_sets, timed=True)
-    untraced = past_cold_start(run(last_sets))
+        samples = run(timed_sets, timed=True)
+    untraced = past_cold_start(run(untraced_sets))
     if samples:
         sampler = run.sampler
         whole = summarise(samples, sampler.cache, sampler.warnings, untraced)

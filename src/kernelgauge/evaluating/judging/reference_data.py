@@ -306,7 +306,8 @@ class ReferenceData:
         )
 
     def _copy(self, blocks: Iterable[Block]) -> None:
-        self.backend.fill([block for block in blocks if block[0] != block[1]])
+        """Skips blocks that are in place already, as in a batch from `buffers_of`."""
+        self.backend.fill([(to, source, size) for to, source, size in blocks if to != source])
 
     def _allocate(self, rows: int) -> None:
         """An I/O buffer for each set. An input that is updated in place needs a second place."""

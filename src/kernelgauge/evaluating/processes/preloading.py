@@ -38,16 +38,17 @@ def keep_triton_key(triton: ModuleType) -> None:
         return
     compute, root = holders[0]["triton_key"], Path(triton.__path__[0])
     files = sorted(file for file in root.rglob("*") if file.suffix in (".py", ".so"))
-    state = digest([(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, files)])
+    # Names the cached file. Not by mtime, which is the same for all files of some images.
+    fingerprint = digest([(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, files)])
 
     def make(folder: Path) -> None:
-        (folder / state).write_text(compute())
+        (folder / fingerprint).write_text(compute())
 
     try:
         folder = cache.entry(
-            "triton", digest(str(root))[:32], make, lambda at: (at / state).exists()
+            "triton", digest(str(root))[:32], make, lambda at: (at / fingerprint).exists()
         )
-        key = (folder / state).read_text()
+        key = (folder / fingerprint).read_text()
     except (UnavailableError, OSError):  # the cache is read-only, or has just been cleared
         key = compute()
     for holder in holders:
