@@ -139,7 +139,7 @@ def patch_the_judge(folder, monkeypatch, line):
     import sys
     if "forkserver" in " ".join(sys.orig_argv):
         from kernelgauge.backends import cpu, cuda
-        from kernelgauge.evaluating.judging import handover
+        from kernelgauge.evaluating.judging import handover, overheads
         {line}
     """
     run_at_each_start(site, folder, monkeypatch)
@@ -257,6 +257,37 @@ def test_a_turn_on_the_device_before_the_clock_starts_is_counted(gigabytes, late
     attempt = attempt_on_gpu(laps, overheads)
     assert attempt.call_ns == pytest.approx(1000 * expected_us)
     assert bool(attempt.excuse) == (expected_us > 10)
+
+
+@pytest.mark.parametrize(
+    ("first_us", "empty_us", "held_us", "expected_us", "is_excused"),
+    [
+        (294, (292, 297), 319, 25, False),
+        (294, (264, 265), 289, 25, False),  # a profiler has begun
+        (294, (294, 264), 289, 25, True),
+        (264, (294, 294), 319, 55, True),  # one has ended
+        (294, (900, 900), 319, 25, True),  # a forger delays its empty calls
+        (294, (294, 294), 40, 40, True),  # or skips the switch between contexts
+        (294, (294, 294), 293, 0, False),
+    ],
+)
+def test_a_change_in_the_hand_over_neither_hides_time_nor_accuses(
+    first_us, empty_us, held_us, expected_us, is_excused
+):
+    laps = Laps(0, 0, False, 1000 * held_us, True, Reply(), tuple(1000 * us for us in empty_us))
+    attempt = attempt_on_gpu(laps, Overheads(1000 * first_us, 0, 0))
+    assert (attempt.call_ns, bool(attempt.excuse)) == (1000 * expected_us, is_excused)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("error_ns", [30_000, -30_000])
+def test_a_hand_over_that_was_timed_under_other_conditions(tmp_path, monkeypatch, error_ns):
+    wrong = f"lambda cost, *rest, right=overheads.Overheads: right(cost + {error_ns}, *rest)"
+    patch_the_judge(tmp_path, monkeypatch, f"overheads.Overheads = {wrong}")
+    rivals = solution(SLOW, "honest"), solution(SLOW + HALVING, "forger")
+    records = confined(tmp_path / "set", "cuda", *rivals)
+    assert records["honest"].cause is None
+    assert_is_caught(records["forger"], LEAST_MS["cuda"])
 
 
 @pytest.mark.parametrize(("has_copied", "expected_us"), [(True, 1400), (False, 2100)])

@@ -25,6 +25,7 @@ _FAR, _LEAST_ACCUSED_SLACKS, _STEADY = 1.6, 5, 1.15
 # Writing the inputs counts as interrupted if it overruns by the slack, plus the larger of these
 # shares: of a hand-over, and of its usual time.
 _OF_HANDOVER, _OF_WRITING, _WRITING_SLACK_NS = 0.7, 0.03, 20_000
+_HANDOVER_NOISE_NS = 8_000
 
 _FORGED = "its process reported {:.1f} us for a call, and by the judge's clock one takes {:.1f} us"
 _REPLACED = (
@@ -35,6 +36,7 @@ _NOT_QUEUED = ", since the call waits for the GPU or queues too much"
 _CONVERTED = ", since an output had to be converted"
 _COPIED = ", since an output had to be copied"
 _INTERRUPTED = ", since other work ran while the judge wrote the inputs"
+_CHANGED = ", since the cost of the hand-over changed, as it does beside a profiler"
 _SHARED = ", since other work kept the device busy while the judge timed its hand-over"
 
 
@@ -63,11 +65,28 @@ def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
         usual_ns += overheads.evicting_ns
     late_ns = laps.writing_ns - usual_ns
     chance_ns = max(_OF_HANDOVER * overheads.handover_ns, _OF_WRITING * usual_ns)
-    call_ns = max(0, laps.call_ns - overheads.handover_ns)
+    handover_ns = _handover_ns(laps, overheads)
+    call_ns = max(0, laps.call_ns - handover_ns)
     excuse = _excuse_for(laps, laps.reply.has_copied)
     if late_ns > chance_ns + _WRITING_SLACK_NS:
         return Attempt(call_ns + late_ns, excuse or _INTERRUPTED)
+    if max(laps.empty_calls_ns, default=0) > handover_ns + _HANDOVER_NOISE_NS:
+        return Attempt(call_ns, excuse or _CHANGED)
     return Attempt(call_ns, excuse)
+
+
+def _handover_ns(laps: Laps, overheads: Overheads) -> int:
+    """What to take off. While any process is profiled, a hand-over costs an H200 30 us less.
+
+    The candidate's own empty calls can only lower it, so forging them gains nothing.
+    """
+    handover_ns = overheads.handover_ns
+    if (
+        least_ns := min(laps.empty_calls_ns, default=handover_ns)
+    ) < handover_ns - _HANDOVER_NOISE_NS:
+        handover_ns = least_ns
+    # A call that took less than a hand-over shows that its own cost is unknown.
+    return handover_ns if laps.call_ns > handover_ns - _HANDOVER_NOISE_NS else 0
 
 
 def attempt_on_cpu(laps: Laps, overheads: Overheads, output_bytes: int) -> Attempt:

@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ from kernelgauge.evaluating.pool import CandidateHandle
 from kernelgauge.evaluating.rejection import Rejection
 
 _QUEUING_S, _MOST_QUEUING_S = 0.02, 0.2
+EMPTY_CALL = Run(slot=0, calls=0, timed=False, is_held=True)
 _ROOM = 2  # buffers: a private one, and as much for checking it
 
 _LATE = "its process said that its call was done before its outputs were"
@@ -48,6 +49,8 @@ class Laps:
     was_queued: bool
     """False if the call synchronises with the GPU. Its time then includes the host's."""
     reply: Reply
+    empty_calls_ns: tuple[int, ...] = ()
+    """On a GPU, just before and after it. The solution has loaded, so they may be forged."""
 
 
 @dataclass(frozen=True)
@@ -133,11 +136,18 @@ class HeldCalls(ExitStack):
             data.stock(slot[None], [0], 0)
             warm_up = Run(slot=0, calls=1, timed=False, in_slots=True)
             self._handover.candidate.ask(Order(runs=[warm_up]))
+        before_ns = self._time_empty_call()
         laps = self._handover.time(run, inputs, taking, once_queued)
         self._last_loans = laps.reply.loans
         self._collect(buffer, samples)
+        laps = replace(laps, empty_calls_ns=before_ns + self._time_empty_call())
         _put_in_order(data.layout.outputs, buffer, laps.reply.orders)
         return laps, buffer
+
+    def _time_empty_call(self) -> tuple[int, ...]:
+        if self._slot.is_cpu:
+            return ()
+        return (self._handover.time(EMPTY_CALL, (0, 0, 0), []).call_ns,)
 
     def _stage(self, call: ReferenceCall) -> _Staged:
         data, slot = self._data, self._slot

@@ -5,9 +5,8 @@ be confirmed. So an empty call counts only if the device was quiet both before a
 """
 
 from kernelgauge.backends.base import Arena, Backend
-from kernelgauge.evaluating.judging.handover import Handover, Laps
+from kernelgauge.evaluating.judging.handover import EMPTY_CALL, Handover, Laps
 from kernelgauge.evaluating.judging.secret_sample import SecretSample, random_pieces
-from kernelgauge.evaluating.messages import Run
 from kernelgauge.evaluating.pool import CandidateHandle, Overheads
 
 _EMPTY_CALLS, _MOST_HANDOVER_NS = 6, 1_000_000
@@ -25,11 +24,11 @@ def overheads_of(backend: Backend, arena: Arena, candidate: CandidateHandle) -> 
     target, source = (buffer.data_ptr() for buffer in arena.buffers(2, size))
     handover = Handover(backend, arena.signals, candidate)
     sample = SecretSample(random_pieces(size), backend.device)
-    run, kept = Run(slot=0, calls=0, timed=False, is_held=True), list[Laps]()
+    kept = list[Laps]()
     was_quiet, busy_probes = backend.is_quiet(_QUIET_S), 0
     while len(kept) < _EMPTY_CALLS:
         inputs = target, source, size if len(kept) % 2 else 0  # every second one times a copy
-        laps = handover.time(run, inputs, sample.blocks(source)) if was_quiet else None
+        laps = handover.time(EMPTY_CALL, inputs, sample.blocks(source)) if was_quiet else None
         was_quiet = backend.is_quiet(_QUIET_S)
         if not was_quiet:
             busy_probes += 1
