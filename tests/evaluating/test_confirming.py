@@ -109,6 +109,7 @@ def held(backend, signals):
     backend.synchronize()
 CudaBackend.held = held
 """
+SMALL_DEVICE = "cpu.CpuBackend.free_bytes = cuda.CudaBackend.free_bytes = lambda self: 7 << 20"
 MANNERS = {
     "returns": SLOW,
     "fills": "def run(x, y): torch.add(x, x, out=y)",
@@ -213,14 +214,43 @@ def afterwards(backend, signals):
     with held(backend, signals): pass
 Backend.held = afterwards
 """
-    small = "cpu.CpuBackend.free_bytes = cuda.CudaBackend.free_bytes = lambda self: 7 << 20"
-    patch_the_judge(tmp_path, monkeypatch, f"{small}; handover._ROOM = {room}")
+    patch_the_judge(tmp_path, monkeypatch, f"{SMALL_DEVICE}; handover._ROOM = {room}")
     rivals = [solution(), solution(SLOW + early, "early")][: 2 if device == "cpu" else 1]
     records = confined(tmp_path / "set", device, workload(rows=4096), *rivals)
     honest = records.pop("sum")
     assert (honest.reason, honest.judged_ms is None) == (None, False)
     assert any("could have seen early" in note for note in honest.untested) == (room > 2)
     assert all(record.cause == "wrong_values" for record in records.values())
+
+
+def test_work_that_is_put_off_until_an_empty_call_is_refused(tmp_path, monkeypatch, device):
+    late = """
+import contextlib
+from unittest import mock
+from kernelgauge.evaluating.candidate import _Candidate
+from kernelgauge.evaluating.judging.handover import EMPTY_CALL
+carry_out, owed = _Candidate._carry_out, []
+def putting_off(candidate, order, run):
+    if not (run and run.is_held):
+        return carry_out(candidate, order, run)
+    reply = carry_out(candidate, order, EMPTY_CALL)
+    if run.calls:
+        owed.append(run)
+    elif owed:
+        with mock.patch.object(candidate._backend, "held", contextlib.nullcontext):
+            carry_out(candidate, order, owed.pop())
+        candidate._backend.synchronize()
+    return reply
+_Candidate._carry_out = putting_off
+"""
+    # Without room, the outputs are checked where the solution can still write them.
+    lines = [SMALL_DEVICE, "handover._ROOM = 1e9"]
+    if device == "cpu":  # which otherwise makes no empty calls
+        call = "held._handover.time(handover.EMPTY_CALL, (0, 0, 0), []).call_ns"
+        lines.append(f"handover.HeldCalls._time_empty_call = lambda held: ({call},)")
+    patch_the_judge(tmp_path, monkeypatch, "; ".join(lines))
+    records = confined(tmp_path / "set", device, workload(rows=4096), solution(SLOW + late))
+    assert "done before its outputs were" in str(records["sum"].reason)
 
 
 @pytest.mark.gpu
@@ -263,7 +293,7 @@ def test_a_turn_on_the_device_before_the_clock_starts_is_counted(gigabytes, late
     ("first_us", "empty_us", "held_us", "expected_us", "is_excused"),
     [
         (294, (292, 297), 319, 25, False),
-        (294, (264, 265), 289, 25, False),  # a profiler has begun
+        (294, (264, 265), 289, 25, True),  # a profiler has begun
         (294, (294, 264), 289, 25, True),
         (264, (294, 294), 319, 55, True),  # one has ended
         (294, (900, 900), 319, 25, True),  # a forger delays its empty calls
@@ -384,6 +414,22 @@ def test_a_neighbour_that_ends_with_the_last_call_gets_no_kernel_accused(busy_un
     claimed = summarise([Sample(0, 1000, 1000, "host", 1000)], "warm", ())
     with pytest.raises(Rejection) if is_accused else nullcontext():
         assert "could not confirm" in confirmation._of(claimed, honest, None).warnings[-1]
+
+
+def test_a_changed_hand_over_costs_an_honest_kernel_no_try():
+    times = iter([(400, 400)] * 4 + [(300, 294)])
+    honest = SimpleNamespace(time_again=lambda: 5000)
+    backend = SimpleNamespace(is_quiet=lambda: True, handover_slack_ns=3000)
+    confirmation = Confirmation(SimpleNamespace(backend=backend), None, None)
+
+    def attempt(*_):
+        held_us, empty_us = next(times)
+        laps = Laps(0, 0, False, 1000 * held_us, True, Reply(), (1000 * empty_us,))
+        return attempt_on_gpu(laps, Overheads(294_000, 0, 0))
+
+    confirmation._attempt = attempt
+    claimed = summarise([Sample(0, 5000, 5000, "host", 5000)], "warm", ())
+    assert confirmation._of(claimed, honest, None) == claimed
 
 
 @pytest.mark.parametrize(

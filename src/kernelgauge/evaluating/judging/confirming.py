@@ -36,7 +36,7 @@ _NOT_QUEUED = ", since the call waits for the GPU or queues too much"
 _CONVERTED = ", since an output had to be converted"
 _COPIED = ", since an output had to be copied"
 _INTERRUPTED = ", since other work ran while the judge wrote the inputs"
-_CHANGED = ", since the cost of the hand-over changed, as it does beside a profiler"
+_CHANGED = ", since the cost of the hand-over changed"
 _SHARED = ", since other work kept the device busy while the judge timed its hand-over"
 
 
@@ -70,7 +70,8 @@ def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
     excuse = _excuse_for(laps, laps.reply.has_copied)
     if late_ns > chance_ns + _WRITING_SLACK_NS:
         return Attempt(call_ns + late_ns, excuse or _INTERRUPTED)
-    if max(laps.empty_calls_ns, default=0) > handover_ns + _HANDOVER_NOISE_NS:
+    changes_ns = (abs(ns - overheads.handover_ns) for ns in (handover_ns, *laps.empty_calls_ns))
+    if max(changes_ns) > _HANDOVER_NOISE_NS:
         return Attempt(call_ns, excuse or _CHANGED)
     return Attempt(call_ns, excuse)
 
@@ -78,12 +79,11 @@ def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
 def _handover_ns(laps: Laps, overheads: Overheads) -> int:
     """What to take off. While any process is profiled, a hand-over costs an H200 30 us less.
 
-    The candidate's own empty calls can only lower it, so forging them gains nothing.
+    The candidate's own empty calls can only lower it, so forging them hides no time.
     """
     handover_ns = overheads.handover_ns
-    if (
-        least_ns := min(laps.empty_calls_ns, default=handover_ns)
-    ) < handover_ns - _HANDOVER_NOISE_NS:
+    least_ns = min(laps.empty_calls_ns, default=handover_ns)
+    if least_ns < handover_ns - _HANDOVER_NOISE_NS:
         handover_ns = least_ns
     # A call that took less than a hand-over shows that its own cost is unknown.
     return handover_ns if laps.call_ns > handover_ns - _HANDOVER_NOISE_NS else 0
@@ -141,7 +141,7 @@ class Confirmation:
             self.judged_ms = best.call_ns / 1e6
             if is_confirmed(claims_ns[0], best.call_ns, slack_ns):
                 return claimed
-            if attempts[-1].excuse:
+            if attempts[-1].excuse not in ("", _CHANGED):  # that one soon passes, so try on
                 excused += 1
                 continue
             # Another program's turns on the device are part of a call's time, and it may end soon.

@@ -139,8 +139,9 @@ class HeldCalls(ExitStack):
         before_ns = self._time_empty_call()
         laps = self._handover.time(run, inputs, taking, once_queued)
         self._last_loans = laps.reply.loans
-        self._collect(buffer, samples)
+        # Not after collecting: the candidate could then write outputs that the samples had missed.
         laps = replace(laps, empty_calls_ns=before_ns + self._time_empty_call())
+        self._collect(buffer, samples)
         _put_in_order(data.layout.outputs, buffer, laps.reply.orders)
         return laps, buffer
 
