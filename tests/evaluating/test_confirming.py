@@ -290,23 +290,26 @@ def test_a_turn_on_the_device_before_the_clock_starts_is_counted(gigabytes, late
 
 
 @pytest.mark.parametrize(
-    ("first_us", "empty_us", "held_us", "expected_us", "is_excused"),
+    ("first_us", "empty_us", "held_us", "expected_us", "is_accused"),
     [
-        (294, (292, 297), 319, 25, False),
-        (294, (264, 265), 289, 25, True),  # a profiler has begun
-        (294, (294, 264), 289, 25, True),
-        (264, (294, 294), 319, 55, True),  # one has ended
-        (294, (900, 900), 319, 25, True),  # a forger delays its empty calls
-        (294, (294, 294), 40, 40, True),  # or skips the switch between contexts
+        (294, (292, 297), 319, 25, True),
+        (294, (264, 265), 289, 25, False),  # a profiler has begun
+        (294, (294, 264), 289, 25, False),
+        (264, (294, 294), 319, 55, False),  # one has ended
+        (296, (285, 284), 309, 25, False),  # the cache is warm
+        (296, (285, 284), 329, 45, True),
+        (294, (900, 900), 319, 25, False),  # a forger delays its empty calls
+        (294, (294, 294), 40, 40, False),  # or skips the switch between contexts
         (294, (294, 294), 293, 0, False),
     ],
 )
 def test_a_change_in_the_hand_over_neither_hides_time_nor_accuses(
-    first_us, empty_us, held_us, expected_us, is_excused
+    first_us, empty_us, held_us, expected_us, is_accused
 ):
     laps = Laps(0, 0, False, 1000 * held_us, True, Reply(), tuple(1000 * us for us in empty_us))
     attempt = attempt_on_gpu(laps, Overheads(1000 * first_us, 0, 0))
-    assert (attempt.call_ns, bool(attempt.excuse)) == (1000 * expected_us, is_excused)
+    assert attempt.call_ns == 1000 * expected_us
+    assert is_forged([10_000], [attempt] * 5, 3000) is is_accused
 
 
 @pytest.mark.gpu

@@ -36,7 +36,7 @@ _NOT_QUEUED = ", since the call waits for the GPU or queues too much"
 _CONVERTED = ", since an output had to be converted"
 _COPIED = ", since an output had to be copied"
 _INTERRUPTED = ", since other work ran while the judge wrote the inputs"
-_CHANGED = ", since the cost of the hand-over changed"
+_COSTLIER = ", since the hand-over had come to cost more"
 _SHARED = ", since other work kept the device busy while the judge timed its hand-over"
 
 
@@ -56,6 +56,8 @@ class Attempt:
     """By the judge's clock, less what the hand-over costs."""
     excuse: str
     """Why an honest process may have reported less, if there is a reason."""
+    doubtful_ns: float = 0
+    """The part of `call_ns` that may be the hand-over's. No accusation rests on it."""
 
 
 def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
@@ -70,14 +72,14 @@ def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
     excuse = _excuse_for(laps, laps.reply.has_copied)
     if late_ns > chance_ns + _WRITING_SLACK_NS:
         return Attempt(call_ns + late_ns, excuse or _INTERRUPTED)
-    changes_ns = (abs(ns - overheads.handover_ns) for ns in (handover_ns, *laps.empty_calls_ns))
-    if max(changes_ns) > _HANDOVER_NOISE_NS:
-        return Attempt(call_ns, excuse or _CHANGED)
-    return Attempt(call_ns, excuse)
+    if max(laps.empty_calls_ns, default=0) > overheads.handover_ns + _HANDOVER_NOISE_NS:
+        return Attempt(call_ns, excuse or _COSTLIER)
+    return Attempt(call_ns, excuse, overheads.handover_ns - handover_ns)
 
 
 def _handover_ns(laps: Laps, overheads: Overheads) -> int:
-    """What to take off. While any process is profiled, a hand-over costs an H200 30 us less.
+    """What to take off. On an H200, a hand-over costs 30 us less while any process is profiled,
+    and 12 us less with a warm cache.
 
     The candidate's own empty calls can only lower it, so forging them hides no time.
     """
@@ -111,7 +113,7 @@ def is_confirmed(claimed_ns: float, judged_ns: float, slack_ns: int) -> bool:
 
 def is_forged(claims_ns: Sequence[float], attempts: Sequence[Attempt], slack_ns: int) -> bool:
     """Whether the judge's times agree with each other, and are far above every claim."""
-    times_ns = sorted(attempt.call_ns for attempt in attempts if not attempt.excuse)
+    times_ns = sorted(each.call_ns - each.doubtful_ns for each in attempts if not each.excuse)
     return (
         len(times_ns) >= _ATTEMPTS
         and times_ns[-2] <= _STEADY * times_ns[0]
@@ -141,7 +143,7 @@ class Confirmation:
             self.judged_ms = best.call_ns / 1e6
             if is_confirmed(claims_ns[0], best.call_ns, slack_ns):
                 return claimed
-            if attempts[-1].excuse not in ("", _CHANGED):  # that one soon passes, so try on
+            if attempts[-1].excuse not in ("", _COSTLIER):  # that one soon passes, so try on
                 excused += 1
                 continue
             # Another program's turns on the device are part of a call's time, and it may end soon.
