@@ -25,7 +25,7 @@ _FAR, _LEAST_ACCUSED_SLACKS, _STEADY = 1.6, 5, 1.15
 # Writing the inputs counts as interrupted if it overruns by the slack, plus the larger of these
 # shares: of a hand-over, and of its usual time.
 _OF_HANDOVER, _OF_WRITING, _WRITING_SLACK_NS = 0.7, 0.03, 20_000
-_HANDOVER_NOISE_NS = 8_000
+_HANDOVER_NOISE_NS = 8_000  # smaller changes in its cost are ignored
 
 _FORGED = "its process reported {:.1f} us for a call, and by the judge's clock one takes {:.1f} us"
 _REPLACED = (
@@ -57,7 +57,7 @@ class Attempt:
     excuse: str
     """Why an honest process may have reported less, if there is a reason."""
     doubtful_ns: float = 0
-    """The part of `call_ns` that may be the hand-over's. No accusation rests on it."""
+    """How much less was subtracted than the hand-over first cost. `is_forged` leaves it out."""
 
 
 def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
@@ -78,16 +78,16 @@ def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
 
 
 def _handover_ns(laps: Laps, overheads: Overheads) -> int:
-    """What to take off. On an H200, a hand-over costs 30 us less while any process is profiled,
-    and 12 us less with a warm cache.
+    """The overhead to subtract from a held call. Subtracting too much confirms a forged time.
 
-    The candidate's own empty calls can only lower it, so forging them hides no time.
+    On an H200 it is 30 us less while any process is profiled, and 12 us less with a warm cache.
+    The empty calls can only lower it, so a forger that delays them gains at most that difference.
     """
     handover_ns = overheads.handover_ns
     least_ns = min(laps.empty_calls_ns, default=handover_ns)
     if least_ns < handover_ns - _HANDOVER_NOISE_NS:
         handover_ns = least_ns
-    # A call that took less than a hand-over shows that its own cost is unknown.
+    # If the whole call took less, the estimate is wrong, and any claim would be confirmed.
     return handover_ns if laps.call_ns > handover_ns - _HANDOVER_NOISE_NS else 0
 
 
@@ -143,7 +143,8 @@ class Confirmation:
             self.judged_ms = best.call_ns / 1e6
             if is_confirmed(claims_ns[0], best.call_ns, slack_ns):
                 return claimed
-            if attempts[-1].excuse not in ("", _COSTLIER):  # that one soon passes, so try on
+            # A slow hand-over is usually brief. Counting it would cut an honest kernel's retries.
+            if attempts[-1].excuse not in ("", _COSTLIER):
                 excused += 1
                 continue
             # Another program's turns on the device are part of a call's time, and it may end soon.

@@ -30,8 +30,10 @@ from kernelgauge.evaluating.messages import Loan, Order, Reply, Run, Shapes
 from kernelgauge.evaluating.pool import CandidateHandle
 from kernelgauge.evaluating.rejection import Rejection
 
-_QUEUING_S, _MOST_QUEUING_S = 0.02, 0.2
 EMPTY_CALL = Run(slot=0, calls=0, timed=False, is_held=True)
+"""Runs none of the solution, so its time is the hand-over's: the switch between contexts."""
+
+_QUEUING_S, _MOST_QUEUING_S = 0.02, 0.2
 _ROOM = 2  # buffers: a private one, and as much for checking it
 
 _LATE = "its process said that its call was done before its outputs were"
@@ -50,7 +52,7 @@ class Laps:
     """False if the call synchronises with the GPU. Its time then includes the host's."""
     reply: Reply
     empty_calls_ns: tuple[int, ...] = ()
-    """On a GPU, just before and after it. The solution has loaded, so they may be forged."""
+    """Times of an `EMPTY_CALL` before and after it, on a GPU. A solution can tamper with them."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ class HeldCalls(ExitStack):
         before_ns = self._time_empty_call()
         laps = self._handover.time(run, inputs, taking, once_queued)
         self._last_loans = laps.reply.loans
-        # Not after collecting: the candidate could then write outputs that the samples had missed.
+        # Before `_collect` checks the samples, or a solution could write its outputs in this call.
         laps = replace(laps, empty_calls_ns=before_ns + self._time_empty_call())
         self._collect(buffer, samples)
         _put_in_order(data.layout.outputs, buffer, laps.reply.orders)
