@@ -298,6 +298,7 @@ def test_a_turn_on_the_device_before_the_clock_starts_is_counted(gigabytes, late
         (264, (294, 294), 319, 55, False),  # one has ended
         (296, (285, 284), 309, 25, False),  # the cache is warm
         (296, (285, 284), 329, 45, True),
+        (293, (293, 286), 311, 25, False),
         (294, (900, 900), 319, 25, False),  # a forger delays its empty calls
         (294, (294, 294), 40, 40, False),  # or skips the switch between contexts
         (294, (294, 294), 293, 0, False),
@@ -321,6 +322,18 @@ def test_a_hand_over_that_was_timed_under_other_conditions(tmp_path, monkeypatch
     records = confined(tmp_path / "set", "cuda", *rivals)
     assert records["honest"].cause is None
     assert_is_caught(records["forger"], LEAST_MS["cuda"])
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_with_a_warm_cache_an_honest_time_stands_and_a_forged_one_does_not(tmp_path):
+    """The larger inputs push the contexts out of L2, so their hand-over costs more."""
+    rivals = solution(name="honest"), solution(SLOW + HALVING, "forger")
+    sizes = workload(rows=5), workload(rows=32768)
+    found = evaluate(dataset(tmp_path, *rivals, *sizes), "cuda", sandbox=True, cache="warm")
+    assert [each.kernelgauge.measurement.clock for each in found["honest"]] == ["cupti"] * 2
+    for evaluation in found["forger"]:
+        assert_is_caught(evaluation.kernelgauge, LEAST_MS["cuda"])
 
 
 @pytest.mark.parametrize(("has_copied", "expected_us"), [(True, 1400), (False, 2100)])

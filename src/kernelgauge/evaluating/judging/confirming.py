@@ -25,7 +25,8 @@ _FAR, _LEAST_ACCUSED_SLACKS, _STEADY = 1.6, 5, 1.15
 # Writing the inputs counts as interrupted if it overruns by the slack, plus the larger of these
 # shares: of a hand-over, and of its usual time.
 _OF_HANDOVER, _OF_WRITING, _WRITING_SLACK_NS = 0.7, 0.03, 20_000
-_HANDOVER_NOISE_NS = 8_000  # smaller changes in its cost are ignored
+# One hand-over's cost varies by the first. The least of several varies by the second.
+_HANDOVER_NOISE_NS, _NOISE_OF_LEAST_NS = 8_000, 4_000
 
 _FORGED = "its process reported {:.1f} us for a call, and by the judge's clock one takes {:.1f} us"
 _REPLACED = (
@@ -80,12 +81,12 @@ def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:
 def _handover_ns(laps: Laps, overheads: Overheads) -> int:
     """The overhead to subtract from a held call. Subtracting too much confirms a forged time.
 
-    On an H200 it is 30 us less while any process is profiled, and 12 us less with a warm cache.
+    On an H200 it is 30 us less while any process is profiled, and up to 12 us less with a warm L2.
     The empty calls can only lower it, so a forger that delays them gains at most that difference.
     """
     handover_ns = overheads.handover_ns
     least_ns = min(laps.empty_calls_ns, default=handover_ns)
-    if least_ns < handover_ns - _HANDOVER_NOISE_NS:
+    if least_ns < handover_ns - _NOISE_OF_LEAST_NS:
         handover_ns = least_ns
     # If the whole call took less, the estimate is wrong, and any claim would be confirmed.
     return handover_ns if laps.call_ns > handover_ns - _HANDOVER_NOISE_NS else 0

@@ -35,6 +35,7 @@ EMPTY_CALL = Run(slot=0, calls=0, timed=False, is_held=True)
 
 _QUEUING_S, _MOST_QUEUING_S = 0.02, 0.2
 _ROOM = 2  # buffers: a private one, and as much for checking it
+_MOST_COPIED_BYTES = 64 << 20  # a copy of this many fills the largest L2
 
 _LATE = "its process said that its call was done before its outputs were"
 
@@ -148,9 +149,16 @@ class HeldCalls(ExitStack):
         return laps, buffer
 
     def _time_empty_call(self) -> tuple[int, ...]:
+        """A hand-over costs less while the contexts are in L2, and a held call's data pushes them
+        out. So a copy pushes them out here too. It has twice the buffer's size, since the judge
+        writes a held call's buffer and the call then goes over it again.
+        """
         if self._slot.is_cpu:
             return ()
-        return (self._handover.time(EMPTY_CALL, (0, 0, 0), []).call_ns,)
+        size = 0 if self._handover.evicts else min(2 * len(self._slot), _MOST_COPIED_BYTES)
+        target, source = self._slot.new_empty((2, size))
+        copy = target.data_ptr(), source.data_ptr(), size
+        return (self._handover.time(EMPTY_CALL, copy, []).call_ns,)
 
     def _stage(self, call: ReferenceCall) -> _Staged:
         data, slot = self._data, self._slot
