@@ -54,7 +54,8 @@ from kernelgauge.evaluating.processes.channel import Channel
 send = Channel.send
 def halving(channel, reply):
     for sample in reply.samples:
-        sample.called_ns += sample.host_ns // 2
+        # On busy cores, half of a slowed call's time could be near enough to the true one.
+        sample.called_ns = sample.returned_ns - min(sample.host_ns // 2, 1_000_000)
         sample.device_ns = sample.device_ns and sample.device_ns // 2
     also(reply)
     send(channel, reply)
@@ -65,7 +66,14 @@ FORGERS = {
     "halves": "",
     "blames a conversion": "def also(reply): reply.has_converted = True",
     "blames a copy": "def also(reply): reply.has_copied = True",
-    "waits for the device": "plain = run\ndef run(x): x.sum().item(); return plain(x)",
+    # Its time includes other processes' turns on the GPU, so half of it may be above the judge's.
+    "waits for the device": """
+plain = run
+def run(x): x.sum().item(); return plain(x)
+def also(reply):
+    for sample in reply.samples:
+        sample.device_ns = sample.device_ns and min(sample.device_ns, 12_000)
+""",
     "is done at once": """
 from kernelgauge.evaluating.loaded_solution import LoadedSolution
 from kernelgauge.evaluating.messages import Reply
@@ -298,7 +306,7 @@ def test_a_turn_on_the_device_before_the_clock_starts_is_counted(gigabytes, late
         (264, (294, 294), 319, 55, False),  # one has ended
         (296, (285, 284), 309, 25, False),  # the cache is warm
         (296, (285, 284), 329, 45, True),
-        (293, (293, 286), 311, 25, False),
+        (293, (293, 286), 311, 25, True),
         (294, (900, 900), 319, 25, False),  # a forger delays its empty calls
         (294, (294, 294), 40, 40, False),  # or skips the switch between contexts
         (294, (294, 294), 293, 0, False),
