@@ -4,7 +4,9 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 OWN := $(filter .venv/bin,$(BIN))
 READY := $(if $(OWN),.venv/ready)
-INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := .venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# On all cores, unlike pip. Some packages hold files that are not meant to compile.
+COMPILE := .venv/bin/python -m compileall -qq -j 0 .venv/lib || true
 RUN := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(BIN)/python
 
 .PHONY: demo test test-gpu lint format
@@ -33,8 +35,10 @@ format: $(READY)
 
 .venv/installed: pyproject.toml constraints.txt | .venv/bin/python
 	$(INSTALL) .
+	$(COMPILE)
 	touch $@
 
 .venv/ready: pyproject.toml constraints.txt | .venv/bin/python
 	$(INSTALL) '.[dev]'
+	$(COMPILE)
 	touch $@ .venv/installed

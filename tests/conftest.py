@@ -1,8 +1,10 @@
+import contextlib
 import fcntl
 import os
 from pathlib import Path
 
 import pytest
+import shared_fork_server
 import torch
 from hypothesis import settings
 from making import quieten_cores
@@ -36,6 +38,18 @@ def own_folders(tmp_path_factory):
         torch.set_num_threads(1)
     os.environ["KERNELGAUGE_CACHE_PATH"] = str(base / "cache")
     os.environ["KERNELGAUGE_LOCK_PATH"] = str(tmp_path_factory.mktemp("locks"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fork_server_of_the_file():
+    yield
+    shared_fork_server.close()
+
+
+@pytest.fixture
+def unshared_fork_server(monkeypatch):
+    """For tests of what is left after an evaluation has ended its fork server."""
+    monkeypatch.setattr(shared_fork_server, "sharing", lambda config: contextlib.nullcontext())
 
 
 @pytest.fixture(autouse=True)

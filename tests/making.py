@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
+import shared_fork_server
 
 import kernelgauge as kg
 from kernelgauge.dataset import kernelbench
@@ -158,14 +159,15 @@ def dataset(root, *records):
 
 def evaluate(trace_set, device="cpu", **config):
     """Each solution's evaluations, in order of workload."""
-    with kg.Benchmark(trace_set, kg.BenchmarkConfig(devices=[device], **config)) as benchmark:
+    config = kg.BenchmarkConfig(devices=[device], **config)
+    with shared_fork_server.sharing(config), kg.Benchmark(trace_set, config) as benchmark:
         return by_solution(benchmark.run_all(dump_traces=False))
 
 
 def check_files(pairs, device="cpu", **config):
     """For each name and its (reference file, kernel file): the result's record, or why it has none."""
-    opened, found = kg.TraceSet(), {}
-    with contextlib.closing(Coordinator(kg.BenchmarkConfig(devices=[device], **config))) as judge:
+    opened, found, config = kg.TraceSet(), {}, kg.BenchmarkConfig(devices=[device], **config)
+    with shared_fork_server.sharing(config), contextlib.closing(Coordinator(config)) as judge:
         derive = functools.cache(
             lambda source: judge.derive(Derive(name="any", source=source)).definitions[0]
         )

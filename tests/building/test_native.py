@@ -229,6 +229,7 @@ def test_waiting_for_a_core_is_no_timeout_and_sleeping_is(tmp_path, monkeypatch)
         compiled(recipe_for(quick(compile_options={"cflags": ["-DSLEEP"]}), "sm_90a"), limit_s=0.5)
 
 
+@pytest.mark.usefixtures("unshared_fork_server")
 def test_a_build_has_a_time_limit_and_costs_only_its_own_results(tmp_path):
     slow = native(SLOW, "a_slow", compile_options=SLOW_FLAGS)
     broken = native("int x = ;", "broken")
