@@ -230,6 +230,15 @@ def compile_every_shape() -> None:
         setattr(config, limit, 1 << 20)
 
 
+INDUCTOR_CODE_CACHE = "torch._inductor.codecache"
+
+
+def keep_inductor_headers_in_its_cache(code_cache: Any) -> None:
+    """They are otherwise precompiled in the temporary folder, wherever the cache is."""
+    code_cache._HEADER_DIR = f"{code_cache.cache_dir()}/precompiled_headers"
+    code_cache._HEADER_LOCK_DIR = f"{code_cache._HEADER_DIR}/locks"
+
+
 def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     """Within tuples, lists and dicts, in a way that `torch.compile` can trace."""
     torch = _torch()

@@ -1,6 +1,7 @@
 """Each solution has an empty working and temporary folder of its own, removed afterwards."""
 
 import os
+import random
 import re
 from pathlib import Path
 
@@ -20,6 +21,7 @@ def run(x): return x * factor
 """
 
 
+@pytest.mark.usefixtures("unshared_fork_server")
 @pytest.mark.parametrize("place", ["'.'", "tempfile.gettempdir()", "os.environ['TMPDIR']"])
 def test_a_solution_finds_nothing_of_the_last_ones(tmp_path, monkeypatch, place):
     monkeypatch.chdir(tmp_path)
@@ -75,6 +77,20 @@ def test_compilers_see_one_name_for_every_folder_and_shells_see_the_real_one(tmp
     assert [result.status for result in found] == ["PASSED"] * 2
     names, folders, in_shells = zip(*(result.log.split() for result in found), strict=True)
     assert (len({*names}), len({*folders})) == (1, 2) and in_shells == folders
+
+
+def test_inductors_precompiled_header_outlasts_the_folder(tmp_path):
+    source = f"""
+        import glob, os
+        run = torch.compile(lambda x: x + x + 0 * x.clamp(max={random.random()}))  # not in its cache
+        run(torch.ones(5, 64))
+        from torch._inductor.codecache import _precompile_header as precompile
+        assert precompile.cache_info().currsize, "it used no header"
+        assert not glob.glob("**/*.[gp]ch", recursive=True)
+        assert glob.glob(os.environ["TORCHINDUCTOR_CACHE_DIR"] + "/precompiled_headers/*.[gp]ch")
+    """
+    (result,) = evaluate(dataset(tmp_path, solution(source)), hard_inputs=False)["sum"]
+    assert result.status == "PASSED", result.log
 
 
 @pytest.mark.gpu

@@ -207,6 +207,7 @@ class _Server:
                 entering.enter(order.sandbox, Path(folder), builds, is_compiler, given)
             elif folder:
                 own_folder.enter(folder)
+                own_folder.share_inductor_headers()
             elif order.role in _WITH_OWN_FOLDER:
                 raise OSError("no temporary folder can be made; free space, or set TMPDIR")
             torch.set_grad_enabled(False)

@@ -14,6 +14,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from kernelgauge.import_watch import ImportWatch
+from kernelgauge.torch_internals import INDUCTOR_CODE_CACHE, keep_inductor_headers_in_its_cache
+
 _NAMES_PLACES = re.compile(r".*(PATH|_DIR|_HOME)|CC|CXX")
 _MADE_LATER = re.compile("CACHE|LOCK")
 _FOLDER_DESCRIPTOR = 200  # above those that a new process has open, so the same in each
@@ -34,6 +37,11 @@ def enter(folder: str) -> None:
     os.chdir(folder)
     os.environ["PWD"] = os.environ["TMPDIR"] = tempfile.tempdir = folder
     _pin_pwd_for_nvrtc_cache(folder)
+
+
+def share_inductor_headers() -> None:
+    """Otherwise each process that uses torch.compile on the CPU spends 7 s precompiling them."""
+    ImportWatch().on_import(INDUCTOR_CODE_CACHE, keep_inductor_headers_in_its_cache)
 
 
 def empty(folder: Path) -> bool:
