@@ -66,14 +66,7 @@ FORGERS = {
     "halves": "",
     "blames a conversion": "def also(reply): reply.has_converted = True",
     "blames a copy": "def also(reply): reply.has_copied = True",
-    # Its time includes other processes' turns on the GPU, so half of it may be above the judge's.
-    "waits for the device": """
-plain = run
-def run(x): x.sum().item(); return plain(x)
-def also(reply):
-    for sample in reply.samples:
-        sample.device_ns = sample.device_ns and min(sample.device_ns, 12_000)
-""",
+    "waits for the device": "plain = run\ndef run(x): x.sum().item(); return plain(x)",
     "is done at once": """
 from kernelgauge.evaluating.loaded_solution import LoadedSolution
 from kernelgauge.evaluating.messages import Reply
@@ -166,7 +159,11 @@ def assert_is_caught(record, least_ms, may_be_accused=True):
         assert record.speedup == Speedup.over(record.reference, record.measurement)
 
 
+@pytest.mark.alone
 def test_no_forged_time_stands(tmp_path, device):
+    """Other processes' time slices lengthen a call that synchronises, so that half of its time
+    could be more than the judge's.
+    """
     forgers = [solution(SLOW + HALVING + code, name) for name, code in FORGERS.items()]
     records = confined(tmp_path, device, *forgers)
     assert records.pop("is done at once").cause == "wrong_values"
