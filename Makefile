@@ -5,7 +5,7 @@ BIN ?= .venv/bin
 OWN := $(filter .venv/bin,$(BIN))
 READY := $(if $(OWN),.venv/ready)
 INSTALL := .venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
-# On all cores, unlike pip. Some packages hold files that are not meant to compile.
+# Makes bytecode on all cores, where pip uses one. Some packages have files that don't compile.
 COMPILE := .venv/bin/python -m compileall -qq -j 0 .venv/lib || true
 RUN := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(BIN)/python
 

@@ -14,7 +14,7 @@ import psutil
 from kernelgauge.evaluating import worker
 from kernelgauge.evaluating.processes.launching import ForkServer
 
-_servers = {}
+_servers = {}  # at most one, by what it inherited
 
 
 class _Shared(ForkServer):

@@ -186,6 +186,16 @@ def test_every_shape_is_compiled(monkeypatch):
     assert len(graphs) == 12
 
 
+def test_inductors_headers_move_into_its_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    code_cache = importlib.import_module(internals.INDUCTOR_CODE_CACHE)
+    names = "_HEADER_DIR", "_HEADER_LOCK_DIR"
+    for name in names:
+        monkeypatch.setattr(code_cache, name, "")  # raises if torch has renamed it
+    internals.keep_inductor_headers_in_its_cache(code_cache)
+    assert all(Path(getattr(code_cache, name)).is_relative_to(tmp_path) for name in names)
+
+
 def test_factories_are_told_from_operators():
     functions = (torch.arange, torch.tensor, torch.div, torch.zeros_like)
     assert [*map(internals.is_factory, functions)] == [True, True, False, False]

@@ -229,7 +229,7 @@ class Caller:
         self, copy: Copy, slot: int, spans: Sequence[Span], is_last: bool, result: object
     ) -> int | None:
         names = [span.name for span in spans]
-        keeps_inputs = self.copies_inputs_back and is_last and slot != self._address
+        copies_inputs = self.copies_inputs_back and is_last and slot != self._address
         try:
             values = returned_values(result, names, self._optional, self._may_return_dict)
         except ReturnError as error:
@@ -249,9 +249,9 @@ class Caller:
                     size = _Raw.numel(tensor) * _Raw.element_size(tensor)
                 if size and not self._lends(span, tensor, may_lend=tensor is value):
                     copy(slot + span.start, _Raw.data_ptr(tensor), size)
-        if keeps_inputs:
+        if copies_inputs:
             copy(slot, self._address, self._layout.input_bytes)
-        copies = sum(value is not None for value in values) + keeps_inputs
+        copies = sum(value is not None for value in values) + copies_inputs
         return None if converted or self._has_variable_size else copies
 
     def _lends(self, span: Span, tensor: Any, may_lend: bool) -> bool:

@@ -25,8 +25,8 @@ _FAR, _LEAST_ACCUSED_SLACKS, _STEADY = 1.6, 5, 1.15
 # Writing the inputs counts as interrupted if it overruns by the slack, plus the larger of these
 # shares: of a hand-over, and of its usual time.
 _OF_HANDOVER, _OF_WRITING, _WRITING_SLACK_NS = 0.7, 0.03, 20_000
-# One hand-over's cost varies by the first. The least of several varies by the second.
-_HANDOVER_NOISE_NS, _NOISE_OF_LEAST_NS = 8_000, 4_000
+_HANDOVER_NOISE_NS = 8_000  # how far a single hand-over may differ from the usual by chance
+_NOISE_OF_LEAST_NS = 4_000  # likewise for the quickest of several; a warm L2 saves more than this
 
 _FORGED = "its process reported {:.1f} us for a call, and by the judge's clock one takes {:.1f} us"
 _REPLACED = (
@@ -58,7 +58,9 @@ class Attempt:
     excuse: str
     """Why an honest process may have reported less, if there is a reason."""
     doubtful_ns: float = 0
-    """How much less was subtracted than the hand-over first cost. `is_forged` leaves it out."""
+    """The part of `call_ns` that may be hand-over, going by its cost before the solution loaded.
+    It does not count towards an accusation.
+    """
 
 
 def attempt_on_gpu(laps: Laps, overheads: Overheads) -> Attempt:

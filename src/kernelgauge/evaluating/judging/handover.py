@@ -149,9 +149,11 @@ class HeldCalls(ExitStack):
         return laps, buffer
 
     def _time_empty_call(self) -> tuple[int, ...]:
-        """A hand-over costs less while the contexts are in L2, and a held call's data pushes them
-        out. So a copy pushes them out here too. It has twice the buffer's size, since the judge
-        writes a held call's buffer and the call then goes over it again.
+        """Time the hand-over alone, after as much memory traffic as a held call causes.
+
+        A context switch is quicker while the contexts' state is in L2, and a held call's data
+        evicts that. Without the copy, too little is subtracted and honest times go unconfirmed.
+        It has twice the buffer's size: the judge writes the buffer, and the call goes over it.
         """
         if self._slot.is_cpu:
             return ()

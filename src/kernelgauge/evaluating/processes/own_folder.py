@@ -40,7 +40,9 @@ def enter(folder: str) -> None:
 
 
 def share_inductor_headers() -> None:
-    """Otherwise each process that uses torch.compile on the CPU spends 7 s precompiling them."""
+    """Keep Inductor's precompiled headers out of this folder, or each process that uses
+    torch.compile on the CPU spends 7 s making them. Not for the sandbox, which shares no cache.
+    """
     ImportWatch().on_import(INDUCTOR_CODE_CACHE, keep_inductor_headers_in_its_cache)
 
 
