@@ -38,6 +38,8 @@ class Backend(ABC):
     """Otherwise kernels are slower on shared memory, and can't be timed there."""
     can_park = False
     """Whether a candidate can be kept from the device while it compiles."""
+    shares_a_core = False
+    """Whether the judge and a candidate take turns on one core of the host, to keep it fast."""
 
     @classmethod
     @abstractmethod

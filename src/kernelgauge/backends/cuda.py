@@ -50,6 +50,7 @@ class CudaBackend(Backend):
     device = torch.device("cuda", 0)
     handover_slack_ns = 3000
     can_park = True
+    shares_a_core = True
 
     def __init__(self) -> None:
         self._sharing = contextlib.ExitStack()

@@ -37,6 +37,7 @@ from kernelgauge.evaluating.provenance import ProvenanceWatch
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.evaluating.sandbox import entering
 from kernelgauge.timing.activity import MEMCPY, MEMSET
+from kernelgauge.timing.cores import allow_cores
 from kernelgauge.timing.launchers import LaunchWatch
 from kernelgauge.timing.locking import trust_callers_lock
 
@@ -51,9 +52,13 @@ def serve(channel: Channel, descriptors: list[int], may_be_reused: bool = False)
     candidate = _Candidate(backend, arena_address, Signals(descriptors[1]), descriptors[2:])
     if may_be_reused:
         candidate.note_state()
+    cores = os.sched_getaffinity(0)
     channel.send(Ready(pid=os.getpid()))
     while True:
-        for reply in candidate.obey(channel.receive(Order)):
+        order = channel.receive(Order)
+        allow_cores(0, cores)  # the judge may have pinned it, to wake it on the judge's own core
+        for reply in candidate.obey(order):
+            cores = os.sched_getaffinity(0)
             channel.send(reply)
 
 

@@ -28,6 +28,7 @@ from kernelgauge.evaluating.sandbox.warden import breach_of
 from kernelgauge.evaluating.stopwatch import stopwatch
 from kernelgauge.formats import Cause
 from kernelgauge.formats.provenance import Provenance
+from kernelgauge.timing.cores import allow_cores, current_core, on_core
 
 _START_S, _UNLOADING_S = 120, 10
 _FORGOTTEN_S = 600  # a parked process that has long waited for its turn belongs to a cancelled run
@@ -55,6 +56,7 @@ class CandidateHandle:
         arena: Arena,
         may_be_reused: bool,
         sandbox: Sandbox | None = None,
+        shares_a_core: bool = False,
     ) -> None:
         self._barrier, shared = BarrierControl(), [arena.descriptor, arena.signals.descriptor]
         shared += [] if sandbox else [self._barrier.descriptor]
@@ -74,6 +76,9 @@ class CandidateHandle:
         self.is_spoilt = False
         """It has crashed or hung, or still owes replies."""
         self._limit = TimeLimit(0)
+        self._shares_a_core = shares_a_core
+        self._core: int | None = None
+        """Where it was last woken, and where the judge waits for it unless that takes long."""
         self._handle: psutil.Process | None = None
         self.provenance: Provenance | None = None
         """As of its last reply."""
@@ -119,7 +124,11 @@ class CandidateHandle:
             self._barrier.open()
         else:
             self._order, self.ordered_ns = order, time.perf_counter_ns()
-            self.process.send(order)
+            if self._shares_a_core:
+                self._core = current_core()
+                allow_cores(self.wait_until_ready().pid, {self._core})  # it unpins itself
+            with on_core(self._core):
+                self.process.send(order)
 
     def is_compiling(self) -> bool:
         """Of one that is parked."""
@@ -144,8 +153,10 @@ class CandidateHandle:
 
         def attempt(seconds: float) -> Reply:
             try:
-                return self.process.receive(Reply, seconds)
+                with on_core(self._core):
+                    return self.process.receive(Reply, seconds)
             except TimeoutError:
+                self._core = None  # or each look at its progress would interrupt it
                 if self.is_device_quiet and self._barrier.try_to_park(pid, self.is_device_quiet):
                     self.parked_order = self._order
                     raise Parked from None
@@ -185,7 +196,11 @@ class _Parking:
 
 
 class Pool:
-    def __init__(self, requests: socket.socket, arena: Arena, most_spares: int) -> None:
+    def __init__(
+        self, requests: socket.socket, arena: Arena, most_spares: int, shares_a_core: bool = False
+    ) -> None:
+        """A confined process never shares a core, since it runs beside the judge in a held call."""
+        self.shares_a_core = shares_a_core
         self._requests, self._arena, self._most_spares = requests, arena, most_spares
         self._spares: list[CandidateHandle] = []
         self._finished: list[CandidateHandle] = []
@@ -332,7 +347,9 @@ class Pool:
         self._spares = [spare for spare in self._spares if spare.is_alive()]
 
     def _start(self, may_be_reused: bool) -> CandidateHandle:
-        return CandidateHandle(self._requests, self._arena, may_be_reused)
+        return CandidateHandle(
+            self._requests, self._arena, may_be_reused, shares_a_core=self.shares_a_core
+        )
 
     def _kill_finished(self) -> None:
         while self._finished:

@@ -10,6 +10,7 @@ import importlib.util
 import os
 import struct
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import POINTER, c_size_t, c_uint32, c_void_p
@@ -26,6 +27,7 @@ from kernelgauge.timing.activity import (
     UNTIMED,
     Activity,
 )
+from kernelgauge.timing.cores import current_core, on_core
 
 # Children launched from the device have no records under these kinds. Device graphs have a kind of
 # their own, but it must be switched on before CUDA starts. `unrecorded.py` finds both.
@@ -64,6 +66,8 @@ class Tracer:
         self._free: list[ctypes.Array[ctypes.c_char]] = []
         self._activities: list[Activity] = []
         self._recording = False
+        self._worker = 0
+        """The system's id of the thread that last handed over records."""
         self.dropped = 0
         """How many records of the last recording CUPTI had no room for."""
 
@@ -87,7 +91,10 @@ class Tracer:
     def _stop(self) -> None:
         for kind in _KINDS:
             self.library.cuptiActivityDisable(kind)
-        self.library.cuptiActivityFlushAll(_FORCED_FLUSH)
+        # The flush sleeps while CUPTI's thread works. If that has ended, its id may be another's.
+        is_ours = Path(f"/proc/self/task/{self._worker}").exists()
+        with on_core(current_core() if is_ours else None, self._worker):
+            self.library.cuptiActivityFlushAll(_FORCED_FLUSH)
         self.dropped = self._take_dropped()
         self._recording = False
 
@@ -113,6 +120,7 @@ class Tracer:
         buffer = self._lent.pop(address, None)
         if buffer is None:  # another profiler's
             return
+        self._worker = threading.get_native_id()
         record, names = c_void_p(), dict[int, str]()
         while not self._next_record(address, used, ctypes.addressof(record)):
             offset = (record.value or address) - address
