@@ -39,8 +39,8 @@ def _server():
 
 
 def sharing(config):
-    """On the CPU, but not in the sandbox, whose builds last as long as the fork server."""
-    if config.sandbox or config.devices != ["cpu"]:
+    """But not in the sandbox, whose builds last as long as the fork server."""
+    if config.sandbox:
         return contextlib.nullcontext()
     return mock.patch.object(worker, "fork_server", _server)
 
