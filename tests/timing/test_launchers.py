@@ -1,12 +1,12 @@
 """Watching all CUDA calls can begin while another thread makes them."""
 
 import ctypes
-import threading
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from kernelgauge.timing import launchers
 from kernelgauge.timing.launchers import LaunchWatch
@@ -37,15 +37,26 @@ def test_no_two_threads_switch_cuptis_callbacks_at_once(monkeypatch):
     assert log == ["enabling", "enabled", "enabling", "enabled", "disabled"]
 
 
+WATCHING = """
+import torch
+from concurrent.futures import ThreadPoolExecutor
+from kernelgauge.timing.launchers import LaunchWatch
+
+watch, ones, told = LaunchWatch(), torch.ones(1, device="cuda"), []
+with watch.watching(), ThreadPoolExecutor() as other:
+    arming = other.submit(watch.watch_calls, told.append)
+    while not arming.done():
+        ones.mul(1).cpu()
+    assert arming.result()
+    for work in [lambda: ones.mul_(1), ones.cpu] * 1000:
+        told.clear()
+        work()
+        assert told
+"""
+
+
 @pytest.mark.gpu
 def test_launches_and_copies_are_told_of_however_many_there_are():
-    watch, ones, told = LaunchWatch(), torch.ones(1, device="cuda"), []
-    with watch.watching():
-        arming = threading.Thread(target=watch.watch_calls, args=[told.append])
-        arming.start()
-        while arming.is_alive():
-            ones.mul(1).cpu()
-        for work in [lambda: ones.mul_(1), ones.cpu] * 1000:
-            told.clear()
-            work()
-            assert told
+    """In a new process, since CUPTI has one subscriber, and torch.profiler stays it for good."""
+    done = subprocess.run([sys.executable, "-c", WATCHING], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
