@@ -48,8 +48,9 @@ class ReferenceCall:
     def arguments(self) -> dict[str, Any]:
         """New copies, which the caller may overwrite."""
         reference, input_block = self.reference, self._new_input_block()
-        values = {span.name: span.detached(input_block) for span in reference.layout.inputs}
-        return {name: (values | reference.inputs.scalars)[name] for name in reference.inputs.names}
+        tensors = {span.name: span.detached(input_block) for span in reference.layout.inputs}
+        values = tensors | reference.inputs.scalars
+        return {name: values[name] for name in reference.inputs.names}
 
     def run(self, mode: Dataflow | None = None, arguments: dict[str, Any] | None = None) -> Outputs:
         """Raises whatever the reference raises, and ValueError for an output that does not fit."""
