@@ -39,7 +39,7 @@ def _server():
 
 
 def sharing(config):
-    """But not in the sandbox, whose builds last as long as the fork server."""
+    """Use the shared server, unless sandboxed: those builds last as long as their server."""
     if config.sandbox:
         return contextlib.nullcontext()
     return mock.patch.object(worker, "fork_server", _server)

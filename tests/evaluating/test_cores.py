@@ -14,7 +14,7 @@ from kernelgauge.evaluating.messages import Build, Order
 from kernelgauge.evaluating.pool import Pool
 from kernelgauge.evaluating.processes.launching import ForkServer
 from kernelgauge.formats import Settings
-from kernelgauge.timing.cores import current_core, on_core, stay_awake
+from kernelgauge.timing.cores import current_core, pinned_to, spin_until_readable
 
 CORES = os.sched_getaffinity(0)
 pytestmark = pytest.mark.skipif(len(CORES) < 2, reason="a pin shows only among several cores")
@@ -32,7 +32,7 @@ def test_threads_are_pinned_within_and_free_afterwards_even_on_an_error():
     other = threading.Thread(target=done.wait, daemon=True)
     other.start()
     ids = other.native_id, threading.get_native_id()
-    with contextlib.suppress(KeyError), on_core(core, gone, *ids):
+    with contextlib.suppress(KeyError), pinned_to(core, gone, *ids):
         within = current_core(), *map(os.sched_getaffinity, ids)
         raise KeyError
     assert within == (core, {core}, {core})
@@ -42,16 +42,16 @@ def test_threads_are_pinned_within_and_free_afterwards_even_on_an_error():
 
 @pytest.mark.parametrize("core", [None, -1, max(CORES) + 4096])
 def test_a_core_that_cant_be_had_changes_nothing(core):
-    with on_core(core):
+    with pinned_to(core):
         assert os.sched_getaffinity(0) == CORES
 
 
-def test_staying_awake_ends_by_itself_or_with_a_message_which_it_leaves():
+def test_spinning_ends_by_itself_or_with_a_message_which_it_leaves():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        stay_awake(ours, 0.001)
+        spin_until_readable(ours, 0.001)
         theirs.send(b"job")
-        stay_awake(ours, float("inf"))
+        spin_until_readable(ours, float("inf"))
         assert ours.recv(8) == b"job"
 
 
@@ -85,7 +85,7 @@ def test_a_candidate_wakes_on_one_core_and_its_solution_has_those_that_it_chose(
     assert candidate.unload() is None
 
     candidate.ask(loading(f"{ON_ALL_CORES}os.sched_setaffinity(0, {chosen})"))
-    with on_core(max(CORES)):
+    with pinned_to(max(CORES)):
         candidate.ask(Order())
     assert os.sched_getaffinity(pid) == chosen
     assert candidate.unload() == "it changed the scheduling"

@@ -57,6 +57,6 @@ with watch.watching(), ThreadPoolExecutor() as other:
 
 @pytest.mark.gpu
 def test_launches_and_copies_are_told_of_however_many_there_are():
-    """In a new process, since CUPTI has one subscriber, and torch.profiler stays it for good."""
+    """In a new process: CUPTI allows one subscriber, and torch.profiler never unsubscribes."""
     done = subprocess.run([sys.executable, "-c", WATCHING], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -37,7 +37,7 @@ from kernelgauge.evaluating.provenance import ProvenanceWatch
 from kernelgauge.evaluating.rejection import Rejection
 from kernelgauge.evaluating.sandbox import entering
 from kernelgauge.timing.activity import MEMCPY, MEMSET
-from kernelgauge.timing.cores import allow_cores
+from kernelgauge.timing.cores import set_affinity
 from kernelgauge.timing.launchers import LaunchWatch
 from kernelgauge.timing.locking import trust_callers_lock
 
@@ -56,7 +56,7 @@ def serve(channel: Channel, descriptors: list[int], may_be_reused: bool = False)
     channel.send(Ready(pid=os.getpid()))
     while True:
         order = channel.receive(Order)
-        allow_cores(0, cores)  # the judge may have pinned it, to wake it on the judge's own core
+        set_affinity(0, cores)  # the judge may have pinned it, to wake it on the judge's own core
         for reply in candidate.obey(order):
             cores = os.sched_getaffinity(0)
             channel.send(reply)

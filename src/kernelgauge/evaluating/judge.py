@@ -53,14 +53,14 @@ from kernelgauge.formats import DType, Evaluation, Measurement
 from kernelgauge.formats.dtypes import torch_dtype
 from kernelgauge.formats.provenance import Provenance
 from kernelgauge.limits import peaks
-from kernelgauge.timing.cores import stay_awake
+from kernelgauge.timing.cores import spin_until_readable
 
 _REFERENCES_SHARE = 4  # of the device's free memory, as a divisor
 _ARENA_SHARE = 32
 _BYTES_PER_SPARE = 8 << 30  # a context takes about half a gigabyte
 _MOST_SPARES = 16
 _NEXT_JOB_WAIT_S = 1
-_AWAKE_S = 0.01  # the next job of a run comes within a few milliseconds
+_SPIN_S = 0.01  # the next job of a run comes within a few milliseconds
 _PARKED_POLLS, _PARKED_POLL_S = 20, 0.005
 # A workload usually needs four sets, the arena, the candidate's buffer at two addresses, and room
 # to compute. In low-memory mode it needs only the arena and the candidate's buffer.
@@ -97,7 +97,7 @@ def serve(channel: Channel, descriptors: list[int]) -> None:
         if assignment.expect_more and not assignment.job.sandbox:
             judge.pool.stand_by(keeps_current=bool(assignment.job.session))
         if judge.pool.shares_a_core:
-            stay_awake(channel.connection, _AWAKE_S)
+            spin_until_readable(channel.connection, _SPIN_S)
 
 
 class _Judge:

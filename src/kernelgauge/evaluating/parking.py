@@ -21,7 +21,7 @@ from kernelgauge.building import cache
 from kernelgauge.building.time_limit import TimeLimit, cpu_seconds
 from kernelgauge.evaluating.precompiling.confinement import Confinement
 from kernelgauge.evaluating.sandbox.entering import SHARED_CACHES
-from kernelgauge.timing.cores import current_core, on_core
+from kernelgauge.timing.cores import current_core, pinned_to
 
 # Indices into the shared page. _INSIDE counts calls under way, and _WAITING holds the time at which
 # the candidate reached a closed barrier. The judge writes only _CLOSED.
@@ -59,12 +59,13 @@ class Barrier:
 
         self._words[_INSIDE] = 0
         timer = threading.Timer(_ARMING_S, arm)
-        with on_core(current_core()):
+        # `start` and `join` block on the timer's thread, and this core would idle meanwhile.
+        with pinned_to(current_core()):
             timer.start()
         try:
             yield
         finally:
-            with on_core(current_core()):
+            with pinned_to(current_core()):
                 timer.cancel()
                 timer.join()
             self._set_when_unparked(_ARMED, 0)

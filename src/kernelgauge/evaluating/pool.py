@@ -28,7 +28,7 @@ from kernelgauge.evaluating.sandbox.warden import breach_of
 from kernelgauge.evaluating.stopwatch import stopwatch
 from kernelgauge.formats import Cause
 from kernelgauge.formats.provenance import Provenance
-from kernelgauge.timing.cores import allow_cores, current_core, on_core
+from kernelgauge.timing.cores import current_core, pinned_to, set_affinity
 
 _START_S, _UNLOADING_S = 120, 10
 _FORGOTTEN_S = 600  # a parked process that has long waited for its turn belongs to a cancelled run
@@ -78,7 +78,7 @@ class CandidateHandle:
         self._limit = TimeLimit(0)
         self._shares_a_core = shares_a_core
         self._core: int | None = None
-        """Where it was last woken, and where the judge waits for it unless that takes long."""
+        """The core that it was last woken on. The judge waits for its reply on the same core."""
         self._handle: psutil.Process | None = None
         self.provenance: Provenance | None = None
         """As of its last reply."""
@@ -126,8 +126,8 @@ class CandidateHandle:
             self._order, self.ordered_ns = order, time.perf_counter_ns()
             if self._shares_a_core:
                 self._core = current_core()
-                allow_cores(self.wait_until_ready().pid, {self._core})  # it unpins itself
-            with on_core(self._core):
+                set_affinity(self.wait_until_ready().pid, {self._core})  # it unpins on waking
+            with pinned_to(self._core):
                 self.process.send(order)
 
     def is_compiling(self) -> bool:
@@ -153,10 +153,10 @@ class CandidateHandle:
 
         def attempt(seconds: float) -> Reply:
             try:
-                with on_core(self._core):
+                with pinned_to(self._core):
                     return self.process.receive(Reply, seconds)
             except TimeoutError:
-                self._core = None  # or each look at its progress would interrupt it
+                self._core = None  # or each check of its progress would preempt it
                 if self.is_device_quiet and self._barrier.try_to_park(pid, self.is_device_quiet):
                     self.parked_order = self._order
                     raise Parked from None
@@ -199,7 +199,6 @@ class Pool:
     def __init__(
         self, requests: socket.socket, arena: Arena, most_spares: int, shares_a_core: bool = False
     ) -> None:
-        """A confined process never shares a core, since it runs beside the judge in a held call."""
         self.shares_a_core = shares_a_core
         self._requests, self._arena, self._most_spares = requests, arena, most_spares
         self._spares: list[CandidateHandle] = []
@@ -239,7 +238,10 @@ class Pool:
 
     @stopwatch.stage("processes")
     def acquire_confined(self, sandbox: Sandbox) -> CandidateHandle:
-        """Always a new one, since its walls are built for one solution."""
+        """Always a new one, since its walls are built for one solution.
+
+        It never shares the judge's core: in a held call, both run at once.
+        """
         self.kill()
         self.current = CandidateHandle(self._requests, self._arena, False, sandbox)
         self.current.wait_until_ready()

@@ -1,4 +1,4 @@
-"""Keeps threads that take turns on one core, so that the core never falls idle between them.
+"""CPU affinity: threads that wait for each other are pinned to one core, so that it never idles.
 
 A core that has been idle for even a millisecond can run Python 1.6 times slower for the next ten.
 That slows the harness, and reads as host time. Failing to move a thread is never an error.
@@ -18,26 +18,26 @@ def current_core() -> int:
     return int(_libc().sched_getcpu())
 
 
-def allow_cores(thread: int, cores: Collection[int]) -> None:
-    """`thread` is the system's id of it, or 0 for this one."""
+def set_affinity(thread: int, cores: Collection[int]) -> None:
+    """`thread` is a native thread id, or 0 for the calling thread."""
     with suppress(OSError, ValueError):
         os.sched_setaffinity(thread, cores)
 
 
 @contextmanager
-def on_core(core: int | None, *threads: int) -> Iterator[None]:
-    """Pin this thread and those others, if there is a core. New threads inherit the pin."""
+def pinned_to(core: int | None, *threads: int) -> Iterator[None]:
+    """Pin the calling thread and `threads`, unless `core` is None. New threads inherit the pin."""
     with ExitStack() as pins:
         if core is not None:
             for thread in (0, *threads):
                 with suppress(OSError):
-                    pins.callback(allow_cores, thread, os.sched_getaffinity(thread))
-                    allow_cores(thread, {core})
+                    pins.callback(set_affinity, thread, os.sched_getaffinity(thread))
+                    set_affinity(thread, {core})
         yield
 
 
-def stay_awake(connection: socket.socket, seconds: float) -> None:
-    """Until there is something to read, for at most so long. It gives way to any other work."""
+def spin_until_readable(connection: socket.socket, seconds: float) -> None:
+    """Busy-wait for at most `seconds`, so that the core does not idle. Yields to other work."""
     deadline_s = time.monotonic() + seconds
     while time.monotonic() < deadline_s and not select.select([connection], [], [], 0)[0]:
         os.sched_yield()

@@ -27,7 +27,7 @@ from kernelgauge.timing.activity import (
     UNTIMED,
     Activity,
 )
-from kernelgauge.timing.cores import current_core, on_core
+from kernelgauge.timing.cores import current_core, pinned_to
 
 # Children launched from the device have no records under these kinds. Device graphs have a kind of
 # their own, but it must be switched on before CUDA starts. `unrecorded.py` finds both.
@@ -66,8 +66,8 @@ class Tracer:
         self._free: list[ctypes.Array[ctypes.c_char]] = []
         self._activities: list[Activity] = []
         self._recording = False
-        self._worker = 0
-        """The system's id of the thread that last handed over records."""
+        self._cupti_thread = 0
+        """The native id of the thread that last delivered records."""
         self.dropped = 0
         """How many records of the last recording CUPTI had no room for."""
 
@@ -91,9 +91,10 @@ class Tracer:
     def _stop(self) -> None:
         for kind in _KINDS:
             self.library.cuptiActivityDisable(kind)
-        # The flush sleeps while CUPTI's thread works. If that has ended, its id may be another's.
-        is_ours = Path(f"/proc/self/task/{self._worker}").exists()
-        with on_core(current_core() if is_ours else None, self._worker):
+        # The flush blocks until CUPTI's thread is done, so run that thread on this core.
+        # If it has exited, its id may now belong to another process, which must not be pinned.
+        is_ours = Path(f"/proc/self/task/{self._cupti_thread}").exists()
+        with pinned_to(current_core() if is_ours else None, self._cupti_thread):
             self.library.cuptiActivityFlushAll(_FORCED_FLUSH)
         self.dropped = self._take_dropped()
         self._recording = False
@@ -120,7 +121,7 @@ class Tracer:
         buffer = self._lent.pop(address, None)
         if buffer is None:  # another profiler's
             return
-        self._worker = threading.get_native_id()
+        self._cupti_thread = threading.get_native_id()
         record, names = c_void_p(), dict[int, str]()
         while not self._next_record(address, used, ctypes.addressof(record)):
             offset = (record.value or address) - address
